@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.28)
+file(STRINGS VERSION lossd_version)
+project(lossd VERSION ${lossd_version} LANGUAGES CXX)
+
+option(LOSSD_BUILD_KERNELS "Build lossd::kernels" ON)
+option(LOSSD_BUILD_SERVER "Build lossd-server" ${PROJECT_IS_TOP_LEVEL})
+option(LOSSD_BUILD_TESTS "Build the tests, benchmarks and examples" ${PROJECT_IS_TOP_LEVEL})
+option(LOSSD_CUDA "Build the CUDA back end if there is a toolkit" ON)
+set(LOSSD_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
+
+include(cmake/settings.cmake)
+
+find_package(absl CONFIG REQUIRED)
+add_subdirectory(proto)
+if(LOSSD_BUILD_KERNELS)
+  add_subdirectory(kernels)
+endif()
+if(LOSSD_BUILD_SERVER AND EXISTS ${PROJECT_SOURCE_DIR}/server/CMakeLists.txt)
+  add_subdirectory(server)
+endif()

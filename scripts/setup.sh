@@ -1,0 +1,80 @@
+# Installs and builds what ./run's verbs need, under .tools/ and build/. Sourced from the
+# repository's root. Each function does nothing when its work is up to date.
+
+tools=$PWD/.tools
+cpp_env=$tools/cpp
+python_env=$tools/python
+
+say() { printf 'lossd: %s\n' "$*" >&2; }
+die() { say "$@"; exit 1; }
+has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
+
+# once NAME INPUTS COMMAND...: runs COMMAND unless it has already succeeded with these INPUTS.
+once() {
+  local stamp=$tools/$1.stamp inputs
+  inputs=$(printf '%s\n' "$PWD" "$2" | sha256sum)
+  shift 2
+  [[ -f $stamp && $(<"$stamp") == "$inputs" ]] && return
+  mkdir -p "$tools"
+  "$@" >&2
+  echo "$inputs" >"$stamp"
+}
+
+get_micromamba() {
+  say "no micromamba, mamba or conda found; installing micromamba into .tools/"
+  python3 -m pip install --quiet --upgrade --target "$tools/rattler" py-rattler &&
+    PYTHONPATH=$tools/rattler python3 scripts/get_micromamba.py "$tools/micromamba" ||
+    die "could not install micromamba. Install it, mamba or conda, or else python3 with pip," \
+      "and run this again."
+}
+
+# create_env PREFIX SPEC...
+create_env() {
+  local prefix=$1 conda
+  shift
+  if ! conda=$(type -P micromamba || type -P mamba || type -P conda); then
+    once micromamba "" get_micromamba
+    conda=$tools/micromamba/bin/micromamba
+  fi
+  say "installing ${prefix#"$PWD"/} from conda-forge"
+  rm -rf "$prefix"
+  "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@"
+}
+
+find_nvcc() { PATH=$PATH:/usr/local/cuda/bin type -P "${CUDACXX:-nvcc}"; }
+
+need_cpp_env() {
+  local specs
+  mapfile -t specs < <(sed -n '/^dependencies:/,$s/^  - //p' environment.yml)
+  if ! find_nvcc >/dev/null && has_gpu; then
+    specs+=(cuda-version=13.0 cuda-nvcc cuda-cudart-dev libcublas-dev)
+  fi
+  once cpp "${specs[*]}" create_env "$cpp_env" "${specs[@]}"
+  PATH=$cpp_env/bin:$PATH
+}
+
+need_python_env() {
+  # With a GPU, pip brings PyTorch with CUDA. Without one, conda-forge's CPU build is far smaller.
+  local specs=(python=3.12 "pip>=25.1")
+  has_gpu || specs+=(pytorch-cpu)
+  once python "${specs[*]}" create_env "$python_env" "${specs[@]}"
+  once pip "${specs[*]} $(<pyproject.toml)" \
+    "$python_env/bin/python" -m pip install --quiet --root-user-action=ignore --editable . --group dev
+  PATH=$python_env/bin:$PATH
+}
+
+# build DIRECTORY TARGET [CMAKE_OPTION...]
+build() {
+  local directory=$1 target=$2
+  shift 2
+  need_cpp_env
+  local options=(-DCMAKE_PREFIX_PATH="$cpp_env" -DCMAKE_CXX_COMPILER="$cpp_env/bin/g++"
+    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
+  if find_nvcc >/dev/null; then options+=(-DCMAKE_CUDA_COMPILER="$(find_nvcc)"); fi
+  local name=cmake-${directory//\//-}
+  [[ -f $directory/build.ninja ]] || rm -f "$tools/$name.stamp"
+  once "$name" "$(<"$tools/cpp.stamp") ${options[*]} $*" \
+    cmake --fresh -S . -B "$directory" -G Ninja "${options[@]}" "$@"
+  cmake --build "$directory" --target "$target" --parallel "$(nproc)" |
+    { grep --line-buffered -v -e '^ninja: no work' -e 'Re-checking globbed' || true; } >&2
+}
