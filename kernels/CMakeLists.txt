@@ -1,0 +1,38 @@
+find_package(dnnl CONFIG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(xsimd CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc losses/*.cc cpu/*.cc)
+lossd_library(kernels ${sources})
+target_link_libraries(lossd_kernels
+  PUBLIC absl::any_invocable absl::cord absl::status absl::status_macros absl::statusor
+    absl::str_format absl::synchronization
+  PRIVATE absl::check absl::log DNNL::dnnl OpenMP::OpenMP_CXX $<BUILD_INTERFACE:xsimd>)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  set_source_files_properties(cpu/score.cc cpu/convert.cc PROPERTIES
+    COMPILE_OPTIONS -march=x86-64-v3)
+endif()
+
+include(CheckLanguage)
+if(LOSSD_CUDA)
+  set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+  check_language(CUDA)
+endif()
+if(NOT LOSSD_CUDA OR NOT CMAKE_CUDA_COMPILER)
+  message(NOTICE "lossd: building for the CPU only, without a CUDA toolkit")
+  return()
+endif()
+
+# Machine code for Ampere and Hopper, and PTX for every later card.
+set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
+file(GLOB sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
+target_sources(lossd_kernels PRIVATE ${sources})
+set_target_properties(lossd_kernels PROPERTIES
+  CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None)
+target_compile_definitions(lossd_kernels PRIVATE LOSSD_WITH_CUDA)
+target_compile_options(lossd_kernels PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+target_link_libraries(lossd_kernels PRIVATE CUDA::cudart_static CUDA::cublasLt)

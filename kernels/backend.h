@@ -1,0 +1,91 @@
+#ifndef LOSSD_KERNELS_BACKEND_H_
+#define LOSSD_KERNELS_BACKEND_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <tuple>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "lossd/kernels/losses/row.h"
+#include "lossd/kernels/losses/row_function.h"
+#include "lossd/kernels/operations.h"
+
+namespace lossd::kernels {
+
+// Device memory, aligned to 256 bytes. It must outlive the queued work that uses it, and must not
+// outlive its back end.
+using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// A device: its memory, and one queue of work that runs in order.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // "cpu ..." or "cuda:N ...".
+  virtual std::string description() const = 0;
+
+  // The memory that was there for the taking when the back end started.
+  virtual int64_t memory_bytes() const = 0;
+
+  // The most that has been allocated at once.
+  virtual int64_t peak_bytes() const = 0;
+
+  // Not OK once the device has failed for good, which only a new process mends.
+  virtual absl::Status health() const = 0;
+
+  // The next three block, are thread-safe, and neither wait for the queue nor hold it up.
+
+  // Uninitialised. RESOURCE_EXHAUSTED if the device is full.
+  virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
+  virtual absl::Status Write(void* device, const absl::Cord& bytes) = 0;
+  virtual absl::StatusOr<absl::Cord> Read(const void* device, int64_t bytes) = 0;
+
+  // The rest add to the queue, from one thread at a time. None takes an empty matrix.
+
+  virtual absl::Status Zero(void* device, int64_t bytes) = 0;
+  virtual absl::Status Gemm(const GemmArgs& args) = 0;
+  virtual absl::Status Score(const RowFunction& function, const ScoreArgs& args) = 0;
+  virtual absl::Status FindPeak(const PeakArgs& args) = 0;
+  virtual absl::Status Gather(const GatherArgs& args) = 0;
+  virtual absl::Status Combine(const CombineArgs& args) = 0;
+
+  // Calls `done`, on any thread, once the work queued so far has run. Calls come in order.
+  virtual void WhenDone(absl::AnyInvocable<void(absl::Status) &&> done) = 0;
+
+  // Write and Read, for host arrays.
+  template <typename T>
+  absl::Status WriteArray(void* device, std::span<const T> values) {
+    const std::string_view bytes(reinterpret_cast<const char*>(values.data()), values.size_bytes());
+    return Write(device, absl::MakeCordFromExternal(bytes, [] {}));
+  }
+
+  template <typename T>
+  absl::Status ReadArray(const void* device, std::span<T> values) {
+    const absl::StatusOr<absl::Cord> bytes = Read(device, values.size_bytes());
+    if (!bytes.ok()) return bytes.status();
+    std::ignore =
+        absl::CopyCordToSpan(*bytes, {reinterpret_cast<char*>(values.data()), values.size_bytes()});
+    return absl::OkStatus();
+  }
+};
+
+struct BackendOptions {
+  // "cpu", "cuda", "cuda:N", or "auto" for the first GPU if there is one.
+  std::string device = "auto";
+  // Uses the row kernel that runs on any card, even where Hopper's would.
+  bool portable_kernels = false;
+};
+
+// FAILED_PRECONDITION, with the reason, if the device cannot be used.
+absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(const BackendOptions& options);
+
+}  // namespace lossd::kernels
+
+#endif  // LOSSD_KERNELS_BACKEND_H_

@@ -1,0 +1,28 @@
+#ifndef LOSSD_KERNELS_CUDA_GEMM_H_
+#define LOSSD_KERNELS_CUDA_GEMM_H_
+
+#include <cublasLt.h>
+#include <cuda_runtime_api.h>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "lossd/kernels/cuda/handles.h"
+#include "lossd/kernels/operations.h"
+
+namespace lossd::kernels {
+
+// GEMMs through cuBLASLt, summed in float32 throughout, without TF32.
+class CudaGemm {
+ public:
+  static absl::StatusOr<CudaGemm> Create();
+
+  absl::Status Launch(const GemmArgs& args, cudaStream_t stream) const;
+
+ private:
+  Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
+  Owned<float*, cudaFree> zero_and_one_;  // For beta, which must be wherever alpha is.
+};
+
+}  // namespace lossd::kernels
+
+#endif  // LOSSD_KERNELS_CUDA_GEMM_H_

@@ -1,0 +1,29 @@
+// The kernels' launchers. None allocates or synchronises.
+
+#ifndef LOSSD_KERNELS_CUDA_LAUNCHERS_H_
+#define LOSSD_KERNELS_CUDA_LAUNCHERS_H_
+
+#include <cuda_runtime_api.h>
+
+#include "lossd/kernels/losses/row.h"
+#include "lossd/kernels/losses/row_function.h"
+#include "lossd/kernels/operations.h"
+
+namespace lossd::kernels {
+
+// For any card from Ampere on, and any vocabulary.
+cudaError_t ScorePortable(const RowFunction& function, const ScoreArgs& args, cudaStream_t stream);
+
+// Whether a row fits the shared memory of one Hopper cluster.
+bool FitsCluster(const ScoreArgs& args);
+
+// For compute capability 9.0, if FitsCluster(args).
+cudaError_t ScoreHopper(const RowFunction& function, const ScoreArgs& args, cudaStream_t stream);
+
+cudaError_t FindPeak(const PeakArgs& args, cudaStream_t stream);
+cudaError_t Gather(const GatherArgs& args, cudaStream_t stream);
+cudaError_t Combine(const CombineArgs& args, cudaStream_t stream);
+
+}  // namespace lossd::kernels
+
+#endif  // LOSSD_KERNELS_CUDA_LAUNCHERS_H_

@@ -1,0 +1,219 @@
+// The engine's life cycle and its forward steps. engine_backward.cc has the head's gradient.
+
+#include "lossd/kernels/engine.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+#include "absl/synchronization/notification.h"
+
+namespace lossd::kernels {
+namespace {
+
+template <typename T>
+T* Advance(T* array, int64_t count) {
+  return array == nullptr ? nullptr : array + count;
+}
+
+}  // namespace
+
+Engine::Engine(Backend& backend, const EngineOptions& options, Workspace workspace)
+    : backend_(backend),
+      options_(options),
+      workspace_(std::move(workspace)),
+      store_(workspace_.store()) {}
+
+absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Backend& backend,
+                                                       const EngineOptions& options) {
+  if (options.chunk_rows < 1) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("chunk_rows is %d, but must be at least 1", options.chunk_rows));
+  }
+  ABSL_ASSIGN_OR_RETURN(Workspace workspace, Workspace::Allocate(backend, options.workspace_bytes));
+  return absl::WrapUnique(new Engine(backend, options, std::move(workspace)));
+}
+
+absl::StatusOr<std::shared_ptr<Job>> Engine::Prepare(Request request) const {
+  return Job::Create(backend_, workspace_, options_.chunk_rows, std::move(request));
+}
+
+absl::StatusOr<LossResult> Engine::Run(Request request,
+                                       const std::shared_ptr<HeadGradient>& target) {
+  request.head_gradient = target != nullptr;
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Prepare(std::move(request)));
+  LossResult result;
+  absl::Status status = RunSteps(job, target, result);
+  if (!status.ok()) Abandon(*job, status);
+  status.Update(Wait());
+  if (!status.ok()) return status;
+  return result;
+}
+
+absl::Status Engine::RunSteps(const std::shared_ptr<Job>& job,
+                              const std::shared_ptr<HeadGradient>& target, LossResult& result) {
+  const bool early = job->weights_known_early();
+  if (target && early) ABSL_RETURN_IF_ERROR(Commit(*job, target));
+  while (job->has_chunks_to_score()) ABSL_RETURN_IF_ERROR(ScoreChunk(job));
+  if (target && early) ABSL_RETURN_IF_ERROR(Settle(target));
+  ABSL_RETURN_IF_ERROR(Wait());
+  ABSL_ASSIGN_OR_RETURN(result, Reduce(job));
+  if (!target || early) return absl::OkStatus();
+
+  ABSL_RETURN_IF_ERROR(Commit(*job, target));
+  while (job->has_chunks_to_recompute()) ABSL_RETURN_IF_ERROR(RecomputeChunk(job));
+  return Settle(target);
+}
+
+absl::Status Engine::Wait() {
+  absl::Status status;
+  absl::Notification done;
+  WhenDone([&](absl::Status result) {
+    status = std::move(result);
+    done.Notify();
+  });
+  done.WaitForNotification();
+  return status;
+}
+
+void Engine::WhenDone(absl::AnyInvocable<void(absl::Status) &&> done) {
+  backend_.WhenDone(
+      [in_use = std::exchange(in_use_, {}), done = std::move(done)](absl::Status status) mutable {
+        in_use.clear();
+        std::move(done)(std::move(status));
+      });
+}
+
+absl::Status Engine::ScoreChunk(const std::shared_ptr<Job>& job) {
+  in_use_.push_back(job);
+  const int64_t index = job->next_chunk_++;
+  const Request& request = job->request_;
+  const bool wants_grad_input = request.grad_input.data != nullptr;
+  if (job->chunk(index).rows() == 0) {
+    return wants_grad_input ? WeighGradInput(*job, nullptr, 0, request.hidden.rows)
+                            : absl::OkStatus();
+  }
+  if (!wants_grad_input && !request.head_gradient) {
+    return Project(*job, job->chunk(index), nullptr, /*with_reference=*/true);
+  }
+
+  const Slots::iterator slot = Claim(job, index);
+  std::byte* const grad = slot->first;
+  if (!request.head_gradient) store_.slots().erase(slot);  // Its next user queues behind us.
+  ABSL_RETURN_IF_ERROR(Project(*job, job->chunk(index), grad, /*with_reference=*/true));
+  return wants_grad_input ? BackProject(*job, index, grad) : absl::OkStatus();
+}
+
+absl::StatusOr<float*> Engine::Logits(const Job& job, const Matrix& hidden, const Head& head,
+                                      Chunk slice, Scratch& scratch) {
+  const std::vector<int32_t>& source = job.plan_.rows.source;
+  const int32_t first = source[slice.begin];
+  const auto gap = std::adjacent_find(source.begin() + slice.begin, source.begin() + slice.end,
+                                      [](int32_t a, int32_t b) { return b != a + 1; });
+  Matrix rows = hidden.Rows(first, slice.rows());
+  if (gap != source.begin() + slice.end) {
+    rows = scratch.Take(hidden.dtype, slice.rows(), hidden.cols);
+    ABSL_RETURN_IF_ERROR(backend_.Gather(
+        {.in = hidden.data, .source = job.device_.source + slice.begin, .out = rows}));
+  }
+  const Matrix logits = scratch.Take(DType::kFloat32, slice.rows(), job.stride());
+  ABSL_RETURN_IF_ERROR(backend_.Gemm({.a = rows,
+                                      .b = head.weight().Rows(0, job.stride()),
+                                      .transpose_b = true,
+                                      .out = logits,
+                                      .scratch = workspace_.gemm()}));
+  return static_cast<float*>(logits.data);
+}
+
+absl::Status Engine::Project(const Job& job, Chunk chunk, std::byte* grad, bool with_reference) {
+  const Request& request = job.request_;
+  const Job::Arrays& device = job.device_;
+  const DType dtype = request.hidden.dtype;
+  for (int64_t begin = chunk.begin; begin < chunk.end; begin += job.tiling_.slice_rows) {
+    const Chunk slice = {begin, std::min(begin + job.tiling_.slice_rows, chunk.end)};
+    Scratch scratch = workspace_.scratch();
+    ScoreArgs args = {.rows = slice.rows(),
+                      .vocab = static_cast<int>(job.vocab_),
+                      .stride = static_cast<int>(job.stride()),
+                      .labels = Advance(device.labels, begin)};
+
+    if (request.teacher_head && (with_reference || !job.plan_.reference)) {
+      const Head& teacher = *request.teacher_head;
+      ABSL_ASSIGN_OR_RETURN(float* logits,
+                            Logits(job, request.teacher_hidden, teacher, slice, scratch));
+      if (job.plan_.reference) {
+        ScoreArgs alone = args;
+        alone.student = logits;
+        alone.student_map = teacher.logit_map();
+        alone.stats = device.reference_stats + begin;
+        ABSL_RETURN_IF_ERROR(backend_.Score(*job.plan_.reference, alone));
+      } else {
+        args.teacher = logits;
+        args.teacher_map = teacher.logit_map();
+      }
+    }
+
+    ABSL_ASSIGN_OR_RETURN(args.student, Logits(job, request.hidden, *request.head, slice, scratch));
+    args.student_map = request.head->logit_map();
+    args.class_weights = device.class_weights;
+    args.value_weights = Advance(device.value_weights, begin);
+    args.entropy_weights = Advance(device.entropy_weights, begin);
+    args.grad = Advance(grad, (begin - chunk.begin) * job.stride() * SizeOf(dtype));
+    args.grad_dtype = dtype;
+    args.stats = device.stats + begin;
+    ABSL_RETURN_IF_ERROR(backend_.Score(job.plan_.function, args));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Engine::BackProject(Job& job, int64_t index, std::byte* grad) {
+  const Chunk chunk = job.chunk(index);
+  const Matrix& hidden = job.request_.hidden;
+  const bool early = job.weights_known_early();
+  const Matrix product = early
+                             ? workspace_.scratch().Take(DType::kFloat32, chunk.rows(), hidden.cols)
+                             : Matrix{job.device_.unweighted_grad_input + chunk.begin * hidden.cols,
+                                      DType::kFloat32, chunk.rows(), hidden.cols};
+  ABSL_RETURN_IF_ERROR(backend_.Gemm({.a = {grad, hidden.dtype, chunk.rows(), job.stride()},
+                                      .b = job.request_.head->weight().Rows(0, job.stride()),
+                                      .out = product,
+                                      .scratch = workspace_.gemm()}));
+  if (!early) return absl::OkStatus();
+  return WeighGradInput(job, static_cast<float*>(product.data), chunk.begin,
+                        job.InputRowsThrough(index));
+}
+
+// Completes grad_input up to `input_rows`, from G W of the work rows from `first_work_row` on.
+absl::Status Engine::WeighGradInput(Job& job, const float* unweighted, int64_t first_work_row,
+                                    int64_t input_rows) {
+  const int64_t first = std::exchange(job.grad_input_rows_, input_rows);
+  if (first == input_rows) return absl::OkStatus();
+  return backend_.Combine({.in = unweighted,
+                           .first = first_work_row,
+                           .starts = job.device_.starts + first,
+                           .weights = {job.device_.weights, job.device_.stats,
+                                       static_cast<float>(job.request_.upstream_scale)},
+                           .out = job.request_.grad_input.Rows(first, input_rows - first)});
+}
+
+absl::StatusOr<LossResult> Engine::Reduce(const std::shared_ptr<Job>& job) {
+  const Plan& plan = job->plan_;
+  std::vector<RowStats> student(plan.rows.size());
+  std::vector<RowStats> reference(plan.reference ? plan.rows.size() : 0);
+  ABSL_RETURN_IF_ERROR(backend_.ReadArray(job->device_.stats, std::span(student)));
+  ABSL_RETURN_IF_ERROR(backend_.ReadArray(job->device_.reference_stats, std::span(reference)));
+  LossResult result = kernels::Reduce(plan, {plan.rows, student, reference}, job->weights_);
+  if (job->weights_known_early()) return result;
+
+  ABSL_RETURN_IF_ERROR(backend_.WriteArray<float>(job->device_.weights, job->weights_));
+  if (job->request_.grad_input.data != nullptr) {
+    in_use_.push_back(job);
+    ABSL_RETURN_IF_ERROR(
+        WeighGradInput(*job, job->device_.unweighted_grad_input, 0, job->request_.hidden.rows));
+  }
+  return result;
+}
+
+}  // namespace lossd::kernels

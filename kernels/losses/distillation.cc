@@ -1,0 +1,88 @@
+// Losses against a teacher: the mean of soft_weight * divergence + hard_weight * NLL.
+
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "lossd/kernels/losses/options.h"
+#include "lossd/kernels/losses/plan.h"
+#include "lossd/kernels/losses/row_sum.h"
+
+namespace lossd::kernels {
+namespace {
+
+void Report(const Distillation& options, bool labelled, const RowSum& sum, const Scores& scores,
+            LossResult& result) {
+  const std::span<const RowStats> stats = scores.student;
+  const auto soft = [&](int64_t i) -> double { return stats[i].value; };
+  const auto hard = [&](int64_t i) -> double { return -stats[i].log_prob; };
+  const auto both = [&](int64_t i) {
+    return options.soft_weight * soft(i) + options.hard_weight * hard(i);
+  };
+  result.loss = sum.Loss(scores, both);
+  result.metrics["soft_loss"] = sum.Total(scores, soft);
+  if (labelled) result.metrics["hard_loss"] = sum.Total(scores, hard);
+  Metric& agreement = result.metrics["top1_agreement"];
+  for (const RowStats& row : stats) agreement.Add(row.prediction == row.teacher_prediction);
+  result.per_row["loss"] = scores.rows.Series(both);
+  result.per_row["divergence"] = scores.rows.Series(soft);
+  result.per_row["teacher_prediction"] =
+      scores.rows.Series<int64_t>([&](int64_t i) { return stats[i].teacher_prediction; });
+}
+
+template <typename Measure>
+absl::StatusOr<Plan> PlanDistillation(const Distillation& options, Measure measure,
+                                      BatchReader& batch) {
+  ABSL_RETURN_IF_ERROR(FirstError({CheckTemperature(options.temperature),
+                                   CheckFinite("soft_weight", options.soft_weight),
+                                   CheckFinite("hard_weight", options.hard_weight)}));
+  if (!batch.TakeTeacher()) {
+    return absl::InvalidArgumentError("a divergence needs teacher_hidden and teacher_head");
+  }
+  ABSL_ASSIGN_OR_RETURN(const OptionalSpan<int64_t> labels, batch.TakeLabels());
+  if (!labels && options.hard_weight != 0) {
+    return absl::InvalidArgumentError("a hard_weight other than 0 needs labels");
+  }
+
+  Plan plan = {
+      .rows = LiveRows(batch, labels),
+      .labelled = labels.has_value(),
+      .function = DistillationRow<Measure>{.measure = measure,
+                                           .sharpness = static_cast<float>(1 / options.temperature),
+                                           .soft_weight = static_cast<float>(options.soft_weight),
+                                           .hard_weight = static_cast<float>(options.hard_weight)}};
+  ABSL_ASSIGN_OR_RETURN(const double tokens, batch.TakeDenominator("tokens", plan.rows.size()));
+  ABSL_ASSIGN_OR_RETURN(const RowSum sum, RowSum::Take(batch, tokens, /*with_entropy=*/true, plan));
+  plan.reduce = [=](const Scores& scores, LossResult& result, std::span<float>) {
+    Report(options, labels.has_value(), sum, scores, result);
+  };
+  return plan;
+}
+
+}  // namespace
+
+absl::StatusOr<Plan> PlanFor(const Kl& options, BatchReader& batch) {
+  return options.reverse ? PlanDistillation(options, Pointwise<KlTerm<true>>{}, batch)
+                         : PlanDistillation(options, Pointwise<KlTerm<false>>{}, batch);
+}
+
+absl::StatusOr<Plan> PlanFor(const Jsd& options, BatchReader& batch) {
+  const double beta = options.beta;
+  ABSL_RETURN_IF_ERROR(CheckFraction("beta", beta));
+  if (beta == 0 || beta == 1) return PlanFor(Kl{options, /*reverse=*/beta == 1}, batch);
+  if (beta <= 0.5) {
+    return PlanDistillation(options, Pointwise<JsdTerm<true>>{{static_cast<float>(beta)}}, batch);
+  }
+  return PlanDistillation(options, Pointwise<JsdTerm<false>>{{static_cast<float>(1 - beta)}},
+                          batch);
+}
+
+absl::StatusOr<Plan> PlanFor(const Tvd& options, BatchReader& batch) {
+  return PlanDistillation(options, Pointwise<TvdTerm>{}, batch);
+}
+
+absl::StatusOr<Plan> PlanFor(const Cosine& options, BatchReader& batch) {
+  ABSL_RETURN_IF_ERROR(CheckNotNegative("beta", options.beta));
+  return PlanDistillation(options, CosineDistance{static_cast<float>(options.beta)}, batch);
+}
+
+}  // namespace lossd::kernels

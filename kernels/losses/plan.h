@@ -1,0 +1,89 @@
+// What a loss tells the engine: which rows to score, how, and how scores become a loss.
+
+#ifndef LOSSD_KERNELS_LOSSES_PLAN_H_
+#define LOSSD_KERNELS_LOSSES_PLAN_H_
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "lossd/kernels/batch.h"
+#include "lossd/kernels/losses/batch_reader.h"
+#include "lossd/kernels/losses/row.h"
+#include "lossd/kernels/losses/row_function.h"
+#include "lossd/kernels/objective.h"
+
+namespace lossd::kernels {
+
+// The rows that the engine scores. An ignored input row has none; one with two labels has two.
+struct WorkRows {
+  int64_t input_rows = 0;
+  std::vector<int32_t> source;  // The input row of each, never falling.
+  std::vector<int32_t> labels;  // Empty if there are none.
+
+  int64_t size() const { return std::ssize(source); }
+
+  // A series over the input rows, from value(work row). A row with two labels shows its first.
+  template <typename T = float, typename Value>
+  std::vector<T> Series(Value value) const {
+    std::vector<T> series(input_rows, std::is_integral_v<T> ? -1 : 0);
+    for (int64_t i = size() - 1; i >= 0; --i) series[source[i]] = static_cast<T>(value(i));
+    return series;
+  }
+};
+
+// What the row function found, for each work row.
+struct Scores {
+  const WorkRows& rows;
+  std::span<const RowStats> student;
+  std::span<const RowStats> reference;  // Empty without Plan::reference.
+};
+
+struct Plan {
+  WorkRows rows;
+  bool labelled = false;
+  RowFunction function;
+  // If set, the teacher head is scored on its own, by this.
+  std::optional<LogProbRow> reference;
+  // See ScoreArgs. Empty for none.
+  std::vector<float> value_weights;
+  std::vector<float> entropy_weights;
+  std::span<const float> class_weights;
+
+  // The gradient is the sum over work rows of weight * G. A loss that is a sum over rows knows its
+  // weights before any row is scored, and gives them here.
+  std::optional<std::vector<float>> weights;
+
+  // Fills in the loss and its metrics and, unless the plan had them, the zeroed weights.
+  std::function<void(const Scores&, LossResult&, std::span<float> weights)> reduce;
+};
+
+// Checks the options and the batch. The plan points into the batch.
+absl::StatusOr<Plan> PlanLoss(const Objective& objective, BatchReader& batch);
+
+// Runs plan.reduce, and adds what every loss reports.
+LossResult Reduce(const Plan& plan, const Scores& scores, std::span<float> weights);
+
+// The rows whose label is live, or all rows if there are no labels.
+WorkRows LiveRows(const BatchReader& batch, const OptionalSpan<int64_t>& labels);
+
+// Each is in its loss's file.
+absl::StatusOr<Plan> PlanFor(const Jsd& options, BatchReader& batch);
+absl::StatusOr<Plan> PlanFor(const Kl& options, BatchReader& batch);
+absl::StatusOr<Plan> PlanFor(const Tvd& options, BatchReader& batch);
+absl::StatusOr<Plan> PlanFor(const Cosine& options, BatchReader& batch);
+absl::StatusOr<Plan> PlanFor(const CrossEntropy& options, BatchReader& batch);
+absl::StatusOr<Plan> PlanFor(const LogProbs& options, BatchReader& batch);
+absl::StatusOr<Plan> PlanFor(const Dpo& options, BatchReader& batch);
+absl::StatusOr<Plan> PlanFor(const Orpo& options, BatchReader& batch);
+absl::StatusOr<Plan> PlanFor(const SimPo& options, BatchReader& batch);
+absl::StatusOr<Plan> PlanFor(const Cpo& options, BatchReader& batch);
+absl::StatusOr<Plan> PlanFor(const Kto& options, BatchReader& batch);
+absl::StatusOr<Plan> PlanFor(const Grpo& options, BatchReader& batch);
+
+}  // namespace lossd::kernels
+
+#endif  // LOSSD_KERNELS_LOSSES_PLAN_H_

@@ -1,0 +1,146 @@
+// What a row function is given and what it returns.
+//
+// A row function scores one row of logits in a few passes over a `Row`, which each back end
+// implements. A pass visits every column once, as a Column<F>:
+//
+//   row.Visit<kWrites>(fn)                  calls fn(column) and keeps the changes that kWrites
+//   names row.Reduce<kWrites>(accumulator, fn)    calls fn(accumulator, column) and merges over the
+//   row row.Write(fn)                           stores fn(column) as the row of G
+//
+// An accumulator is a struct of F's alone, with Merge(other) and the alias With<OtherF>.
+
+#ifndef LOSSD_KERNELS_LOSSES_ROW_H_
+#define LOSSD_KERNELS_LOSSES_ROW_H_
+
+#include <cstdint>
+
+#include "lossd/kernels/losses/lanes.h"
+#include "lossd/kernels/matrix.h"
+
+namespace lossd::kernels {
+
+enum class Writes : uint8_t { kNothing, kStudent, kTeacher };
+
+// One column on the GPU; consecutive columns on the CPU.
+template <typename F>
+struct Column {
+  using Lanes = F;
+
+  int first;
+  F index;  // Exact, since a vocabulary is smaller than 2^24.
+  F student;
+  F teacher;
+
+  // These columns' entries of a [vocab] array.
+  LOSSD_INLINE F Load(const float* values) const {
+    if constexpr (std::is_same_v<F, float>) {
+      return values[first];
+    } else {
+      return F::load_unaligned(values + first);
+    }
+  }
+};
+
+template <typename ColumnReference>
+using LanesOf = typename std::remove_cvref_t<ColumnReference>::Lanes;
+
+// What a head does after its projection: u = softcap(scale * (z + bias)).
+struct LogitMap {
+  const float* bias = nullptr;  // [vocab], or null.
+  float scale = 1;
+  float softcap = 0;  // 0 for none.
+
+  LOSSD_INLINE bool has_unit_slope() const { return scale == 1 && softcap == 0; }
+  LOSSD_INLINE bool is_identity() const { return bias == nullptr && has_unit_slope(); }
+
+  template <typename F>
+  LOSSD_INLINE F Apply(F z, const Column<F>& column) const {
+    const F u = (bias != nullptr ? z + column.Load(bias) : z) * scale;
+    if (softcap != 0) return softcap * Tanh(u * (1 / softcap));
+    // A bias of -inf masks a token. A finite stand-in keeps 0 * log 0 at its limit, 0.
+    return Select(u < -1e30f, F(-1e30f), u);
+  }
+
+  // du/dz, from u.
+  template <typename F>
+  LOSSD_INLINE F Slope(F u) const {
+    if (softcap == 0) return F(scale);
+    const F tanh = u * (1 / softcap);
+    return scale * (1.f - tanh * tanh);
+  }
+};
+
+// What a row function found. Entropy is at the function's temperature.
+struct RowStats {
+  float value = 0;     // The divergence, the cross-entropy or the log-probability.
+  float log_prob = 0;  // Of the label.
+  float log_sum_exp = 0;
+  float entropy = 0;
+  float mean_logit = 0;
+  float prediction = 0;  // The argmax; the lowest index wins a tie.
+  float teacher_prediction = 0;
+  float grad_factor = 1;  // The stored row of G, times this, is the true one.
+};
+
+// Rows of logits to score. Pointers are on the device.
+struct ScoreArgs {
+  int64_t rows = 0;
+  int vocab = 0;
+  int stride = 0;            // A multiple of 8. Columns from vocab on take no part; G is 0 there.
+  float* student = nullptr;  // [rows, stride]; overwritten.
+  float* teacher = nullptr;  // [rows, stride], or null; overwritten.
+  LogitMap student_map;
+  LogitMap teacher_map;
+  const int32_t* labels = nullptr;       // [rows], each in [0, vocab), or null.
+  const float* class_weights = nullptr;  // [vocab], or null.
+  // Both [rows] or both null. If given, G = d(value_weight value + entropy_weight entropy) / dz.
+  const float* value_weights = nullptr;
+  const float* entropy_weights = nullptr;
+  void* grad = nullptr;  // G, [rows, stride], or null for no gradient.
+  DType grad_dtype = DType::kFloat32;
+  RowStats* stats = nullptr;  // [rows]
+};
+
+// The part of ScoreArgs that is one row's own.
+struct RowInputs {
+  int label = -1;
+  float label_logit = 0;
+  float value_weight = 1;
+  float entropy_weight = 0;
+};
+
+// Call before any pass changes the row.
+LOSSD_INLINE RowInputs ReadRowInputs(const ScoreArgs& args, int64_t row) {
+  RowInputs in;
+  if (args.labels != nullptr) {
+    in.label = args.labels[row];
+    in.label_logit = args.student_map.Apply(args.student[row * args.stride + in.label],
+                                            Column<float>{in.label, 0, 0, 0});
+  }
+  if (args.entropy_weights != nullptr) {
+    in.value_weight = args.value_weights[row];
+    in.entropy_weight = args.entropy_weights[row];
+  }
+  return in;
+}
+
+// Applies the heads' maps and then `function`.
+template <typename Function, typename Row>
+LOSSD_INLINE RowStats ScoreRow(const Function& function, const ScoreArgs& args, const RowInputs& in,
+                               Row& row) {
+  if (!args.student_map.is_identity()) {
+    row.template Visit<Writes::kStudent>(
+        [&](auto& column) { column.student = args.student_map.Apply(column.student, column); });
+  }
+  if constexpr (Function::kUsesTeacher) {
+    if (!args.teacher_map.is_identity()) {
+      row.template Visit<Writes::kTeacher>(
+          [&](auto& column) { column.teacher = args.teacher_map.Apply(column.teacher, column); });
+    }
+  }
+  return function(args, in, row);
+}
+
+}  // namespace lossd::kernels
+
+#endif  // LOSSD_KERNELS_LOSSES_ROW_H_
