@@ -1,0 +1,176 @@
+"""The connections to one server, with the deadlines and retries of every operation on them."""
+
+import itertools
+import os
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from lossd import errors
+
+Value = TypeVar("Value")
+Response = TypeVar("Response", bound=Message)
+
+SERVICE = "/lossd.v1.LossService/"
+
+# Under this many bytes for each, more streams cost more than they gain.
+_BYTES_PER_STREAM = 4 << 20
+
+_CHANNEL_OPTIONS = [
+    ("grpc.use_local_subchannel_pool", 1),  # Or equal channels would share one connection.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_receive_message_length", 16 << 20),
+]
+
+_ERRORS: dict[grpc.StatusCode, type[errors.Error]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidArgument,
+    grpc.StatusCode.NOT_FOUND: errors.NotFound,
+    grpc.StatusCode.FAILED_PRECONDITION: errors.FailedPrecondition,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.ResourceExhausted,
+    grpc.StatusCode.UNAVAILABLE: errors.Unavailable,
+    grpc.StatusCode.ABORTED: errors.Unavailable,
+    grpc.StatusCode.CANCELLED: errors.Unavailable,  # By a server that is shutting down.
+    grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineExceeded,
+}
+
+# gRPC's threads do not survive a fork, so it is of no use to any child of the process that used it.
+_grpc_process: int | None = None
+
+
+class Busy(errors.ResourceExhausted):
+    """The server's queue is full."""
+
+    retry_after = 0.0
+
+
+def translate(failure: grpc.RpcError) -> errors.Error:
+    code, details = failure.code(), failure.details()
+    for key, value in failure.trailing_metadata() or ():  # type: ignore[misc]
+        if key == "lossd-retry-after-ms":  # type: ignore[has-type]
+            busy = Busy(details)
+            busy.retry_after = int(value) / 1000  # type: ignore[has-type]
+            return busy
+    return _ERRORS[code](details) if code in _ERRORS else errors.Error(f"{code.name}: {details}")
+
+
+def forked() -> bool:
+    return _grpc_process not in (None, os.getpid())
+
+
+def check_process() -> None:
+    if forked():
+        raise errors.FailedPrecondition(
+            "lossd cannot be used in a process forked from one that has used it; "
+            'start such processes with the "spawn" method'
+        )
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._end = time.monotonic() + seconds
+
+    def remaining(self) -> float:
+        return max(0.0, self._end - time.monotonic())
+
+
+class Link:
+    """Connects on first use. Thread-safe."""
+
+    def __init__(
+        self, address: str, connections: int, timeout: float, connect_timeout: float
+    ) -> None:
+        self.address = address
+        self.timeout = timeout
+        self._connections = connections
+        self._connect_timeout = connect_timeout
+        self._lock = threading.Lock()
+        self._channels: list[grpc.Channel] = []
+        self._turn = itertools.count()
+        self._closed = False
+        self._reached = False
+
+    def channels(self, traffic_bytes: int = 0) -> list[grpc.Channel]:
+        """As many channels as that much traffic gains from. Callers get different ones first."""
+        global _grpc_process
+        check_process()
+        with self._lock:
+            if self._closed:
+                raise errors.FailedPrecondition("the client is closed")
+            if not self._channels:
+                _grpc_process = os.getpid()
+                self._channels = [self._open() for _ in range(self._connections)]
+            count = max(1, min(self._connections, traffic_bytes // _BYTES_PER_STREAM))
+            first = next(self._turn)
+            return [self._channels[(first + i) % self._connections] for i in range(count)]
+
+    def _open(self) -> grpc.Channel:
+        return grpc.insecure_channel(self.address, _CHANNEL_OPTIONS)
+
+    def close(self) -> None:
+        if forked():
+            return
+        with self._lock:
+            self._closed = True
+            for channel in self._channels:
+                channel.close()
+
+    def retry(
+        self, attempt: Callable[[Deadline], Value], deadline: Deadline | None = None
+    ) -> Value:
+        """Repeats an attempt, which must be safe to repeat, while its failure may pass."""
+        deadline = deadline or Deadline(self.timeout)
+        patience = Deadline(self._connect_timeout)
+        pause = 0.02
+        while True:
+            try:
+                try:
+                    value = attempt(deadline)
+                except grpc.RpcError as failure:
+                    raise translate(failure) from None
+            except Busy as busy:
+                self._reached = True
+                pause = max(pause, busy.retry_after)
+                if deadline.remaining() < pause:
+                    raise
+            except errors.Unavailable as error:
+                if deadline.remaining() < pause or not (self._reached or patience.remaining()):
+                    raise errors.Unavailable(
+                        f"no lossd server answers at {self.address}; start one with lossd-server "
+                        f"or lossd.local_server(), or correct the address ({error})"
+                    ) from None
+            else:
+                self._reached = True
+                return value
+            time.sleep(pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, 1.0)
+
+    def unary(
+        self,
+        method: str,
+        request: Message,
+        response: type[Response],
+        deadline: Deadline | None = None,
+    ) -> Response:
+        def attempt(deadline: Deadline) -> bytes:
+            call = self.channels()[0].unary_unary(SERVICE + method)
+            answer: bytes = call(request.SerializeToString(), timeout=deadline.remaining())
+            return answer
+
+        return response.FromString(self.retry(attempt, deadline))
+
+
+def split_rows(rows: int, parts: int) -> list[tuple[int, int]]:
+    """At most that many nearly equal ranges, none empty."""
+    parts = max(1, min(parts, rows))
+    return [(rows * i // parts, rows * (i + 1) // parts) for i in range(parts)]

@@ -1,0 +1,50 @@
+"""A server of one's own, as a child process."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+
+from lossd.errors import NotFound, Unavailable
+
+_READY = "listening on "
+
+
+def find_server() -> str:
+    """$LOSSD_SERVER, or else lossd-server on the PATH."""
+    wanted = os.environ.get("LOSSD_SERVER") or "lossd-server"
+    if (path := shutil.which(wanted)) is None:
+        raise NotFound(
+            f"there is no program {wanted!r}. Put lossd-server on the PATH or name it in "
+            "$LOSSD_SERVER; in a checkout of lossd, `./run python` builds it and does so"
+        )
+    return path
+
+
+@contextlib.contextmanager
+def local_server(**flags: object) -> Iterator[str]:
+    """Runs lossd-server on a free loopback port and gives its address.
+
+    Keywords are the server's flags, as in local_server(device="cpu", workspace="1GiB"). The server
+    ends with the block, or with this process.
+    """
+    flags = {"listen": "127.0.0.1:0", "metrics_listen": "", "exit_with_stdin": True, **flags}
+    command = [find_server(), *(f"--{name}={value}" for name, value in flags.items())]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
+        ) as server,
+    ):
+        try:
+            assert server.stdout is not None
+            line = server.stdout.readline()
+            if not line.startswith(_READY):
+                server.wait()
+                log.seek(0)
+                raise Unavailable(f"lossd-server did not start: {log.read().strip()}")
+            yield line.removeprefix(_READY).strip()
+        finally:
+            server.kill()  # It stores nothing, and nobody is left to wait for.

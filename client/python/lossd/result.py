@@ -1,0 +1,71 @@
+"""What a call returns."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lossd._arrays import Array, Host
+from lossd._batch import Batch
+from lossd.accumulator import HeadGradient
+from lossd.v1 import compute_pb2, tensor_pb2
+
+
+@dataclass(frozen=True)
+class Result:
+    """Arrays are of the kind of `hidden`, and on its device. docs/losses.md lists the names."""
+
+    loss: Array
+    """A float32 scalar."""
+    grad_input: Array | None
+    grad_weight: Array | None
+    grad_bias: Array | None
+    totals: dict[str, tuple[float, float]]
+    """Each metric as (sum, count), which add up over calls."""
+    per_row: dict[str, Array]
+    """Shaped like the rows of `hidden`; 0 in ignored rows, or -1 among token ids."""
+    per_sequence: dict[str, Array]
+    live_rows: int
+    timings: dict[str, float]
+    """The server's: queue_seconds, receive_seconds and compute_seconds."""
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Each metric's mean; 0 where nothing was counted."""
+        return {name: total / (count or 1) for name, (total, count) in self.totals.items()}
+
+
+def assemble(
+    batch: Batch,
+    summary: compute_pb2.Summary,
+    series: Sequence[compute_pb2.Series],
+    grad_input: Host | None,
+    head_gradient: HeadGradient,
+) -> Result:
+    parts: dict[tuple[bool, str], list[Host]] = defaultdict(list)
+    for part in series:
+        dtype = np.int64 if part.dtype == tensor_pb2.D_TYPE_INT64 else np.float32
+        parts[part.per_sequence, part.name].append(np.frombuffer(part.data, dtype))
+    per_row, per_sequence = {}, {}
+    for (of_sequences, name), values in parts.items():
+        if of_sequences:
+            per_sequence[name] = batch.kind.from_host(np.concatenate(values))
+        else:
+            per_row[name] = batch.restore_series(np.concatenate(values))
+    with np.errstate(over="ignore"):
+        loss = np.array(summary.loss).astype(np.float32)
+    timings = summary.timings
+    return Result(
+        loss=batch.kind.from_host(loss),
+        grad_input=None if grad_input is None else batch.restore_rows(grad_input),
+        grad_weight=head_gradient.grad_weight,
+        grad_bias=head_gradient.grad_bias,
+        totals={
+            name: (metric.sum, metric.count) for name, metric in sorted(summary.metrics.items())
+        },
+        per_row=per_row,
+        per_sequence=per_sequence,
+        live_rows=summary.live_rows,
+        timings={field.name: getattr(timings, field.name) for field in timings.DESCRIPTOR.fields},
+    )

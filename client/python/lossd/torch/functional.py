@@ -1,0 +1,120 @@
+"""Any objective as a differentiable function, and the per-token primitives."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from lossd.client import Client
+from lossd.errors import InvalidArgument
+from lossd.objectives import JSD, Divergence, LogProbs, Objective
+from lossd.result import Result
+from lossd.torch import _autograd
+from lossd.torch._heads import LocalHead, client_or_default
+
+
+class FusedOutput(NamedTuple):
+    loss: torch.Tensor
+    """float32. The only differentiable part."""
+    details: Result
+    """The metrics and the per-row and per-sequence values."""
+
+
+class TokenValues(NamedTuple):
+    """Both are float32, differentiable, shaped like the rows, and 0 in ignored rows."""
+
+    values: torch.Tensor
+    entropy: torch.Tensor
+    """The student's, at the temperature. A gradient through it costs a second projection."""
+
+
+def _run(
+    objective: Objective,
+    per_row: str | None,
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    teacher_hidden: torch.Tensor | None = None,
+    teacher_weight: torch.Tensor | None = None,
+    teacher_bias: torch.Tensor | None = None,
+    teacher_logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+    client: Client | None = None,
+    **arguments: Any,
+) -> tuple[torch.Tensor, torch.Tensor | None, Result]:
+    teacher = None
+    if teacher_weight is not None:
+        teacher = LocalHead(teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)
+    elif teacher_bias is not None or teacher_logit_scale != 1 or teacher_softcap is not None:
+        raise InvalidArgument("a teacher's or reference's bias, scale or softcap needs its weight")
+    if per_row is not None and arguments.keys() & {"row_weights", "entropy_weights"}:
+        raise InvalidArgument("per-token values take no weights; multiply the result instead")
+    head = LocalHead(weight, bias, logit_scale, softcap)
+    call = _autograd.Call(client_or_default(client), objective, head, teacher, arguments, per_row)
+    value, entropy = _autograd.apply(call, hidden, teacher_hidden)
+    assert call.result is not None
+    return value, entropy, call.result
+
+
+def fused_loss(
+    objective: Objective,
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    **arguments: Any,
+) -> FusedOutput:
+    """The objective on softcap(logit_scale * (hidden weight^T + bias)).
+
+    Keywords: logit_scale, softcap; teacher_hidden, teacher_weight, teacher_bias,
+    teacher_logit_scale, teacher_softcap; client; and the inputs of Client.compute, such as labels
+    and denominator. With CrossEntropy(reduction="none") the loss has one entry for each row.
+    """
+    per_row = "loss" if getattr(objective, "reduction", None) == "none" else None
+    loss, _, details = _run(objective, per_row, hidden, weight, bias, **arguments)
+    return FusedOutput(loss, details)
+
+
+def token_logprobs(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    labels: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    temperature: float = 1.0,
+    **arguments: Any,
+) -> TokenValues:
+    """Each label's log-probability. Other keywords are those of fused_loss."""
+    objective = LogProbs(temperature=temperature)
+    values, entropy, _ = _run(
+        objective, "log_prob", hidden, weight, bias, labels=labels, **arguments
+    )
+    assert entropy is not None
+    return TokenValues(values, entropy)
+
+
+def token_divergence(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    teacher_hidden: torch.Tensor,
+    teacher_weight: torch.Tensor,
+    divergence: Divergence | None = None,
+    **arguments: Any,
+) -> TokenValues:
+    """Each token's divergence from the teacher; by default lossd.JSD().
+
+    Other keywords are those of fused_loss, such as labels to leave rows out, and bias.
+    """
+    values, entropy, _ = _run(
+        divergence or JSD(),
+        "loss",
+        hidden,
+        weight,
+        teacher_hidden=teacher_hidden,
+        teacher_weight=teacher_weight,
+        denominator=1,
+        **arguments,
+    )
+    assert entropy is not None
+    return TokenValues(values, entropy)
