@@ -1,0 +1,75 @@
+// The C++ client of lossd. docs/cpp.md is its manual.
+
+#ifndef LOSSD_CLIENT_CLIENT_H_
+#define LOSSD_CLIENT_CLIENT_H_
+
+#include <future>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "lossd/client/accumulator.h"
+#include "lossd/client/head.h"
+#include "lossd/client/open_call.h"
+#include "lossd/client/options.h"
+#include "lossd/client/request.h"
+#include "lossd/client/tensor.h"
+#include "lossd/v1/service.pb.h"
+
+namespace lossd::client {
+
+namespace internal {
+class Connections;
+}  // namespace internal
+
+// A client of one server. Thread-safe. Copies share their connections, which close once the last
+// copy, and everything that came from one, is gone.
+//
+// Methods block unless they say otherwise, and retry what is safe to retry until their deadline.
+// Once one has returned, gRPC holds none of the memory that was passed to it. In a process forked
+// from one that has used a client, they fail with FAILED_PRECONDITION.
+class Client {
+ public:
+  // Checks the options. Connects on first use.
+  static absl::StatusOr<Client> Create(Options options = {});
+
+  // Uploads a [vocab, hidden] weight, unless the server has this very version. Earlier versions of
+  // the name stay until they are released. See Head for how long `weight` must stay readable.
+  absl::StatusOr<Head> PutHead(std::string_view name, const TensorView& weight,
+                               const HeadOptions& options = {}) const;
+
+  absl::StatusOr<std::vector<v1::HeadSpec>> ListHeads() const;
+
+  // Frees one version of a name, or all. Returns how many there were.
+  absl::StatusOr<int> DropHead(std::string_view name,
+                               std::optional<std::string_view> version = std::nullopt) const;
+
+  // The server's version, its device and the memory in use.
+  absl::StatusOr<v1::GetServerInfoResponse> ServerInfo() const;
+
+  // Sends nothing. A name, unique to the training run, lets processes share the sum.
+  Accumulator NewAccumulator(std::string_view name = {}) const;
+
+  // Returns the loss and its metrics, and writes the gradients that the request has views for.
+  absl::StatusOr<Result> Compute(const Request& request) const;
+
+  // Compute, in the background. The small inputs are copied before this returns; leave the hidden
+  // states and the gradients' memory alone until the future is ready. Destroying it waits for that.
+  std::future<absl::StatusOr<Result>> Submit(const Request& request) const;
+
+  // Compute, for an upstream gradient that is not known yet.
+  absl::StatusOr<OpenCall> Forward(const Request& request) const;
+
+ private:
+  explicit Client(std::shared_ptr<internal::Connections> connections)
+      : connections_(std::move(connections)) {}
+
+  std::shared_ptr<internal::Connections> connections_;
+};
+
+}  // namespace lossd::client
+
+#endif  // LOSSD_CLIENT_CLIENT_H_

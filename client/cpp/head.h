@@ -1,0 +1,51 @@
+#ifndef LOSSD_CLIENT_HEAD_H_
+#define LOSSD_CLIENT_HEAD_H_
+
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "lossd/client/tensor.h"
+#include "lossd/v1/head.pb.h"
+
+namespace lossd::client {
+
+namespace internal {
+class HeadSource;
+class Operation;
+}  // namespace internal
+
+// A head turns a hidden row x into logits: softcap(logit_scale * (x weight^T + bias)).
+struct HeadOptions {
+  std::optional<TensorView> bias;  // [vocab], in any floating-point type. It is copied.
+  double logit_scale = 1;
+  std::optional<double> softcap;
+};
+
+// One version of a head, from Client::PutHead. Cheap to copy, and thread-safe.
+//
+// It remembers where the weight lies, to upload it again should the server lose it. So that memory
+// must stay readable while calls name the head. If its contents have changed by the time they are
+// needed, the call fails with FAILED_PRECONDITION. Destroying a Head frees nothing on the server.
+class Head {
+ public:
+  // Its name, version, shape and options.
+  const v1::HeadSpec& spec() const;
+
+  // Frees this version on the server, where calls that are using it finish first. From then on the
+  // weight's memory is not read.
+  absl::Status Release() const;
+
+ private:
+  friend class Client;
+  friend class internal::Operation;
+
+  explicit Head(std::shared_ptr<internal::HeadSource> source) : source_(std::move(source)) {}
+
+  std::shared_ptr<internal::HeadSource> source_;
+};
+
+}  // namespace lossd::client
+
+#endif  // LOSSD_CLIENT_HEAD_H_

@@ -1,0 +1,56 @@
+#ifndef LOSSD_CLIENT_INTERNAL_HEAD_SOURCE_H_
+#define LOSSD_CLIENT_INTERNAL_HEAD_SOURCE_H_
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "lossd/client/head.h"
+#include "lossd/client/internal/connections.h"
+#include "lossd/client/internal/packed_rows.h"
+#include "lossd/client/tensor.h"
+#include "lossd/v1/head.pb.h"
+
+namespace lossd::client::internal {
+
+// All that it takes to upload one version of a head, the first time and again. Thread-safe.
+class HeadSource {
+ public:
+  // Checks the views, fingerprints them, and uploads the head. Borrows `weight` for good.
+  static absl::StatusOr<std::shared_ptr<HeadSource>> Put(std::shared_ptr<Connections> connections,
+                                                         std::string_view name,
+                                                         const TensorView& weight,
+                                                         const HeadOptions& options);
+
+  const v1::HeadSpec& spec() const { return spec_; }
+
+  // Uploads the head if the server lacks it, and says whether it did. Of the threads that miss it
+  // together, one uploads and the others wait. FAILED_PRECONDITION if the weight has changed, or
+  // the head has been released.
+  absl::StatusOr<bool> Restore(Connections& connections, absl::Time deadline)
+      ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Frees the head on the server. Once this returns, the weight's memory is never read again.
+  absl::Status Release() ABSL_LOCKS_EXCLUDED(mu_);
+
+ private:
+  HeadSource() = default;
+
+  std::shared_ptr<Connections> connections_;
+  v1::HeadSpec spec_;
+  PackedRows weight_;
+  std::vector<float> bias_values_;
+  PackedRows bias_;
+
+  absl::Mutex mu_;
+  bool released_ ABSL_GUARDED_BY(mu_) = false;
+};
+
+}  // namespace lossd::client::internal
+
+#endif  // LOSSD_CLIENT_INTERNAL_HEAD_SOURCE_H_

@@ -1,0 +1,141 @@
+#include "lossd/client/internal/rpc.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+#include "grpcpp/channel.h"
+#include "lossd/client/internal/parallel.h"
+#include "lossd/client/internal/retry.h"
+#include "lossd/client/internal/views.h"
+#include "lossd/v1/service.grpc.pb.h"
+
+namespace lossd::client::internal {
+namespace {
+
+using Stub = v1::LossService::Stub;
+
+template <typename Request, typename Response>
+absl::StatusOr<Response> CallUnary(Connections& connections,
+                                   grpc::Status (Stub::*method)(grpc::ClientContext*,
+                                                                const Request&, Response*),
+                                   const Request& request, absl::Time deadline) {
+  Stub stub(connections.Take(1)[0]);
+  Response response;
+  ABSL_RETURN_IF_ERROR(Retry(deadline, [&] {
+    const auto context = connections.NewContext(deadline);
+    return ToStatus((stub.*method)(context.get(), request, &response), *context);
+  }));
+  return response;
+}
+
+// Cuts a tensor's rows into a range for each connection that it is worth, and moves all at once.
+absl::Status OverThePool(Connections& connections, int64_t rows, int64_t bytes,
+                         absl::FunctionRef<absl::Status(Stub&, const v1::RowRange&)> move) {
+  const auto parts = static_cast<int>(std::clamp<int64_t>(rows, 1, connections.StreamsFor(bytes)));
+  const auto channels = connections.Take(parts);
+  std::atomic<int> next = 0;
+  return ForEachRange(rows, parts, [&](int64_t begin, int64_t end) {
+    Stub stub(channels[next++]);
+    v1::RowRange range;
+    range.set_begin(begin);
+    range.set_end(end);
+    return move(stub, range);
+  });
+}
+
+}  // namespace
+
+absl::Status PutHead(Connections& connections, const v1::HeadSpec& spec, const PackedRows& weight,
+                     const PackedRows& bias, absl::Time deadline) {
+  const int64_t vocab = spec.weight().shape(0);
+  std::atomic<bool> complete = false;
+  const auto put_rows = [&](Stub& stub, const v1::RowRange& rows) -> absl::Status {
+    Lender lender;
+    const auto context = connections.NewContext(deadline);
+    v1::PutHeadResponse response;
+    const auto writer = stub.PutHead(context.get(), &response);
+    v1::PutHeadRequest request;
+    *request.mutable_header()->mutable_spec() = spec;
+    *request.mutable_header()->mutable_rows() = rows;
+    // A write fails once the server has answered, which it does at once if it holds the head.
+    bool open = writer->Write(request);
+    for (const PackedRows* tensor : {&bias, &weight}) {
+      const int64_t row_bytes = tensor->bytes() / vocab;
+      const int64_t end = rows.end() * row_bytes;
+      for (int64_t offset = rows.begin() * row_bytes; open && offset < end; offset += kPieceBytes) {
+        const absl::Cord data = tensor->Read(offset, std::min(kPieceBytes, end - offset), lender);
+        request.Clear();
+        tensor == &bias ? request.set_bias(data) : request.set_weight(data);
+        open = writer->Write(request);
+      }
+    }
+    if (open) writer->WritesDone();
+    ABSL_RETURN_IF_ERROR(ToStatus(writer->Finish(), *context));
+    if (response.complete()) complete = true;
+    return absl::OkStatus();
+  };
+  // All ranges are sent again, since a restart loses those that had arrived too.
+  return Retry(deadline, [&]() -> absl::Status {
+    ABSL_RETURN_IF_ERROR(OverThePool(connections, vocab, weight.bytes(), put_rows));
+    return complete ? absl::OkStatus() : absl::AbortedError("the server lost part of the upload");
+  });
+}
+
+absl::Status ReadAccumulator(Connections& connections, v1::ReadAccumulatorRequest request,
+                             const MutableTensorView& target, absl::Time deadline) {
+  request.set_dtype(WireDType(target.dtype));
+  const PackedRows packed(target);
+  const int64_t vocab = target.shape[0];
+  const int64_t row_bytes = packed.bytes() / vocab;
+  const auto read_rows = [&](Stub& stub, const v1::RowRange& rows) -> absl::Status {
+    v1::ReadAccumulatorRequest part = request;
+    *part.mutable_rows() = rows;
+    const auto context = connections.NewContext(deadline);
+    const auto reader = stub.ReadAccumulator(context.get(), part);
+    const int64_t begin = rows.begin() * row_bytes;
+    const int64_t expected = (rows.end() - rows.begin()) * row_bytes;
+    int64_t received = 0;
+    absl::Status copied;
+    for (v1::ReadAccumulatorResponse response; reader->Read(&response);) {
+      const auto size = static_cast<int64_t>(response.data().size());
+      if (size <= expected - received)
+        copied.Update(packed.Write(begin + received, response.data()));
+      received += size;
+    }
+    ABSL_RETURN_IF_ERROR(ToStatus(reader->Finish(), *context));
+    if (received == expected) return copied;
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "rows [%d, %d) of the accumulator have %d bytes, but those of the view have %d",
+        rows.begin(), rows.end(), received, expected));
+  };
+  return OverThePool(connections, vocab, packed.bytes(), [&](Stub& stub, const v1::RowRange& rows) {
+    return Retry(deadline, [&] { return read_rows(stub, rows); });
+  });
+}
+
+absl::StatusOr<v1::ListHeadsResponse> ListHeads(Connections& connections,
+                                                const v1::ListHeadsRequest& request,
+                                                absl::Time deadline) {
+  return CallUnary(connections, &Stub::ListHeads, request, deadline);
+}
+
+absl::StatusOr<v1::DropHeadResponse> DropHead(Connections& connections,
+                                              const v1::DropHeadRequest& request,
+                                              absl::Time deadline) {
+  return CallUnary(connections, &Stub::DropHead, request, deadline);
+}
+
+absl::StatusOr<v1::DropAccumulatorResponse> DropAccumulator(
+    Connections& connections, const v1::DropAccumulatorRequest& request, absl::Time deadline) {
+  return CallUnary(connections, &Stub::DropAccumulator, request, deadline);
+}
+
+absl::StatusOr<v1::GetServerInfoResponse> GetServerInfo(Connections& connections,
+                                                        absl::Time deadline) {
+  return CallUnary(connections, &Stub::GetServerInfo, v1::GetServerInfoRequest(), deadline);
+}
+
+}  // namespace lossd::client::internal

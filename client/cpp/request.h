@@ -1,0 +1,92 @@
+// What a loss takes and what it returns. docs/losses.md says which loss uses which.
+
+#ifndef LOSSD_CLIENT_REQUEST_H_
+#define LOSSD_CLIENT_REQUEST_H_
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "lossd/client/accumulator.h"
+#include "lossd/client/head.h"
+#include "lossd/client/tensor.h"
+#include "lossd/v1/compute.pb.h"
+#include "lossd/v1/objective.pb.h"
+
+namespace lossd::client {
+
+// Only objective, hidden and head are required. What the objective has no use for is refused.
+struct Request {
+  v1::Objective objective;
+
+  // [rows, hidden] or [sequences, length, hidden], in the head's dtype. Sent without a copy.
+  TensorView hidden;
+  std::optional<Head> head;
+  std::optional<TensorView> teacher_hidden;  // The same for a teacher or reference model.
+  std::optional<Head> teacher_head;
+
+  // One for each row, in any shape. Integers are int32 or int64, the rest any floating-point type.
+  std::optional<TensorView> labels;  // Row i is scored against label i, with no shift.
+  std::optional<TensorView> nll_labels;
+  std::optional<TensorView> row_weights;
+  std::optional<TensorView> entropy_weights;
+  std::optional<TensorView> reference_log_probs;
+  std::optional<TensorView> old_log_probs;
+  std::optional<TensorView> sampling_ratios;
+
+  // [sequences + 1], rising from 0 to rows. Default: the first axis of a hidden with three.
+  std::optional<TensorView> sequence_offsets;
+
+  // One for each sequence.
+  std::optional<TensorView> reference_sequence_log_probs;
+  std::optional<TensorView> desirable;
+  std::optional<TensorView> kl_baseline;
+  std::optional<TensorView> advantages;
+  std::optional<TensorView> sequence_sampling_ratios;
+
+  std::optional<TensorView> class_weights;  // [vocab]
+
+  v1::Denominators denominators;         // In place of the call's own counts.
+  int64_t ignore_index = -100;           // The label of a row that is not sent.
+  bool cut_vocab = false;                // Cuts vocabularies that differ to their shared prefix.
+  std::optional<double> upstream_scale;  // Multiplies every gradient, but not the loss.
+
+  // Where to write the gradients, each in any floating-point type. Those left out are not
+  // computed. They must not overlap an input, and hold nothing of use after a failure.
+  std::optional<MutableTensorView> grad_input;   // Shaped like hidden; zero in ignored rows.
+  std::optional<MutableTensorView> grad_weight;  // [vocab, hidden]
+  std::optional<MutableTensorView> grad_bias;    // [vocab]
+
+  // In place of grad_weight and grad_bias: adds both to a sum on the server.
+  std::optional<Accumulator> accumulator;
+
+  std::optional<absl::Duration> timeout;  // Default: the client's.
+};
+
+// A mean, in a form that adds up over calls.
+struct Metric {
+  double sum = 0;
+  double count = 0;
+
+  double mean() const { return count == 0 ? 0 : sum / count; }
+};
+
+using Values = std::variant<std::vector<float>, std::vector<int64_t>>;
+
+struct Result {
+  double loss = 0;
+  int64_t live_rows = 0;
+  std::map<std::string, Metric> metrics;
+  // Over all the caller's rows, with 0, or -1 among integers, in the ignored ones.
+  std::map<std::string, Values> per_row;
+  std::map<std::string, Values> per_sequence;
+  v1::Timings timings;  // The server's, for the attempt that succeeded.
+};
+
+}  // namespace lossd::client
+
+#endif  // LOSSD_CLIENT_REQUEST_H_
