@@ -143,7 +143,13 @@ def run(client, objective, call, **outputs):
 
 def check(client, objective, call, **outputs):
     """Holds all that the server returns to the oracle, and returns it."""
-    actual, expected = run(client, objective, call, **outputs), oracle.evaluate(objective, **call)
+    expected = oracle.evaluate(objective, **call)
+    if call["hidden"].dtype == torch.float16 and not outputs and "upstream_scale" not in call:
+        largest = float(expected.grad_weight.abs().max())
+        if 0 < largest < 2**-7:  # Most of it would be subnormal, so scale as a trainer would.
+            call = call | {"upstream_scale": 1 / largest}
+            expected = oracle.evaluate(objective, **call)
+    actual = run(client, objective, call, **outputs)
     bounds.assert_values(actual, expected)
     bounds.assert_gradients(actual, expected, call["hidden"].dtype)
     return actual

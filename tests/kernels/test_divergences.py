@@ -43,11 +43,7 @@ def test_temperature_and_the_hard_term(client, objective, dtype):
 @pytest.mark.parametrize("objective", SMOOTH, ids=label)
 def test_a_teacher_close_to_the_student(client, objective, dtype):
     call = random_call(objective, dtype, shape=(48,), width=32, vocab=1003)
-    # The loss is second order in the distance, so fp16 needs the scale that a trainer would use.
-    scale = {"upstream_scale": 2.0**14} if dtype == torch.float16 else {}
-    if dtype == torch.float16 and getattr(objective, "beta", 0) in (1e-4, 0.9999):
-        scale["upstream_scale"] *= 2.0**12
-    check(client, objective, call | calls.close_teacher(call, 0.02) | scale)
+    check(client, objective, call | calls.close_teacher(call, 0.02))
 
 
 @pytest.mark.parametrize("objective", [*SMOOTH, lossd.TVD()], ids=label)

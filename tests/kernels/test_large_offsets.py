@@ -51,8 +51,10 @@ def test_rows_times_vocabulary(roomy_client, objective):
     bounds.assert_gradient(out.grad_weight, grad_weight, torch.bfloat16)
 
 
-def test_vocabulary_times_hidden(roomy_client):
+def test_vocabulary_times_hidden(roomy_client, backend):
     """The head is 64 copies of a narrow one, side by side, so that the oracle can stay small."""
+    if backend.get("portable_kernels"):
+        pytest.skip("no row kernel reads the head, so one GPU back end covers both")
     narrow, copies = 136, 64
     assert VOCAB * narrow * copies > 2**31
     weight, hidden = on_gpu(VOCAB, narrow, scale=0.25), on_gpu(16, narrow, seed=1)

@@ -44,8 +44,7 @@ def test_small_vocabularies(client, objective, vocab, dtype):
 def test_large_vocabularies(client, objective, vocab, dtype):
     call = random_call(objective, dtype, shape=(2, 3), width=4, vocab=vocab, bias=vocab < 2**17)
     call["labels"][0, 0] = vocab - 1
-    scale = {"upstream_scale": 1024.0} if dtype == torch.float16 else {}
-    check(client, objective, call | scale)
+    check(client, objective, call)
 
 
 @pytest.mark.parametrize(
@@ -96,8 +95,7 @@ def test_sequences_longer_than_a(cramped_client, objective, dtype, length):
     if objective.on_sequences and not isinstance(objective, lossd.GRPO):
         objective = dataclasses.replace(objective, beta=0.02)  # Keeps long sums off the flat ends.
     call = random_call(objective, dtype, shape=(2, length), width=8, vocab=601, ignored=0.1)
-    scale = {"upstream_scale": 256.0} if dtype == torch.float16 else {}
-    check(cramped_client, objective, call | scale)
+    check(cramped_client, objective, call)
 
 
 @pytest.mark.parametrize(
