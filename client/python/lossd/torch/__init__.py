@@ -1,6 +1,36 @@
-"""lossd's losses under PyTorch's autograd and autocast."""
+"""lossd's losses under PyTorch's autograd and autocast. docs/losses.md describes them."""
 
 from lossd.torch.accumulation import HeadAccumulator
+from lossd.torch.cross_entropy import CrossEntropyOutput, FusedLinearCrossEntropyLoss
+from lossd.torch.distillation import (
+    FusedLinearCosineSimilarityLoss,
+    FusedLinearJSD,
+    FusedLinearJSDLoss,
+)
 from lossd.torch.functional import fused_loss, token_divergence, token_logprobs
+from lossd.torch.grpo import FusedLinearGRPOLoss
+from lossd.torch.kto import FusedLinearKTOLoss
+from lossd.torch.paired import (
+    FusedLinearCPOLoss,
+    FusedLinearDPOLoss,
+    FusedLinearORPOLoss,
+    FusedLinearSimPOLoss,
+)
 
-__all__ = ["HeadAccumulator", "fused_loss", "token_divergence", "token_logprobs"]
+__all__ = [
+    "CrossEntropyOutput",
+    "FusedLinearCPOLoss",
+    "FusedLinearCosineSimilarityLoss",
+    "FusedLinearCrossEntropyLoss",
+    "FusedLinearDPOLoss",
+    "FusedLinearGRPOLoss",
+    "FusedLinearJSD",
+    "FusedLinearJSDLoss",
+    "FusedLinearKTOLoss",
+    "FusedLinearORPOLoss",
+    "FusedLinearSimPOLoss",
+    "HeadAccumulator",
+    "fused_loss",
+    "token_divergence",
+    "token_logprobs",
+]

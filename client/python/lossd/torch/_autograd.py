@@ -148,7 +148,7 @@ def apply(
         raise InvalidArgument("a teacher's or reference's hidden states and weight go together")
     if teacher_hidden is not None:
         teacher_hidden = teacher_hidden.detach()
-    outputs: tuple[torch.Tensor, torch.Tensor | None] = FusedLoss.apply(
+    outputs: tuple[torch.Tensor, torch.Tensor | None] = FusedLoss.apply(  # type: ignore[no-untyped-call]
         hidden,
         call.head.weight,
         call.head.bias,

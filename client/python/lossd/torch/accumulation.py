@@ -41,7 +41,7 @@ class HeadAccumulator:
         return self._sums[client]
 
     def flush(self) -> None:
-        """Adds the step's sum to `.grad`. Raises lossd.StepLost if the server has lost any of it."""
+        """Adds the step's sum to `.grad`. Raises lossd.StepLost if the server has lost part."""
         for accumulator in self._sums.values():
             if not accumulator.contributions:
                 continue

@@ -11,6 +11,12 @@ from lossd.result import Result
 from lossd.torch import _autograd
 from lossd.torch._heads import LocalHead, client_or_default
 
+# Arguments of Client.compute that follow from requires_grad, autocast and the backward pass.
+_DECIDED_HERE = (
+    *("head", "teacher_head", "accumulator", "dtype", "upstream_scale"),
+    *("grad_input", "grad_weight", "grad_bias", "grad_input_dtype", "grad_weight_dtype"),
+)
+
 
 class FusedOutput(NamedTuple):
     loss: torch.Tensor
@@ -44,6 +50,8 @@ def _run(
     client: Client | None = None,
     **arguments: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None, Result]:
+    for name in arguments.keys() & _DECIDED_HERE:
+        raise InvalidArgument(f"lossd.torch sets {name} itself; pass it only to Client.compute")
     teacher = None
     if teacher_weight is not None:
         teacher = LocalHead(teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)

@@ -1,0 +1,92 @@
+"""What the loss modules have in common."""
+
+from typing import Any, TypedDict, TypeVar
+
+import torch
+
+from lossd.client import Client
+from lossd.errors import InvalidArgument
+from lossd.objectives import Denominators, Objective
+from lossd.torch.functional import FusedOutput, fused_loss
+
+_T = TypeVar("_T")
+
+
+class Extras(TypedDict, total=False):
+    """Keywords that every module's forward takes. A loss refuses those it has no use for."""
+
+    denominator: Denominators | float | torch.Tensor | None
+    cut_vocab: bool
+    logit_scale: float
+    softcap: float | None
+    teacher_logit_scale: float
+    """A reference model is a teacher too."""
+    teacher_softcap: float | None
+    row_weights: torch.Tensor | None
+    sequence_offsets: torch.Tensor | None
+    reference_log_probs: torch.Tensor | None
+    reference_sequence_log_probs: torch.Tensor | None
+
+
+class _Shared:
+    """Holds a client, which copies of a module share, as its connections cannot be copied."""
+
+    def __init__(self, client: Client | None) -> None:
+        self.client = client
+
+    def __deepcopy__(self, memo: object) -> "_Shared":
+        return self
+
+
+class LossModule(torch.nn.Module):
+    """Options are plain attributes, read at each call, so a schedule may change them."""
+
+    def __init__(self, client: Client | None) -> None:
+        super().__init__()
+        self._shared = _Shared(client)
+
+    @property
+    def client(self) -> Client | None:
+        """None stands for a client of $LOSSD_ADDRESS."""
+        return self._shared.client
+
+    @client.setter
+    def client(self, client: Client | None) -> None:
+        self._shared = _Shared(client)
+
+    def _fused(self, objective: Objective, extras: Extras, **arguments: Any) -> FusedOutput:
+        for name, value in extras.items():
+            if name not in Extras.__annotations__:
+                raise InvalidArgument(
+                    f"{type(self).__name__} has no argument {name}; its extra keywords are "
+                    + ", ".join(Extras.__annotations__)
+                )
+            if value is not None:
+                if arguments.get(name) is not None:
+                    raise InvalidArgument(f"{name} is given twice, once under another name")
+                arguments[name] = value
+        return fused_loss(objective, client=self.client, **arguments)
+
+
+def unless_default(value: _T, default: _T) -> _T | None:
+    """None for an option at its default, which a variant with no use for it must still accept."""
+    return None if value == default else value
+
+
+def check_reference(use_ref_model: bool, extras: Extras, **inputs: torch.Tensor | None) -> None:
+    """Refuses a reference that would go unused, and the lack of one that was promised."""
+    precomputed = ("reference_log_probs", "reference_sequence_log_probs")
+    given = [name for name, value in inputs.items() if value is not None]
+    given += [name for name in precomputed if extras.get(name) is not None]
+    if given and not use_ref_model:
+        raise InvalidArgument(f"{given[0]} is given, but use_ref_model is False")
+    if use_ref_model and not given:
+        raise InvalidArgument(
+            "use_ref_model is True, but there is no reference: pass ref_input and ref_weight, or "
+            "its log-probabilities"
+        )
+
+
+def scalars(output: FusedOutput, *values: float) -> tuple[torch.Tensor, ...]:
+    """The values as float32 tensors beside the loss, in one transfer."""
+    return torch.tensor(values, dtype=torch.float32, device=output.loss.device).unbind()

@@ -1,0 +1,98 @@
+"""The cross-entropy module."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import torch
+
+from lossd.client import Client
+from lossd.objectives import CrossEntropy
+from lossd.torch._module import Extras, LossModule, scalars
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass
+class CrossEntropyOutput:
+    """What was not asked for is None. With reduction "none" all have an entry for each row."""
+
+    loss: torch.Tensor
+    z_loss: torch.Tensor | None = None
+    """The part of the loss that comes from lse_square_scale."""
+    token_accuracy: torch.Tensor | None = None
+    predicted_tokens: torch.Tensor | None = None
+    """For each row; -1 in ignored ones."""
+
+
+class FusedLinearCrossEntropyLoss(LossModule):
+    """Cross-entropy, with lse_square_scale times the squared log-sum-exp added.
+
+    accum_dtype has no effect: sums are always float32.
+    """
+
+    def __init__(
+        self,
+        ce_weight: torch.Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        accum_dtype: torch.dtype | None = None,
+        use_token_scaling: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+        *,
+        client: Client | None = None,
+    ) -> None:
+        super().__init__(client)
+        self.ce_weight, self.ignore_index, self.softcap = ce_weight, ignore_index, softcap
+        self.lse_square_scale, self.label_smoothing = lse_square_scale, label_smoothing
+        self.reduction, self.use_token_scaling = reduction, use_token_scaling
+        self.return_z_loss, self.return_token_accuracy = return_z_loss, return_token_accuracy
+        self.return_predicted_tokens, self.accum_dtype = return_predicted_tokens, accum_dtype
+
+    def forward(
+        self,
+        lin_weight: torch.Tensor,
+        _input: torch.Tensor,
+        target: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        **extras: Unpack[Extras],
+    ) -> torch.Tensor | CrossEntropyOutput:
+        """The loss alone, unless one of the return_ options is set."""
+        objective = CrossEntropy(
+            label_smoothing=self.label_smoothing,
+            z_loss=self.lse_square_scale,
+            token_scaling=self.use_token_scaling,
+            reduction=self.reduction,
+        )
+        out = self._fused(
+            objective,
+            extras,
+            hidden=_input,
+            weight=lin_weight,
+            bias=bias,
+            softcap=self.softcap,
+            labels=target,
+            ignore_index=self.ignore_index,
+            class_weights=self.ce_weight,
+        )
+        if not (self.return_z_loss or self.return_token_accuracy or self.return_predicted_tokens):
+            return out.loss
+        metrics, predicted = out.details.metrics, out.details.per_row["prediction"]
+        if self.reduction == "none":
+            right = (predicted == target.to(predicted).view_as(predicted)) & (predicted >= 0)
+            z_loss, accuracy = out.details.per_row["z_loss"], right.float()
+        else:
+            z_loss, accuracy = scalars(out, metrics["z_loss"], metrics["accuracy"])
+        return CrossEntropyOutput(
+            out.loss,
+            z_loss if self.return_z_loss else None,
+            accuracy if self.return_token_accuracy else None,
+            predicted if self.return_predicted_tokens else None,
+        )

@@ -1,0 +1,163 @@
+"""The module of the GRPO family."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+
+from lossd.client import Client
+from lossd.errors import InvalidArgument
+from lossd.objectives import GRPO
+from lossd.torch._module import Extras, LossModule, check_reference, scalars, unless_default
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_MASKED = -100
+_COUNTED_OVER_RANKS = ("dapo", "cispo", "vespo")
+
+
+class FusedLinearGRPOLoss(LossModule):
+    """The GRPO family of policy losses. compiled and chunk_size have no effect.
+
+    An option that loss_type has no use for is refused unless it is at its default. Every type
+    accepts max_completion_length and num_items_in_batch, which describe the batch.
+    """
+
+    def __init__(
+        self,
+        beta: float = 0.04,
+        compiled: bool = True,
+        use_ref_model: bool = True,
+        chunk_size: int = 1,
+        epsilon_low: float = 0.2,
+        epsilon_high: float = 0.2,
+        loss_type: str = "dapo",
+        max_completion_length: int | None = None,
+        importance_sampling_level: str = "token",
+        sapo_temperature_pos: float = 1.0,
+        sapo_temperature_neg: float = 1.05,
+        temperature: float = 1.0,
+        delta: float | None = None,
+        use_bias_correction_kl: bool = False,
+        vespo_k_pos: float = 2.0,
+        vespo_lambda_pos: float = 3.0,
+        vespo_k_neg: float = 3.0,
+        vespo_lambda_neg: float = 2.0,
+        *,
+        client: Client | None = None,
+    ) -> None:
+        super().__init__(client)
+        self.loss_type, self.beta, self.temperature = loss_type, beta, temperature
+        self.use_ref_model, self.use_bias_correction_kl = use_ref_model, use_bias_correction_kl
+        self.epsilon_low, self.epsilon_high, self.delta = epsilon_low, epsilon_high, delta
+        self.max_completion_length = max_completion_length
+        self.importance_sampling_level = importance_sampling_level
+        self.sapo_temperature_pos = sapo_temperature_pos
+        self.sapo_temperature_neg = sapo_temperature_neg
+        self.vespo_k_pos, self.vespo_lambda_pos = vespo_k_pos, vespo_lambda_pos
+        self.vespo_k_neg, self.vespo_lambda_neg = vespo_k_neg, vespo_lambda_neg
+        self.compiled, self.chunk_size = compiled, chunk_size
+
+    def forward(
+        self,
+        _input: torch.Tensor,
+        lin_weight: torch.Tensor,
+        selected_token_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        advantages: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        ref_per_token_logps: torch.Tensor | None = None,
+        old_per_token_logps: torch.Tensor | None = None,
+        ref_input: torch.Tensor | None = None,
+        ref_weight: torch.Tensor | None = None,
+        ref_bias: torch.Tensor | None = None,
+        vllm_is_ratio: torch.Tensor | None = None,
+        num_items_in_batch: torch.Tensor | float | None = None,
+        **extras: Unpack[Extras],
+    ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
+        """(loss, (mean KL, share of tokens clipped)), without the KL if beta is 0.
+
+        dapo, cispo and vespo divide by a rank's share of num_items_in_batch. Given neither that
+        nor a denominator they count over all ranks, so every rank must make the call.
+        """
+        check_reference(
+            self.use_ref_model,
+            extras,
+            ref_per_token_logps=ref_per_token_logps,
+            ref_input=ref_input,
+            ref_weight=ref_weight,
+        )
+        labels = _masked_labels(selected_token_ids, attention_mask)
+        denominator = None
+        if self.loss_type in _COUNTED_OVER_RANKS and (
+            num_items_in_batch is not None or extras.get("denominator") is None
+        ):
+            denominator = _tokens_per_rank(attention_mask, num_items_in_batch)
+        of_tokens = vllm_is_ratio is not None and vllm_is_ratio.shape == labels.shape
+        out = self._fused(
+            self._objective(),
+            extras,
+            hidden=_input,
+            weight=lin_weight,
+            bias=bias,
+            labels=labels,
+            ignore_index=_MASKED,
+            denominator=denominator,
+            advantages=advantages,
+            old_log_probs=old_per_token_logps,
+            sampling_ratios=vllm_is_ratio if of_tokens else None,
+            sequence_sampling_ratios=None if of_tokens else vllm_is_ratio,
+            reference_log_probs=ref_per_token_logps,
+            teacher_hidden=ref_input,
+            teacher_weight=ref_weight,
+            teacher_bias=ref_bias,
+        )
+        names = ("kl", "clip_ratio") if self.beta != 0 else ("clip_ratio",)
+        return out.loss, scalars(out, *(out.details.metrics[name] for name in names))
+
+    def _objective(self) -> GRPO:
+        length = self.max_completion_length if self.loss_type == "dr_grpo" else None
+        return GRPO(
+            loss_type=self.loss_type,
+            beta=self.beta,
+            temperature=self.temperature,
+            epsilon_low=unless_default(self.epsilon_low, 0.2),
+            epsilon_high=unless_default(self.epsilon_high, 0.2),
+            delta=self.delta,
+            importance_sampling_level=self.importance_sampling_level,
+            use_bias_correction_kl=self.use_bias_correction_kl,
+            max_completion_length=length,
+            sapo_temperature_pos=unless_default(self.sapo_temperature_pos, 1.0),
+            sapo_temperature_neg=unless_default(self.sapo_temperature_neg, 1.05),
+            vespo_k_pos=unless_default(self.vespo_k_pos, 2.0),
+            vespo_lambda_pos=unless_default(self.vespo_lambda_pos, 3.0),
+            vespo_k_neg=unless_default(self.vespo_k_neg, 3.0),
+            vespo_lambda_neg=unless_default(self.vespo_lambda_neg, 2.0),
+        )
+
+
+def _masked_labels(token_ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    if mask.shape != token_ids.shape:
+        raise InvalidArgument(
+            f"attention_mask has shape {tuple(mask.shape)}, but selected_token_ids "
+            f"{tuple(token_ids.shape)}"
+        )
+    live = mask != 0
+    if (live & (mask != 1)).any():
+        raise InvalidArgument("attention_mask must hold only 0 and 1")
+    if (live & (token_ids == _MASKED)).any():
+        raise InvalidArgument(f"selected_token_ids has {_MASKED} where attention_mask is 1")
+    return token_ids.where(live, _MASKED)
+
+
+def _tokens_per_rank(mask: torch.Tensor, total: torch.Tensor | float | None) -> float:
+    """The mean over ranks, so that averaging their gradients gives the mean over all tokens."""
+    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    if total is None:
+        total = mask.count_nonzero()
+        if ranks > 1:
+            dist.all_reduce(total)
+    return max(float(total) / ranks, 1.0)

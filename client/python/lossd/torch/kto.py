@@ -1,0 +1,88 @@
+"""The KTO module."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from lossd.client import Client
+from lossd.errors import InvalidArgument
+from lossd.objectives import KTO
+from lossd.torch._module import Extras, LossModule, check_reference, scalars
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class FusedLinearKTOLoss(LossModule):
+    """Kahneman-Tversky optimization. compiled and chunk_size have no effect."""
+
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        beta: float = 0.1,
+        compiled: bool = True,
+        use_ref_model: bool = False,
+        average_log_prob: bool = False,
+        chunk_size: int = 1,
+        *,
+        desirable_weight: float = 1.0,
+        undesirable_weight: float = 1.0,
+        client: Client | None = None,
+    ) -> None:
+        super().__init__(client)
+        self.ignore_index, self.beta = ignore_index, beta
+        self.use_ref_model, self.average_log_prob = use_ref_model, average_log_prob
+        self.desirable_weight, self.undesirable_weight = desirable_weight, undesirable_weight
+        self.compiled, self.chunk_size = compiled, chunk_size
+
+    def forward(
+        self,
+        _input: torch.Tensor,
+        lin_weight: torch.Tensor,
+        target: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        preference_labels: torch.Tensor | None = None,
+        ref_input: torch.Tensor | None = None,
+        ref_weight: torch.Tensor | None = None,
+        ref_bias: torch.Tensor | None = None,
+        kl: torch.Tensor | float | None = None,
+        **extras: Unpack[Extras],
+    ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
+        """(loss, sums). kl is one number, or one for each sequence.
+
+        The sums are of log-probabilities, logits and rewards, each over the desirable sequences
+        and then over the others.
+        """
+        if preference_labels is None:
+            raise InvalidArgument("preference_labels is required: True for a desirable sequence")
+        check_reference(self.use_ref_model, extras, ref_input=ref_input, ref_weight=ref_weight)
+        objective = KTO(
+            beta=self.beta,
+            desirable_weight=self.desirable_weight,
+            undesirable_weight=self.undesirable_weight,
+            average_log_prob=self.average_log_prob,
+        )
+        out = self._fused(
+            objective,
+            extras,
+            hidden=_input,
+            weight=lin_weight,
+            bias=bias,
+            labels=target,
+            ignore_index=self.ignore_index,
+            desirable=preference_labels,
+            kl_baseline=kl,
+            teacher_hidden=ref_input,
+            teacher_weight=ref_weight,
+            teacher_bias=ref_bias,
+        )
+        # The server adds up each row's mean logit.
+        vocab = min(len(weight) for weight in (lin_weight, ref_weight) if weight is not None)
+        sums = (
+            factor * out.details.totals[f"{side}_{name}"][0]
+            for name, factor in (("log_prob", 1), ("logit", vocab), ("reward", 1))
+            for side in ("desirable", "undesirable")
+        )
+        return out.loss, scalars(out, *sums)

@@ -1,0 +1,238 @@
+"""Modules on pairs of sequences: the first half of a batch is chosen, the second rejected.
+
+Each returns (loss, metrics). The metrics are the chosen and the rejected log-probabilities, the
+mean chosen and rejected logit, the NLL before alpha, and the chosen and the rejected rewards.
+compiled and chunk_size have no effect.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lossd.client import Client
+from lossd.errors import InvalidArgument
+from lossd.objectives import CPO, DPO, ORPO, Objective, SimPO
+from lossd.torch._module import Extras, LossModule, check_reference, scalars, unless_default
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+LossAndMetrics = tuple[torch.Tensor, tuple[torch.Tensor, ...]]
+
+
+class _PairedLoss(LossModule):
+    _more_metrics: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        ignore_index: int,
+        beta: float,
+        alpha: float,
+        compute_nll_loss: bool,
+        compiled: bool,
+        chunk_size: int,
+        client: Client | None,
+    ) -> None:
+        super().__init__(client)
+        self.ignore_index, self.beta = ignore_index, beta
+        self.alpha, self.compute_nll_loss = alpha, compute_nll_loss
+        self.compiled, self.chunk_size = compiled, chunk_size
+
+    def _nll_weight(self) -> float:
+        if not self.compute_nll_loss and self.alpha not in (0, 1):
+            raise InvalidArgument(f"alpha is {self.alpha}, but compute_nll_loss is False")
+        return self.alpha if self.compute_nll_loss else 0.0
+
+    def _paired(self, objective: Objective, extras: Extras, **arguments: Any) -> LossAndMetrics:
+        out = self._fused(objective, extras, ignore_index=self.ignore_index, **arguments)
+        series, metrics = out.details.per_sequence, out.details.metrics
+        chosen_logit, rejected_logit, nll, *more = scalars(
+            out,
+            metrics["chosen_logit"],
+            metrics["rejected_logit"],
+            metrics["nll_loss"] if self.compute_nll_loss else 0.0,
+            *(metrics[name] for name in self._more_metrics),
+        )
+        log_probs, rewards = (series[name].tensor_split(2) for name in ("log_prob", "reward"))
+        return out.loss, (*log_probs, chosen_logit, rejected_logit, nll, *rewards, *more)
+
+
+class FusedLinearDPOLoss(_PairedLoss):
+    """Direct preference optimization.
+
+    The reference is ref_input and ref_weight, or one of the keywords reference_log_probs and
+    reference_sequence_log_probs.
+    """
+
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        beta: float = 0.1,
+        alpha: float = 1.0,
+        compute_nll_loss: bool = False,
+        compiled: bool = True,
+        use_ref_model: bool = True,
+        average_log_prob: bool = False,
+        chunk_size: int = 1,
+        loss_type: str = "sigmoid",
+        label_smoothing: float = 0.0,
+        discopop_tau: float = 0.05,
+        *,
+        client: Client | None = None,
+    ) -> None:
+        super().__init__(ignore_index, beta, alpha, compute_nll_loss, compiled, chunk_size, client)
+        self.use_ref_model, self.average_log_prob = use_ref_model, average_log_prob
+        self.loss_type, self.label_smoothing = loss_type, label_smoothing
+        self.discopop_tau = discopop_tau
+
+    def forward(
+        self,
+        lin_weight: torch.Tensor,
+        _input: torch.Tensor,
+        target: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        ref_input: torch.Tensor | None = None,
+        ref_weight: torch.Tensor | None = None,
+        ref_bias: torch.Tensor | None = None,
+        **extras: Unpack[Extras],
+    ) -> LossAndMetrics:
+        check_reference(self.use_ref_model, extras, ref_input=ref_input, ref_weight=ref_weight)
+        objective = DPO(
+            beta=self.beta,
+            loss_type=self.loss_type,
+            label_smoothing=self.label_smoothing,
+            discopop_tau=unless_default(self.discopop_tau, 0.05),
+            average_log_prob=self.average_log_prob,
+            nll_weight=self._nll_weight(),
+        )
+        return self._paired(
+            objective,
+            extras,
+            hidden=_input,
+            weight=lin_weight,
+            bias=bias,
+            labels=target,
+            teacher_hidden=ref_input,
+            teacher_weight=ref_weight,
+            teacher_bias=ref_bias,
+        )
+
+
+class FusedLinearORPOLoss(_PairedLoss):
+    """Odds-ratio preference optimization.
+
+    Two more metrics follow: the means of log sigmoid(d) and of d, the difference in log odds.
+    """
+
+    _more_metrics = ("log_sigmoid_odds", "log_odds")
+
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        beta: float = 0.1,
+        compute_nll_loss: bool = True,
+        compiled: bool = True,
+        chunk_size: int = 1,
+        *,
+        client: Client | None = None,
+    ) -> None:
+        super().__init__(ignore_index, beta, 1.0, compute_nll_loss, compiled, chunk_size, client)
+
+    def forward(
+        self,
+        lin_weight: torch.Tensor,
+        _input: torch.Tensor,
+        target: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        nll_target: torch.Tensor | None = None,
+        **extras: Unpack[Extras],
+    ) -> LossAndMetrics:
+        if nll_target is not None and not self.compute_nll_loss:
+            raise InvalidArgument("nll_target is given, but compute_nll_loss is False")
+        return self._paired(
+            ORPO(beta=self.beta, nll_weight=self._nll_weight()),
+            extras,
+            hidden=_input,
+            weight=lin_weight,
+            bias=bias,
+            labels=target,
+            nll_labels=nll_target,
+        )
+
+
+class FusedLinearSimPOLoss(_PairedLoss):
+    """Simple preference optimization. The NLL term is on by default, unlike in lossd.SimPO."""
+
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        beta: float = 0.1,
+        alpha: float = 1.0,
+        label_smoothing: float = 0.0,
+        compute_nll_loss: bool = True,
+        compiled: bool = True,
+        gamma: float = 0.5,
+        chunk_size: int = 1,
+        *,
+        client: Client | None = None,
+    ) -> None:
+        super().__init__(ignore_index, beta, alpha, compute_nll_loss, compiled, chunk_size, client)
+        self.label_smoothing, self.gamma = label_smoothing, gamma
+
+    def forward(
+        self,
+        lin_weight: torch.Tensor,
+        _input: torch.Tensor,
+        target: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        **extras: Unpack[Extras],
+    ) -> LossAndMetrics:
+        objective = SimPO(
+            beta=self.beta,
+            gamma=self.gamma,
+            label_smoothing=self.label_smoothing,
+            nll_weight=self._nll_weight(),
+        )
+        return self._paired(
+            objective, extras, hidden=_input, weight=lin_weight, bias=bias, labels=target
+        )
+
+
+class FusedLinearCPOLoss(_PairedLoss):
+    """Contrastive preference optimization."""
+
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        beta: float = 0.1,
+        alpha: float = 1.0,
+        label_smoothing: float = 0.0,
+        compute_nll_loss: bool = True,
+        compiled: bool = True,
+        average_log_prob: bool = False,
+        chunk_size: int = 1,
+        *,
+        client: Client | None = None,
+    ) -> None:
+        super().__init__(ignore_index, beta, alpha, compute_nll_loss, compiled, chunk_size, client)
+        self.label_smoothing, self.average_log_prob = label_smoothing, average_log_prob
+
+    def forward(
+        self,
+        lin_weight: torch.Tensor,
+        _input: torch.Tensor,
+        target: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        **extras: Unpack[Extras],
+    ) -> LossAndMetrics:
+        objective = CPO(
+            beta=self.beta,
+            label_smoothing=self.label_smoothing,
+            average_log_prob=self.average_log_prob,
+            nll_weight=self._nll_weight(),
+        )
+        return self._paired(
+            objective, extras, hidden=_input, weight=lin_weight, bias=bias, labels=target
+        )
