@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/time/clock.h"
 #include "lossd/client/internal/fork.h"
 #include "lossd/client/internal/head_source.h"
 #include "lossd/client/internal/ledger.h"
@@ -55,21 +56,24 @@ absl::StatusOr<Result> Operation::Forward() {
   if (request_.upstream_scale) {
     return absl::InvalidArgumentError("pass the upstream scale to Backward, not to Forward");
   }
+  ABSL_ASSIGN_OR_RETURN(const absl::Time deadline, connections_->Begin(request_.timeout));
   if (WantsHeadGradient()) {
-    ABSL_ASSIGN_OR_RETURN(const absl::Time deadline, connections_->Begin(request_.timeout));
     if (request_.accumulator) contribution_ = request_.accumulator->ledger_->NewContribution();
     Call call = MakeCall(request_);
     call.header.set_await_backward(true);
     const absl::StatusOr<Reply> reply = Send(std::move(call), deadline);
     if (reply.ok()) return batch_.Unpack(*reply);
     const absl::Status& status = reply.status();
-    if (!absl::IsResourceExhausted(status) || status.GetPayload(kRetryAfter)) return status;
+    const bool refused = absl::IsResourceExhausted(status) && !status.GetPayload(kRetryAfter);
+    const bool expired = absl::IsDeadlineExceeded(status) && absl::Now() < deadline;
+    if (!refused && !expired) return status;
   }
   Request forward_only = request_;
   forward_only.grad_weight.reset();
   forward_only.grad_bias.reset();
   forward_only.accumulator.reset();
-  return SendWhole(forward_only);
+  ABSL_ASSIGN_OR_RETURN(const Reply reply, Send(MakeCall(forward_only), deadline));
+  return batch_.Unpack(reply);
 }
 
 absl::Status Operation::Backward(double scale,
