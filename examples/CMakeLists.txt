@@ -1,0 +1,5 @@
+add_executable(train_head train_head.cc)
+target_link_libraries(train_head PRIVATE lossd::client absl::status_macros)
+
+add_executable(raw_call raw_call.cc)
+target_link_libraries(raw_call PRIVATE lossd::proto)
