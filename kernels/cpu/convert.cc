@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 
 namespace lossd::kernels {
 namespace {
@@ -15,17 +16,24 @@ uint16_t ToBFloat16(float value) {
 
 float FromBFloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
+template <typename T, typename Round>
+void RoundAll(const void* in, int64_t count, void* out, Round round) {
+  for (int64_t i = 0; i < count; ++i) {
+    float value;
+    std::memcpy(&value, static_cast<const char*>(in) + i * sizeof(value), sizeof(value));
+    static_cast<T*>(out)[i] = round(value);
+  }
+}
+
 }  // namespace
 
-void FromFloat(const float* in, int64_t count, DType dtype, void* out) {
+void FromFloat(const void* in, int64_t count, DType dtype, void* out) {
   if (dtype == DType::kBFloat16) {
-    std::transform(in, in + count, static_cast<uint16_t*>(out),
-                   [](float x) { return ToBFloat16(x); });
+    RoundAll<uint16_t>(in, count, out, [](float x) { return ToBFloat16(x); });
   } else if (dtype == DType::kFloat16) {
-    std::transform(in, in + count, static_cast<_Float16*>(out),
-                   [](float x) { return static_cast<_Float16>(x); });
+    RoundAll<_Float16>(in, count, out, [](float x) { return static_cast<_Float16>(x); });
   } else {
-    std::copy_n(in, count, static_cast<float*>(out));
+    std::memcpy(out, in, count * sizeof(float));
   }
 }
 

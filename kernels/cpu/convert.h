@@ -9,8 +9,8 @@
 
 namespace lossd::kernels {
 
-// Rounds to nearest, ties to even.
-void FromFloat(const float* in, int64_t count, DType dtype, void* out);
+// Rounds to nearest, ties to even. `in` holds floats, aligned or not.
+void FromFloat(const void* in, int64_t count, DType dtype, void* out);
 
 void ToFloat(const void* in, int64_t count, DType dtype, float* out);
 

@@ -124,7 +124,7 @@ class Operation:
         for _ in range(3):  # More than once, since a head can be lost again at once.
             try:
                 return self.link.retry(once, deadline)
-            except errors.NotFound:
+            except (errors.NotFound, errors.FailedPrecondition):
                 for head in self._heads:
                     head.upload_if_missing(deadline)
         return self.link.retry(once, deadline)

@@ -1,0 +1,18 @@
+find_package(gRPC CONFIG REQUIRED)
+find_package(prometheus-cpp CONFIG REQUIRED)
+
+# All but the RPC edge is free of gRPC, so ThreadSanitizer can check it.
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+list(FILTER sources EXCLUDE REGEX "/main.cc$")
+lossd_library(server_core ${sources})
+target_compile_definitions(lossd_server_core PUBLIC LOSSD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(lossd_server_core PUBLIC
+  lossd::kernels absl::log absl::random_random absl::time prometheus-cpp::core)
+
+file(GLOB sources CONFIGURE_DEPENDS rpc/*.cc)
+lossd_library(server_rpc ${sources})
+target_link_libraries(lossd_server_rpc PUBLIC lossd::server_core lossd::proto gRPC::grpc++_reflection)
+
+add_executable(lossd-server main.cc)
+target_link_libraries(lossd-server PRIVATE
+  lossd::server_rpc absl::flags absl::flags_parse absl::log_initialize prometheus-cpp::pull)

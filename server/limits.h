@@ -1,0 +1,39 @@
+// Limits on what a client controls, besides the shapes' in kernels/head.h. All lie above real use.
+
+#ifndef LOSSD_SERVER_LIMITS_H_
+#define LOSSD_SERVER_LIMITS_H_
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_format.h"
+
+namespace lossd::server {
+
+inline constexpr int64_t kMaxNameBytes = 256;
+inline constexpr int64_t kMaxHeads = 4096;
+inline constexpr int64_t kMaxAccumulators = 4096;
+inline constexpr int64_t kMaxContributions = 1 << 18;
+inline constexpr int kMaxLanes = 15;
+inline constexpr int64_t kMaxGaps = 1 << 16;  // Between the pieces of one tensor.
+inline constexpr int kMaxMessageBytes = 16 << 20;
+inline constexpr int64_t kPieceBytes = 1 << 20;  // Of the messages that the server sends.
+
+// A client's text, made safe for a message or a log line.
+inline std::string Quote(std::string_view text) {
+  return absl::StrFormat("\"%s\"", absl::Utf8SafeCHexEscape(text));
+}
+
+inline absl::Status CheckName(std::string_view field, std::string_view name) {
+  if (name.empty()) return absl::InvalidArgumentError(absl::StrFormat("%s is empty", field));
+  if (std::ssize(name) <= kMaxNameBytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("%s has %d bytes, past the limit of %d", field, name.size(), kMaxNameBytes));
+}
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_LIMITS_H_

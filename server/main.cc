@@ -1,0 +1,168 @@
+// lossd-server: its flags, and its life from start to drain.
+
+#include <malloc.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <exception>
+#include <iostream>
+#include <memory>
+#include <string>
+#include <thread>
+
+#include "absl/flags/flag.h"
+#include "absl/flags/parse.h"
+#include "absl/flags/usage.h"
+#include "absl/flags/usage_config.h"
+#include "absl/log/globals.h"
+#include "absl/log/initialize.h"
+#include "absl/log/log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "lossd/server/byte_size.h"
+#include "lossd/server/metrics.h"
+#include "lossd/server/rpc/server.h"
+#include "lossd/server/state.h"
+#include "prometheus/exposer.h"
+
+namespace {
+const lossd::server::Options kDefaults;
+}  // namespace
+
+ABSL_FLAG(std::string, listen, "127.0.0.1:50551", "HOST:PORT for gRPC. Port 0 picks a free one.");
+ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:50552",
+          "HOST:PORT for Prometheus's /metrics; empty for none.");
+ABSL_FLAG(std::string, device, "auto", "auto, cpu, cuda or cuda:N.");
+ABSL_FLAG(bool, portable_kernels, false, "Use the row kernel for any GPU, even on Hopper.");
+ABSL_FLAG(lossd::server::ByteSize, workspace, {}, "Device memory for logits and their gradients.");
+ABSL_FLAG(int64_t, chunk_rows, 0, "The most rows in one turn on the device; 0 for the default.");
+ABSL_FLAG(lossd::server::ByteSize, resident_memory, {}, "Memory for heads and accumulators.");
+ABSL_FLAG(lossd::server::ByteSize, call_memory, {}, "Memory for calls' inputs and outputs.");
+ABSL_FLAG(lossd::server::ByteSize, open_call_memory, {},
+          "Memory for calls that await a backward message.");
+ABSL_FLAG(int, max_queued_calls, kDefaults.max_queued_calls, "Calls that may wait for memory.");
+ABSL_FLAG(int, max_streams, kDefaults.max_streams, "Streams that may be open at once.");
+ABSL_FLAG(absl::Duration, idle_timeout, kDefaults.idle_timeout,
+          "How long a client may stall in sending or reading.");
+ABSL_FLAG(absl::Duration, open_call_timeout, kDefaults.open_call_timeout,
+          "How long a call may await its backward message.");
+ABSL_FLAG(absl::Duration, lease, kDefaults.lease,
+          "How long an unused head or accumulator is kept.");
+ABSL_FLAG(absl::Duration, grace_period, absl::Seconds(25),
+          "How long calls and accumulators may take to finish after SIGTERM.");
+ABSL_FLAG(bool, exit_with_stdin, false, "Exit when standard input closes, as with a parent's end.");
+ABSL_FLAG(bool, log_calls, false, "Log every call, and not only those that fail.");
+
+namespace lossd::server {
+namespace {
+
+Options OptionsFromFlags() {
+  return {.backend = {absl::GetFlag(FLAGS_device), absl::GetFlag(FLAGS_portable_kernels)},
+          .workspace_bytes = absl::GetFlag(FLAGS_workspace).bytes,
+          .chunk_rows = absl::GetFlag(FLAGS_chunk_rows),
+          .resident_bytes = absl::GetFlag(FLAGS_resident_memory).bytes,
+          .call_bytes = absl::GetFlag(FLAGS_call_memory).bytes,
+          .open_call_bytes = absl::GetFlag(FLAGS_open_call_memory).bytes,
+          .max_queued_calls = absl::GetFlag(FLAGS_max_queued_calls),
+          .max_streams = absl::GetFlag(FLAGS_max_streams),
+          .idle_timeout = absl::GetFlag(FLAGS_idle_timeout),
+          .open_call_timeout = absl::GetFlag(FLAGS_open_call_timeout),
+          .lease = absl::GetFlag(FLAGS_lease)};
+}
+
+absl::StatusOr<std::unique_ptr<prometheus::Exposer>> Expose(
+    const std::string& listen, const std::shared_ptr<Metrics>& metrics) {
+  if (listen.empty()) return nullptr;
+  try {
+    auto exposer = std::make_unique<prometheus::Exposer>(listen);
+    exposer->RegisterCollectable(metrics);
+    LOG(INFO) << "metrics on port " << exposer->GetListeningPorts().front();
+    return exposer;
+  } catch (const std::exception&) {
+    return absl::UnavailableError(absl::StrFormat(
+        "cannot serve metrics on %s: the port is in use, or that is no HOST:PORT of this machine; "
+        "choose another with --metrics_listen",
+        listen));
+  }
+}
+
+// Looks after the server until a signal's grace period is over, or nothing is left to wait for.
+absl::Status Supervise(State& state, RpcServer& server, const sigset_t& signals) {
+  absl::Time stop_at = absl::InfiniteFuture();
+  while (absl::Now() < stop_at) {
+    const timespec tick = absl::ToTimespec(absl::Milliseconds(100));
+    if (const int signal = sigtimedwait(&signals, nullptr, &tick); signal > 0) {
+      if (signal == SIGINT || state.draining.exchange(true)) break;
+      LOG(INFO) << "draining, for at most " << absl::GetFlag(FLAGS_grace_period);
+      server.StopServing();
+      stop_at = absl::Now() + absl::GetFlag(FLAGS_grace_period);
+    }
+    if (const absl::Status health = state.backend->health(); !health.ok()) {
+      server.StopServing();
+      return health;
+    }
+    server.Tick();
+    state.Expire(absl::Now());
+    if (state.draining && server.open_streams() == 0 && state.CountAccumulators() == 0) break;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Serve(const sigset_t& signals) {
+  const Options options = OptionsFromFlags();
+  ABSL_ASSIGN_OR_RETURN(auto backend, kernels::OpenBackend(options.backend));
+  ABSL_ASSIGN_OR_RETURN(const auto state, State::Create(options, std::move(backend)));
+  LOG(INFO) << "lossd " << LOSSD_VERSION << " on " << state->backend->description() << ", with "
+            << (state->options.workspace_bytes >> 20) << " MiB of workspace";
+  const auto metrics = std::make_shared<Metrics>(*state);
+  ABSL_ASSIGN_OR_RETURN(const auto server,
+                        RpcServer::Start(absl::GetFlag(FLAGS_listen), *state, *metrics));
+  ABSL_ASSIGN_OR_RETURN(const auto exposer, Expose(absl::GetFlag(FLAGS_metrics_listen), metrics));
+  std::cout << "listening on " << server->address() << '\n' << std::flush;
+  return Supervise(*state, *server, signals);
+}
+
+}  // namespace
+}  // namespace lossd::server
+
+int main(int argc, char** argv) {
+  absl::SetProgramUsageMessage("serves fused-linear losses over gRPC");
+  absl::FlagsUsageConfig usage;
+  usage.contains_help_flags = [](std::string_view file) { return file.ends_with("main.cc"); };
+  usage.normalize_filename = [](std::string_view file) {
+    return std::string(file.substr(file.rfind('/') + 1));
+  };
+  usage.version_string = [] { return "lossd-server " LOSSD_VERSION "\n"; };
+  absl::SetFlagsUsageConfig(usage);
+  if (const auto words = absl::ParseCommandLine(argc, argv); words.size() > 1) {
+    std::cerr << "lossd-server: \"" << words[1] << "\" is not a flag; see --help\n";
+    return EXIT_FAILURE;
+  }
+  absl::InitializeLog();
+  absl::SetStderrThreshold(absl::LogSeverityAtLeast::kInfo);
+  if (absl::GetFlag(FLAGS_log_calls)) absl::SetVLogLevel("compute_handler", 1);
+
+  // Messages are allocated and freed by the megabyte. Left alone, malloc would hand each back to
+  // the kernel and fault it in again.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGINT);
+  sigaddset(&signals, SIGTERM);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);  // Before any thread starts, so all inherit it.
+  if (absl::GetFlag(FLAGS_exit_with_stdin)) {
+    std::thread([] {
+      for (char byte = 0; read(STDIN_FILENO, &byte, 1) > 0;) {
+      }
+      kill(getpid(), SIGINT);
+    }).detach();
+  }
+
+  const absl::Status status = lossd::server::Serve(signals);
+  if (!status.ok()) std::cerr << "lossd-server: " << status.message() << '\n';
+  return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,181 @@
+#include "lossd/server/rpc/decode.h"
+
+#include <set>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "lossd/server/limits.h"
+
+namespace lossd::server {
+namespace {
+
+constexpr size_t kVersionBytes = 16;
+
+absl::Status CheckRank(std::string_view what, const v1::TensorSpec& tensor, int rank,
+                       std::string_view axes) {
+  if (tensor.shape_size() == rank) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%s has %d axes, but must be %s", what, tensor.shape_size(), axes));
+}
+
+absl::StatusOr<kernels::Matrix> DecodeMatrix(std::string_view what, const v1::TensorSpec& tensor,
+                                             std::string_view axes) {
+  ABSL_RETURN_IF_ERROR(CheckRank(what, tensor, 2, axes));
+  ABSL_ASSIGN_OR_RETURN(const kernels::DType dtype, DecodeFloatType(what, tensor.dtype()));
+  return kernels::Matrix{nullptr, dtype, tensor.shape(0), tensor.shape(1)};
+}
+
+absl::Status DecodeInputs(const v1::ComputeHeader& header, CallSpec& spec) {
+  std::set<std::string> names;
+  for (const v1::InputSpec& input : header.inputs()) {
+    ABSL_ASSIGN_OR_RETURN(const std::string name, DecodeInputName(input.input()));
+    if (!names.insert(name).second) {
+      return absl::InvalidArgumentError(absl::StrFormat("%s is declared twice", name));
+    }
+    const v1::TensorSpec& tensor = input.tensor();
+    if (input.input() == v1::INPUT_HIDDEN || input.input() == v1::INPUT_TEACHER_HIDDEN) {
+      kernels::Matrix& matrix =
+          input.input() == v1::INPUT_HIDDEN ? spec.request.hidden : spec.request.teacher_hidden;
+      ABSL_ASSIGN_OR_RETURN(matrix, DecodeMatrix(name, tensor, "[rows, hidden]"));
+      continue;
+    }
+    ABSL_RETURN_IF_ERROR(CheckRank(name, tensor, 1, "a vector"));
+    if (tensor.dtype() != v1::D_TYPE_INT64 && tensor.dtype() != v1::D_TYPE_FLOAT32) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "%s has dtype %d, but integers must be int64 and reals float32", name, tensor.dtype()));
+    }
+    spec.small_inputs[name] = {tensor.dtype() == v1::D_TYPE_INT64, tensor.shape(0)};
+  }
+  if (!names.contains("hidden")) return absl::InvalidArgumentError("hidden is required");
+  if (names.contains("teacher_hidden") != header.has_teacher_head()) {
+    return absl::InvalidArgumentError("teacher_hidden and teacher_head must be given together");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status DecodeOutputs(const v1::ComputeHeader& header, CallSpec& spec) {
+  for (const v1::OutputSpec& output : header.outputs()) {
+    std::optional<kernels::DType>* wanted = nullptr;
+    if (output.output() == v1::OUTPUT_GRAD_INPUT) wanted = &spec.grad_input;
+    if (output.output() == v1::OUTPUT_GRAD_WEIGHT) wanted = &spec.grad_weight;
+    if (output.output() == v1::OUTPUT_GRAD_BIAS) wanted = &spec.grad_bias;
+    if (wanted == nullptr || wanted->has_value()) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("output %d is unknown, or asked for twice", output.output()));
+    }
+    *wanted = spec.request.hidden.dtype;
+    if (output.dtype() == v1::D_TYPE_UNSPECIFIED) continue;
+    if (header.has_contribution() && wanted != &spec.grad_input) {
+      return absl::InvalidArgumentError(
+          "a gradient that goes to an accumulator takes its dtype when that is read");
+    }
+    ABSL_ASSIGN_OR_RETURN(*wanted, DecodeFloatType("an output", output.dtype()));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status RefuseUnknownFields(const google::protobuf::Message& message) {
+  const google::protobuf::Reflection& reflection = *message.GetReflection();
+  if (const auto& unknown = reflection.GetUnknownFields(message); !unknown.empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("field %d of %s is unknown to this server, which is version %s",
+                        unknown.field(0).number(), message.GetTypeName(), LOSSD_VERSION));
+  }
+  std::vector<const google::protobuf::FieldDescriptor*> fields;
+  reflection.ListFields(message, &fields);
+  for (const auto* field : fields) {
+    if (field->message_type() == nullptr) continue;
+    if (!field->is_repeated()) {
+      ABSL_RETURN_IF_ERROR(RefuseUnknownFields(reflection.GetMessage(message, field)));
+      continue;
+    }
+    for (int i = 0; i < reflection.FieldSize(message, field); ++i) {
+      ABSL_RETURN_IF_ERROR(RefuseUnknownFields(reflection.GetRepeatedMessage(message, field, i)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<kernels::DType> DecodeFloatType(std::string_view what, v1::DType dtype) {
+  if (dtype == v1::D_TYPE_BFLOAT16) return kernels::DType::kBFloat16;
+  if (dtype == v1::D_TYPE_FLOAT16) return kernels::DType::kFloat16;
+  if (dtype == v1::D_TYPE_FLOAT32) return kernels::DType::kFloat32;
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%s has dtype %d, but must be bfloat16, float16 or float32", what, dtype));
+}
+
+v1::DType EncodeType(kernels::DType dtype) {
+  if (dtype == kernels::DType::kBFloat16) return v1::D_TYPE_BFLOAT16;
+  return dtype == kernels::DType::kFloat16 ? v1::D_TYPE_FLOAT16 : v1::D_TYPE_FLOAT32;
+}
+
+absl::StatusOr<HeadKey> DecodeHeadRef(std::string_view what, const v1::HeadRef& ref) {
+  ABSL_RETURN_IF_ERROR(CheckName(absl::StrFormat("the name of the %s", what), ref.name()));
+  if (ref.version().size() != kVersionBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the version of the %s has %d bytes, but must have %d", what,
+                        ref.version().size(), kVersionBytes));
+  }
+  return HeadKey{ref.name(), ref.version()};
+}
+
+absl::StatusOr<kernels::HeadSpec> DecodeHeadSpec(const v1::HeadSpec& spec) {
+  ABSL_ASSIGN_OR_RETURN(const kernels::Matrix weight,
+                        DecodeMatrix("the weight", spec.weight(), "[vocab, hidden]"));
+  return kernels::HeadSpec{
+      .vocab = weight.rows,
+      .hidden = weight.cols,
+      .dtype = weight.dtype,
+      .has_bias = spec.has_bias(),
+      .logit_scale = spec.has_logit_scale() ? spec.logit_scale() : 1,
+      .softcap = spec.has_softcap() ? std::optional(spec.softcap()) : std::nullopt};
+}
+
+absl::StatusOr<std::string> DecodeInputName(v1::Input input) {
+  if (input == v1::INPUT_UNSPECIFIED || !v1::Input_IsValid(input)) {
+    return absl::InvalidArgumentError(absl::StrFormat("input %d is unknown", input));
+  }
+  return absl::AsciiStrToLower(absl::StripPrefix(v1::Input_Name(input), "INPUT_"));
+}
+
+absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, HeadStore& heads) {
+  CallSpec spec = {.await_backward = header.await_backward(), .lanes = header.lanes()};
+  kernels::Request& request = spec.request;
+  ABSL_ASSIGN_OR_RETURN(request.objective, DecodeObjective(header.objective()));
+  ABSL_RETURN_IF_ERROR(DecodeInputs(header, spec));
+  ABSL_RETURN_IF_ERROR(DecodeOutputs(header, spec));
+
+  std::vector<const google::protobuf::FieldDescriptor*> given;
+  v1::Denominators::GetReflection()->ListFields(header.denominators(), &given);
+  for (const auto* field : given) {
+    request.batch.denominators.emplace(
+        field->name(), v1::Denominators::GetReflection()->GetDouble(header.denominators(), field));
+  }
+  if (header.has_ignore_index()) request.batch.ignore_index = header.ignore_index();
+  request.cut_vocab = header.cut_vocab();
+  if (header.has_upstream_scale()) {
+    if (header.await_backward()) {
+      return absl::InvalidArgumentError("upstream_scale and await_backward exclude each other");
+    }
+    request.upstream_scale = header.upstream_scale();
+  }
+  if (header.has_contribution()) {
+    spec.contribution = {header.contribution().accumulator(), header.contribution().id()};
+  }
+
+  ABSL_ASSIGN_OR_RETURN(const HeadKey key, DecodeHeadRef("head", header.head()));
+  ABSL_ASSIGN_OR_RETURN(request.head, heads.Find(key));
+  if (header.has_teacher_head()) {
+    ABSL_ASSIGN_OR_RETURN(const HeadKey teacher,
+                          DecodeHeadRef("teacher_head", header.teacher_head()));
+    ABSL_ASSIGN_OR_RETURN(request.teacher_head, heads.Find(teacher));
+  }
+  return spec;
+}
+
+}  // namespace lossd::server

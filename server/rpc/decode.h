@@ -1,0 +1,41 @@
+// Turns the protocol's messages into plain, checked structs.
+
+#ifndef LOSSD_SERVER_RPC_DECODE_H_
+#define LOSSD_SERVER_RPC_DECODE_H_
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "lossd/kernels/head.h"
+#include "lossd/kernels/matrix.h"
+#include "lossd/kernels/objective.h"
+#include "lossd/server/call_spec.h"
+#include "lossd/server/head_store.h"
+#include "lossd/v1/compute.pb.h"
+#include "lossd/v1/head.pb.h"
+
+namespace lossd::server {
+
+// A newer client's option must not pass as if it had been honoured.
+absl::Status RefuseUnknownFields(const google::protobuf::Message& message);
+
+absl::StatusOr<kernels::DType> DecodeFloatType(std::string_view what, v1::DType dtype);
+v1::DType EncodeType(kernels::DType dtype);
+
+absl::StatusOr<HeadKey> DecodeHeadRef(std::string_view what, const v1::HeadRef& ref);
+absl::StatusOr<kernels::HeadSpec> DecodeHeadSpec(const v1::HeadSpec& spec);
+
+// "row_weights" for INPUT_ROW_WEIGHTS.
+absl::StatusOr<std::string> DecodeInputName(v1::Input input);
+
+// "jsd" and so on; "unknown" if none is set.
+std::string LossName(const v1::Objective& objective);
+
+absl::StatusOr<kernels::Objective> DecodeObjective(const v1::Objective& objective);
+
+// Finds the heads in `heads`.
+absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, HeadStore& heads);
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_RPC_DECODE_H_

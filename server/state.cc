@@ -1,0 +1,117 @@
+#include "lossd/server/state.h"
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+
+namespace lossd::server {
+namespace {
+
+constexpr int64_t kGiB = int64_t{1} << 30;
+
+absl::StatusOr<Options> FillInSizes(Options options, const kernels::Backend& backend) {
+  const bool on_cpu = backend.description().starts_with("cpu");
+  const int64_t memory = backend.memory_bytes();
+  if (options.chunk_rows == 0) options.chunk_rows = on_cpu ? 512 : 1024;
+  if (options.workspace_bytes == 0) {
+    options.workspace_bytes = std::min(memory / 4, on_cpu ? kGiB : 16 * kGiB);
+  }
+  // The budgets that were not set share what is left, less a twentieth for the libraries' own use.
+  const std::pair<int64_t*, int64_t> shares[] = {
+      {&options.resident_bytes, 5}, {&options.call_bytes, 3}, {&options.open_call_bytes, 2}};
+  int64_t left = memory - memory / 20 - options.workspace_bytes;
+  int64_t parts = 0;
+  for (const auto& [bytes, share] : shares) {
+    left -= *bytes;
+    if (*bytes == 0) parts += share;
+  }
+  if (left < parts) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the workspace and memory flags ask for %d bytes more than %s has to give",
+                        parts - left, backend.description()));
+  }
+  for (const auto& [bytes, share] : shares) {
+    if (*bytes == 0) *bytes = left / parts * share;
+  }
+  return options;
+}
+
+}  // namespace
+
+void CallRegistry::Add(const std::string& id, std::weak_ptr<Call> call) {
+  const absl::MutexLock lock(mu_);
+  calls_[id] = std::move(call);
+}
+
+void CallRegistry::Remove(const std::string& id) {
+  const absl::MutexLock lock(mu_);
+  calls_.erase(id);
+}
+
+absl::StatusOr<std::shared_ptr<Call>> CallRegistry::Find(const std::string& id) {
+  const absl::MutexLock lock(mu_);
+  if (const auto found = calls_.find(id); found != calls_.end()) {
+    if (std::shared_ptr<Call> call = found->second.lock()) return call;
+  }
+  return absl::NotFoundError("there is no call with that id to join");
+}
+
+Tenant::Tenant(std::string name, kernels::Backend& backend, int64_t quota_bytes,
+               MemoryBudget& resident)
+    : name(std::move(name)),
+      quota("the tenant's quota", quota_bytes == 0 ? INT64_MAX : quota_bytes, 0, &resident),
+      heads(backend, quota),
+      accumulators(backend, quota) {}
+
+absl::StatusOr<std::unique_ptr<State>> State::Create(Options options,
+                                                     std::unique_ptr<kernels::Backend> backend) {
+  ABSL_ASSIGN_OR_RETURN(options, FillInSizes(options, *backend));
+  ABSL_ASSIGN_OR_RETURN(
+      std::unique_ptr<kernels::Engine> engine,
+      kernels::Engine::Create(*backend, {options.workspace_bytes, options.chunk_rows}));
+  return std::unique_ptr<State>(
+      new State(std::move(options), std::move(backend), std::move(engine)));
+}
+
+State::State(Options options_in, std::unique_ptr<kernels::Backend> backend,
+             std::unique_ptr<kernels::Engine> engine)
+    : options(std::move(options_in)),
+      backend(std::move(backend)),
+      resident("--resident_memory", options.resident_bytes),
+      calls("--call_memory", options.call_bytes, options.max_queued_calls),
+      open_calls("--open_call_memory", options.open_call_bytes),
+      engine(std::move(engine)),
+      workers(std::clamp<int>(static_cast<int>(std::thread::hardware_concurrency()), 4, 16)),
+      scheduler(*this->engine) {}
+
+Tenant& State::GetTenant(const std::string& name, int64_t quota_bytes) {
+  const absl::MutexLock lock(mu_);
+  return tenants_.try_emplace(name, name, *backend, quota_bytes, resident).first->second;
+}
+
+void State::Expire(absl::Time now) {
+  const absl::MutexLock lock(mu_);
+  for (auto& [name, tenant] : tenants_) {
+    tenant.heads.Expire(now - options.lease, now - options.idle_timeout);
+    tenant.accumulators.Expire(now - options.lease);
+  }
+}
+
+int64_t State::CountHeads() {
+  const absl::MutexLock lock(mu_);
+  int64_t count = 0;
+  for (const auto& [name, tenant] : tenants_) count += std::ssize(tenant.heads.List(std::nullopt));
+  return count;
+}
+
+int64_t State::CountAccumulators() {
+  const absl::MutexLock lock(mu_);
+  int64_t count = 0;
+  for (const auto& [name, tenant] : tenants_) count += tenant.accumulators.size();
+  return count;
+}
+
+}  // namespace lossd::server

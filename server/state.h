@@ -1,0 +1,95 @@
+#ifndef LOSSD_SERVER_STATE_H_
+#define LOSSD_SERVER_STATE_H_
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "lossd/kernels/backend.h"
+#include "lossd/kernels/engine.h"
+#include "lossd/server/accumulator_store.h"
+#include "lossd/server/head_store.h"
+#include "lossd/server/memory_budget.h"
+#include "lossd/server/options.h"
+#include "lossd/server/scheduler.h"
+#include "lossd/server/worker_pool.h"
+
+namespace lossd::server {
+
+class Call;
+
+// The running calls of one tenant, by id, for their lanes to find. Thread-safe.
+class CallRegistry {
+ public:
+  void Add(const std::string& id, std::weak_ptr<Call> call) ABSL_LOCKS_EXCLUDED(mu_);
+  void Remove(const std::string& id) ABSL_LOCKS_EXCLUDED(mu_);
+  absl::StatusOr<std::shared_ptr<Call>> Find(const std::string& id) ABSL_LOCKS_EXCLUDED(mu_);
+
+ private:
+  absl::Mutex mu_;
+  std::map<std::string, std::weak_ptr<Call>> calls_ ABSL_GUARDED_BY(mu_);
+};
+
+// What one tenant can name. A request is handed its own tenant's and no other.
+struct Tenant {
+  Tenant(std::string name, kernels::Backend& backend, int64_t quota_bytes, MemoryBudget& resident);
+
+  const std::string name;
+  MemoryBudget quota;
+  HeadStore heads;
+  AccumulatorStore accumulators;
+  CallRegistry calls;
+};
+
+// All that the server holds, and nothing of gRPC. Members are thread-safe, and declared so that
+// each outlives those that use it.
+//
+// Device memory is divided once, so that no use can starve another: the workspace; resident heads
+// and accumulators; calls, which queue for theirs; and open calls, which wait on a client for as
+// long as it likes and so are refused rather than queued.
+class State {
+ public:
+  static absl::StatusOr<std::unique_ptr<State>> Create(Options options,
+                                                       std::unique_ptr<kernels::Backend> backend);
+
+  // Makes the tenant if it is new.
+  Tenant& GetTenant(const std::string& name, int64_t quota_bytes = 0) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Frees what has outlived its lease.
+  void Expire(absl::Time now) ABSL_LOCKS_EXCLUDED(mu_);
+
+  int64_t CountHeads() ABSL_LOCKS_EXCLUDED(mu_);
+  int64_t CountAccumulators() ABSL_LOCKS_EXCLUDED(mu_);
+
+  // By the use's public name.
+  std::map<std::string, const MemoryBudget*> budgets() const {
+    return {{"resident", &resident}, {"calls", &calls}, {"open_calls", &open_calls}};
+  }
+
+  const Options options;  // With every size filled in.
+  const std::unique_ptr<kernels::Backend> backend;
+  MemoryBudget resident;
+  MemoryBudget calls;
+  MemoryBudget open_calls;
+  std::atomic<bool> draining = false;
+
+ private:
+  State(Options options, std::unique_ptr<kernels::Backend> backend,
+        std::unique_ptr<kernels::Engine> engine);
+
+  absl::Mutex mu_;
+  std::map<std::string, Tenant> tenants_ ABSL_GUARDED_BY(mu_);
+
+ public:
+  const std::unique_ptr<kernels::Engine> engine;
+  WorkerPool workers;
+  Scheduler scheduler;
+};
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_STATE_H_
