@@ -1,0 +1,1 @@
+"""lossd's benchmarks. Run them with `./run bench`; docs/performance.md has the method."""

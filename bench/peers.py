@@ -1,0 +1,89 @@
+"""What a trainer would use in process instead, and the floor that all are measured against."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from bench import plain
+from bench.workloads import SEQUENCE_LENGTH, Tensors
+
+Loss = Callable[[], Tensor]
+
+
+def floor(tensors: Tensors) -> Callable[[], None]:
+    """The loss's bare GEMMs, whole, on the live rows, with results in the operands' type."""
+    hidden, weight = tensors.hidden.detach()[tensors.live], tensors.weight.detach()
+    models = [(hidden, weight)]
+    if tensors.teacher is not None:
+        models.append((tensors.teacher[0][tensors.live], tensors.teacher[1]))
+    logits = hidden.new_empty(len(hidden), len(weight))
+    grad = torch.empty_like(logits).normal_(std=1e-3)
+    grad_input, grad_weight = torch.empty_like(hidden), torch.empty_like(weight)
+
+    def gemms() -> None:
+        for rows, head in models:
+            torch.mm(rows, head.T, out=logits)
+        torch.mm(grad, weight, out=grad_input)
+        if not tensors.workload.frozen:
+            torch.mm(grad.T, hidden, out=grad_weight)
+
+    return gemms
+
+
+def liger(tensors: Tensors) -> dict[str, Loss]:
+    if importlib.util.find_spec("liger_kernel") is None:
+        return {}
+    from liger_kernel import chunked_loss
+    from liger_kernel.transformers import fused_linear_cross_entropy, fused_linear_jsd
+
+    hidden, weight, labels = tensors.hidden, tensors.weight, tensors.labels
+    kind, teacher = tensors.workload.loss, tensors.teacher
+    if kind == "cross_entropy":
+        module = fused_linear_cross_entropy.LigerFusedLinearCrossEntropyLoss()
+        return {"Liger Triton": lambda: module(weight, hidden, labels)}
+    if kind == "jsd":
+        assert teacher is not None
+        modules = {"Liger Triton": fused_linear_jsd.LigerFusedLinearJSD()}
+        for size in (1024, 4096)[: 1 + (len(hidden) > 1024)]:
+            modules[f"Liger chunked {size}"] = chunked_loss.LigerFusedLinearJSDLoss(
+                weight_hard_loss=0.0, weight_soft_loss=1.0, chunk_size=size
+            )
+        arguments = (hidden, weight, *teacher, labels)
+        return {name: functools.partial(module, *arguments) for name, module in modules.items()}
+
+    def padded(rows: Tensor) -> Tensor:
+        return rows.unflatten(0, (-1, SEQUENCE_LENGTH))
+
+    others = () if teacher is None else (None, padded(teacher[0]), teacher[1])
+    paired = getattr(chunked_loss, f"LigerFusedLinear{kind.upper()}Loss")()
+    return {"Liger chunked": lambda: paired(weight, padded(hidden), padded(labels), *others)[0]}
+
+
+def pytorch(tensors: Tensors) -> dict[str, Loss]:
+    workload, weight, teacher = tensors.workload, tensors.weight, tensors.teacher
+    arguments = (workload, (tensors.hidden, weight), teacher, tensors.labels)
+    peers: dict[str, Loss] = {"PyTorch eager": functools.partial(plain.loss, *arguments)}
+    if weight.device.type == "cpu":
+        return peers
+    compiled = torch.compile(plain.row_values, dynamic=False)
+
+    def on_live_rows() -> Tensor:
+        if not workload.ignored:
+            return plain.reduce(workload, compiled(*arguments), tensors.labels)
+        live = tensors.live.nonzero()[:, 0]
+        other = teacher and (teacher[0][live], teacher[1])
+        values = compiled(workload, (tensors.hidden[live], weight), other, tensors.labels[live])
+        whole = values.new_zeros(workload.rows).index_copy(0, live, values)
+        return plain.reduce(workload, whole, tensors.labels)
+
+    return peers | {"torch.compile, live rows": on_live_rows}
+
+
+def step(tensors: Tensors, loss: Loss) -> plain.Gradients:
+    """Forward and backward."""
+    value = loss()
+    grad_input, grad_weight = torch.autograd.grad(value, (tensors.hidden, tensors.weight))
+    return value.detach(), grad_input, grad_weight

@@ -1,0 +1,146 @@
+"""lossd as a service, over loopback TCP, against bare streams and against staying in process."""
+
+import functools
+import json
+import subprocess
+import sys
+import time
+from typing import Any
+
+import numpy as np
+import torch
+
+import lossd
+import lossd.torch
+from bench import bare, losses, peers, tenant
+from bench.timing import Bench
+from bench.workloads import WORKLOADS, Tensors
+
+Figures = dict[str, Any]
+
+CLIENT_PROCESSES = 8
+MICRO_BATCHES = 8
+
+
+def _record(report: Figures, name: str, **figures: float) -> None:
+    report[name] = figures
+    print(f"  {name:34}", ", ".join(f"{key} {v:.4g}" for key, v in figures.items()), flush=True)
+
+
+def _python_transfers(bench: Bench, address: str, flags: Figures) -> dict[str, float]:
+    with lossd.Client(address) as client:
+        accumulator = client.accumulator()
+        arguments = tenant.load(flags, client)
+        call = functools.partial(client.compute, lossd.JSD(), accumulator=accumulator, **arguments)
+        weight = np.fromfile(flags["folder"] / "weight.bin", arguments["hidden"].dtype)
+        weight = weight.reshape(flags["vocab"], -1)
+        figures = {
+            "call_ms": bench.median_ms(call),
+            "read_ms": bench.median_ms(accumulator.read, prepare=call),
+            "put_ms": bench.median_ms(
+                lambda: client.put_head("python", weight), lambda: client.drop_head("python")
+            ),
+        }
+        client.drop_head("python")
+        return figures
+
+
+def transfers(bench: Bench, address: str, report: Figures) -> float:
+    """Workload A from host memory, and its head up and down. Returns the engine's time."""
+    tensors = Tensors(WORKLOADS["A"], bench.device)
+    assert tensors.teacher is not None
+    flags = tensors.save(bench.folder)
+    engine_ms: float = losses.time_engine(bench, tensors)["ms"]
+    down, head = tensors.hidden.nbytes, tensors.weight.nbytes
+    up = down + tensors.teacher[0].nbytes
+    with bare.server() as bare_address:
+        for language in ("C++", "Python"):
+            if language == "Python":
+                ours = _python_transfers(bench, address, flags)
+            else:
+                ours = bench.run_program(
+                    "lossd-bench-wire", role="client", address=address, **flags
+                )
+            bare_ms = functools.partial(bare.best_ms, bench, bare_address, language)
+            ms, least = ours["call_ms"], bare_ms(up, down)
+            ratio = ms / max(engine_ms, least)
+            _record(
+                report, f"A, {language}", ms=ms, engine_ms=engine_ms, bare_ms=least, ratio=ratio
+            )
+            for name, ms, least in (
+                ("head up", ours["put_ms"], bare_ms(head, 0)),
+                ("gradient down", ours["read_ms"], bare_ms(0, head)),
+            ):
+                _record(report, f"{name}, {language}", ms=ms, bare_ms=least, of_rate=least / ms)
+    return engine_ms
+
+
+def sharing(bench: Bench, address: str, engine_ms: float, report: Figures) -> None:
+    """Several processes send workload C and add to one accumulator, as a job's ranks would."""
+    workload = WORKLOADS["C"]
+    flags = json.dumps(Tensors(workload, bench.device).save(bench.folder), default=str)
+    command = [sys.executable, "-m", "bench.tenant", address, flags]
+    clients = [
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        for _ in range(CLIENT_PROCESSES)
+    ]
+    for client in clients:
+        assert client.stdout is not None and client.stdout.readline() == "ready\n"
+    begin, length = time.time() + bench.seconds, 2.5 * bench.seconds
+    for client in clients:
+        print(json.dumps([begin, begin + length]), file=client.stdin, flush=True)
+    latencies = [each for client in clients for each in json.loads(client.communicate()[0])]
+    with lossd.Client(address) as janitor:
+        janitor.accumulator("shared").discard()
+        janitor.drop_head("numpy")
+    rate = len(latencies) * workload.rows / length
+    p50, p99 = np.percentile(latencies, [50, 99]) * 1000
+    share = rate / (WORKLOADS["A"].rows / engine_ms * 1000)
+    name = f"C, {CLIENT_PROCESSES} processes"
+    _record(report, name, rows_per_s=rate, of_engine_on_a=share, p50_ms=p50, p99_ms=p99)
+
+
+def training(bench: Bench, address: str, report: Figures) -> None:
+    """Workload B through lossd.torch on CUDA tensors: one micro-batch, and whole steps."""
+    torch.compiler.reset()
+    tensors = Tensors(WORKLOADS["B"], bench.device)
+    assert tensors.teacher is not None
+    arguments = (tensors.hidden, tensors.weight, *tensors.teacher, tensors.labels)
+    in_process = {}
+    if bench.peers and (ligers := peers.liger(tensors)):
+        steps = (functools.partial(peers.step, tensors, loss) for loss in ligers.values())
+        in_process["liger_ms"] = min(bench.median_ms(step) for step in steps)
+
+    def record(name: str, ms: float, micro_batches: int) -> None:
+        against = {key: value * micro_batches for key, value in in_process.items()}
+        ratio = {"ratio": ms / against["liger_ms"]} if against else {}
+        _record(report, name, ms=ms, **against, **ratio)
+
+    with lossd.Client(address) as client, lossd.torch.HeadAccumulator(tensors.weight) as summed:
+        module = lossd.torch.FusedLinearJSD(client=client)
+
+        def micro_batch() -> None:
+            tensors.hidden.grad = None
+            module(*arguments).backward()
+
+        def optimizer_step(micro_batches: int) -> None:
+            for _ in range(micro_batches):
+                micro_batch()
+            summed.flush()
+            if tensors.weight.requires_grad:
+                tensors.weight.grad = None
+                tensors.weight.data[0, 0] += 1  # So the next step uploads it again.
+
+        record("B, lossd.torch", bench.median_ms(micro_batch), 1)
+        for kind in ("trainable", "frozen"):
+            tensors.weight.requires_grad_(kind == "trainable")
+            ms = bench.median_ms(functools.partial(optimizer_step, MICRO_BATCHES))
+            record(f"step of {MICRO_BATCHES} B, {kind} head", ms, MICRO_BATCHES)
+
+
+def measure(bench: Bench, report: Figures) -> None:
+    print("The wire; ratio is lossd's time over the larger of the others", flush=True)
+    with lossd.local_server(device="cuda") as address:
+        training(bench, address, report)
+        torch.cuda.empty_cache()
+        sharing(bench, address, transfers(bench, address, report), report)

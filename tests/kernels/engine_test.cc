@@ -1,0 +1,114 @@
+// The engine as a library. The Python tests hold its results to float64; these hold each back end,
+// in a cramped workspace, to the CPU's in a roomy one, and are what compute-sanitizer runs.
+
+#include "lossd/kernels/engine.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "lossd/tests/kernels/fixtures.h"
+
+namespace lossd::kernels {
+namespace {
+
+struct Outputs {
+  double loss;
+  std::vector<float> grad_input, grad_weight, grad_bias;
+};
+
+Outputs Compute(Backend& backend, const EngineOptions& options, const Objective& objective,
+                const HeadSpec& spec, int64_t rows) {
+  const bool paired =
+      std::holds_alternative<Dpo>(objective) || std::holds_alternative<Orpo>(objective);
+  const bool with_teacher =
+      !std::holds_alternative<CrossEntropy>(objective) && !std::holds_alternative<Orpo>(objective);
+  Request request = NoisyRequest(backend, objective, spec, rows, with_teacher);
+  if (paired) request.batch.inputs["sequence_offsets"] = std::vector<int64_t>{0, rows / 3, rows};
+  const std::shared_ptr<HeadGradient> target =
+      HeadGradient::Allocate(backend, {spec.vocab, spec.hidden, true, true}).value();
+  const LossResult result = Engine::Create(backend, options).value()->Run(request, target).value();
+  return {result.loss, ReadFloats(backend, request.grad_input),
+          ReadFloats(backend, target->weight()), ReadFloats(backend, target->bias())};
+}
+
+class EngineTest : public testing::TestWithParam<BackendOptions> {
+ protected:
+  void SetUp() override {
+    absl::StatusOr<std::unique_ptr<Backend>> opened = OpenBackend(GetParam());
+    if (!opened.ok()) GTEST_SKIP() << opened.status().message();
+    backend_ = *std::move(opened);
+  }
+
+  void ExpectAsOnTheCpu(const EngineOptions& options, const Objective& objective,
+                        const HeadSpec& spec, int64_t rows) {
+    SCOPED_TRACE(testing::Message() << "objective " << objective.index() << ", vocab " << spec.vocab
+                                    << ", " << NameOf(spec.dtype));
+    const Outputs expected = Compute(*cpu_, {256 << 20}, objective, spec, rows);
+    const Outputs actual = Compute(*backend_, options, objective, spec, rows);
+    const double bound = spec.dtype == DType::kFloat32 ? 1e-4 : 4e-3;
+    EXPECT_NEAR(actual.loss, expected.loss, 1e-4 * std::abs(expected.loss));
+    EXPECT_LE(RelativeError(actual.grad_input, expected.grad_input), bound);
+    EXPECT_LE(RelativeError(actual.grad_weight, expected.grad_weight), bound);
+    EXPECT_LE(RelativeError(actual.grad_bias, expected.grad_bias), bound);
+  }
+
+  const std::unique_ptr<Backend> cpu_ = OpenBackend({"cpu"}).value();
+  std::unique_ptr<Backend> backend_;
+};
+
+TEST_P(EngineTest, EveryRowFunctionAgreesInEveryDtype) {
+  const std::vector<Objective> objectives = {
+      Jsd{},    Jsd{{.temperature = 2, .hard_weight = 0.5}, 0.9},     Kl{},  Kl{{}, true}, Tvd{},
+      Cosine{}, CrossEntropy{.label_smoothing = 0.1, .z_loss = 1e-3}, Dpo{}, Orpo{}};
+  for (const Objective& objective : objectives) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+      HeadSpec spec = {.vocab = 1003, .hidden = 13, .dtype = dtype, .has_bias = true};
+      if (dtype == DType::kFloat32) spec.softcap = 3;
+      ExpectAsOnTheCpu({.workspace_bytes = 64 << 10, .chunk_rows = 6}, objective, spec, 14);
+    }
+  }
+}
+
+TEST_P(EngineTest, EveryClusterSizeAgrees) {
+  for (const int64_t vocab : {2, 12001, 30002, 50257, 151936, 262144, 500003}) {
+    for (const Objective& objective : {Objective(Jsd{}), Objective(CrossEntropy{})}) {
+      ExpectAsOnTheCpu({32 << 20}, objective, {.vocab = vocab, .hidden = 8, .has_bias = true}, 3);
+    }
+  }
+}
+
+TEST_P(EngineTest, ASequenceLongerThanTheWorkspaceIsRecomputed) {
+  ExpectAsOnTheCpu({.workspace_bytes = 64 << 10, .chunk_rows = 8}, Dpo{},
+                   {.vocab = 1003, .hidden = 16, .has_bias = true}, 60);
+}
+
+TEST_P(EngineTest, AHeadGradientSumsOverRunsUntilItIsCleared) {
+  const HeadSpec spec = {.vocab = 70, .hidden = 8, .dtype = DType::kFloat32};
+  const auto engine = Engine::Create(*backend_, {1 << 20}).value();
+  const std::shared_ptr<HeadGradient> sum = HeadGradient::Allocate(*backend_, {70, 8}).value();
+  Request request = NoisyRequest(*backend_, Jsd{}, spec, 5, /*with_teacher=*/true);
+  ASSERT_TRUE(engine->Run(request, sum).ok());
+  ASSERT_TRUE(engine->Run(request, sum).ok());
+  const std::vector<float> twice = ReadFloats(*backend_, sum->weight());
+
+  Engine::Clear(*sum);
+  request.upstream_scale = 2;
+  ASSERT_TRUE(engine->Run(request, sum).ok());
+  EXPECT_LE(RelativeError(ReadFloats(*backend_, sum->weight()), twice), 1e-6);
+}
+
+TEST_P(EngineTest, ABadLabelIsRefusedBeforeAnyLaunch) {
+  Request request = NoisyRequest(*backend_, CrossEntropy{}, {.vocab = 7, .hidden = 4}, 2, false);
+  request.batch.inputs["labels"] = std::vector<int64_t>{0, 7};
+  const absl::Status status =
+      Engine::Create(*backend_, {1 << 20}).value()->Prepare(request).status();
+  EXPECT_TRUE(absl::IsInvalidArgument(status));
+  EXPECT_THAT(std::string(status.message()), testing::HasSubstr("7 in row 1"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, EngineTest, testing::Values(BackendOptions{"cpu"}));
+INSTANTIATE_TEST_SUITE_P(Cuda, EngineTest, testing::Values(BackendOptions{"cuda"}));
+INSTANTIATE_TEST_SUITE_P(CudaPortable, EngineTest, testing::Values(BackendOptions{"cuda", true}));
+
+}  // namespace
+}  // namespace lossd::kernels
