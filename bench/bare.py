@@ -25,12 +25,14 @@ def server() -> Iterator[str]:
 
 def _python_ms(bench: Bench, address: str, connections: int, up: int, down: int) -> float:
     """With threads and ready-made messages, and without parsing what comes back."""
-    message = head_pb2.PutHeadRequest(weight=b"x" * MIB).SerializeToString()
+    message = head_pb2.PutHeadRequest(weight=b"x" * MIB)
+    upload = [message.SerializeToString() for _ in range(up)]
 
-    def send(channel: grpc.Channel, count: int) -> None:
-        channel.stream_unary("/lossd.v1.LossService/PutHead")(iter([message] * count))
+    def send(channel: grpc.Channel, index: int) -> None:
+        channel.stream_unary("/lossd.v1.LossService/PutHead")(iter(upload[index::connections]))
 
-    def receive(channel: grpc.Channel, count: int) -> None:
+    def receive(channel: grpc.Channel, index: int) -> None:
+        count = (down + index) // connections
         request = accumulator_pb2.ReadAccumulatorRequest(rows=tensor_pb2.RowRange(end=count))
         read = channel.unary_stream("/lossd.v1.LossService/ReadAccumulator")
         for _ in read(request.SerializeToString()):
@@ -45,7 +47,7 @@ def _python_ms(bench: Bench, address: str, connections: int, up: int, down: int)
 
         def exchange() -> None:
             moves = [
-                threads.submit(move, channel, (total + i) // connections)
+                threads.submit(move, channel, i)
                 for i, channel in enumerate(channels)
                 for move, total in ((send, up), (receive, down))
                 if total

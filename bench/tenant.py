@@ -26,7 +26,7 @@ def load(flags: dict[str, Any], client: lossd.Client) -> dict[str, Any]:
 
 
 def main(address: str, flags: dict[str, Any]) -> None:
-    """Says when it is ready, reads a period of time, and prints the latencies of its calls in it."""
+    """Says when it is ready, reads a period, and prints the latencies of its calls in it."""
     client = lossd.Client(address)
     arguments = load(flags, client) | {"accumulator": client.accumulator("shared")}
     print("ready", flush=True)

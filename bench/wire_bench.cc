@@ -16,17 +16,14 @@
 
 ABSL_FLAG(std::string, role, "", "bare_server, bare_client or client.");
 ABSL_FLAG(std::string, address, "", "The server's, for a client.");
-ABSL_FLAG(int, connections, 8, "For bare_client.");
+ABSL_FLAG(int, connections, lossd::client::Options().connections, "For a client.");
 ABSL_FLAG(int64_t, up, 0, "The MiB that bare_client sends.");
 ABSL_FLAG(int64_t, down, 0, "The MiB that bare_client receives meanwhile.");
 
 namespace lossd::bench {
 namespace {
 
-absl::Cord Mebibyte() {
-  static const std::string bytes(1 << 20, 'x');
-  return absl::MakeCordFromExternal(bytes, [] {});
-}
+constexpr int64_t kMiB = 1 << 20;
 
 // Borrows two of lossd's RPCs: one swallows what it is sent, and one sends `rows.end` MiB.
 class BareService final : public v1::LossService::Service {
@@ -40,7 +37,8 @@ class BareService final : public v1::LossService::Service {
   grpc::Status ReadAccumulator(grpc::ServerContext*, const v1::ReadAccumulatorRequest* request,
                                grpc::ServerWriter<v1::ReadAccumulatorResponse>* writer) override {
     v1::ReadAccumulatorResponse response;
-    response.set_data(Mebibyte());
+    static const std::string bytes(kMiB, 'x');
+    response.set_data(absl::MakeCordFromExternal(bytes, [] {}));
     for (int64_t i = 0; i < request->rows().end(); ++i) writer->Write(response);
     return grpc::Status::OK;
   }
@@ -59,13 +57,15 @@ void ServeBare() {
   std::cin.get();  // Until the parent closes it.
 }
 
-void SendBare(v1::LossService::Stub& stub, int64_t count) {
+void SendBare(v1::LossService::Stub& stub, std::string_view bytes) {
   grpc::ClientContext context;
   v1::PutHeadRequest request;
   v1::PutHeadResponse response;
-  request.set_weight(Mebibyte());
   const auto writer = stub.PutHead(&context, &response);
-  for (int64_t i = 0; i < count; ++i) writer->Write(request);
+  for (size_t at = 0; at < bytes.size(); at += kMiB) {
+    request.set_weight(absl::MakeCordFromExternal(bytes.substr(at, kMiB), [] {}));
+    writer->Write(request);
+  }
   writer->WritesDone();
   CHECK(writer->Finish().ok());
 }
@@ -89,14 +89,16 @@ void TimeBare() {
     stub = v1::LossService::NewStub(grpc::CreateCustomChannel(
         absl::GetFlag(FLAGS_address), grpc::InsecureChannelCredentials(), arguments));
   }
+  const std::string upload(absl::GetFlag(FLAGS_up) * kMiB, 'x');
+  const int64_t down = absl::GetFlag(FLAGS_down);
   const double ms = MedianMs([&] {
     std::vector<std::jthread> threads;
     for (int i = 0; i < count; ++i) {
-      const auto start = [&](auto move, int64_t total) {
-        if (total > 0) threads.emplace_back(move, std::ref(*stubs[i]), (total + i) / count);
-      };
-      start(SendBare, absl::GetFlag(FLAGS_up));
-      start(ReceiveBare, absl::GetFlag(FLAGS_down));
+      const size_t size = upload.size() / count;
+      if (size > 0)
+        threads.emplace_back(SendBare, std::ref(*stubs[i]),
+                             std::string_view(upload).substr(i * size, size));
+      if (down > 0) threads.emplace_back(ReceiveBare, std::ref(*stubs[i]), (down + i) / count);
     }
   });
   std::cout << absl::StrFormat(R"({"ms": %g})", ms);
@@ -104,7 +106,9 @@ void TimeBare() {
 
 void TimeClient() {
   using client::DType;
-  const auto lossd = client::Client::Create({.address = absl::GetFlag(FLAGS_address)}).value();
+  const auto lossd = client::Client::Create({.address = absl::GetFlag(FLAGS_address),
+                                             .connections = absl::GetFlag(FLAGS_connections)})
+                         .value();
   const int64_t rows = absl::GetFlag(FLAGS_rows);
   const int64_t vocab = absl::GetFlag(FLAGS_vocab);
   const int64_t hidden = absl::GetFlag(FLAGS_hidden);

@@ -8,7 +8,6 @@
 #include "absl/memory/memory.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "absl/synchronization/notification.h"
 
 namespace lossd::kernels {
 namespace {
@@ -47,7 +46,7 @@ absl::StatusOr<LossResult> Engine::Run(Request request,
   LossResult result;
   absl::Status status = RunSteps(job, target, result);
   if (!status.ok()) Abandon(*job, status);
-  status.Update(Wait());
+  status.Update(Fence().get());
   if (!status.ok()) return status;
   return result;
 }
@@ -57,8 +56,9 @@ absl::Status Engine::RunSteps(const std::shared_ptr<Job>& job,
   const bool early = job->weights_known_early();
   if (target && early) ABSL_RETURN_IF_ERROR(Commit(*job, target));
   while (job->has_chunks_to_score()) ABSL_RETURN_IF_ERROR(ScoreChunk(job));
-  if (target && early) ABSL_RETURN_IF_ERROR(Settle(target));
-  ABSL_RETURN_IF_ERROR(Wait());
+  std::future<absl::Status> scored = Fence();
+  if (target && early) ABSL_RETURN_IF_ERROR(Settle(target));  // Runs while the host reduces.
+  ABSL_RETURN_IF_ERROR(scored.get());
   ABSL_ASSIGN_OR_RETURN(result, Reduce(job));
   if (!target || early) return absl::OkStatus();
 
@@ -67,15 +67,13 @@ absl::Status Engine::RunSteps(const std::shared_ptr<Job>& job,
   return Settle(target);
 }
 
-absl::Status Engine::Wait() {
-  absl::Status status;
-  absl::Notification done;
-  WhenDone([&](absl::Status result) {
-    status = std::move(result);
-    done.Notify();
+std::future<absl::Status> Engine::Fence() {
+  std::promise<absl::Status> promise;
+  std::future<absl::Status> future = promise.get_future();
+  WhenDone([promise = std::move(promise)](absl::Status status) mutable {
+    promise.set_value(std::move(status));
   });
-  done.WaitForNotification();
-  return status;
+  return future;
 }
 
 void Engine::WhenDone(absl::AnyInvocable<void(absl::Status) &&> done) {

@@ -2,6 +2,7 @@
 #define LOSSD_KERNELS_ENGINE_H_
 
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <optional>
 #include <span>
@@ -87,7 +88,7 @@ class Engine {
 
   absl::Status RunSteps(const std::shared_ptr<Job>& job,
                         const std::shared_ptr<HeadGradient>& target, LossResult& result);
-  absl::Status Wait();
+  std::future<absl::Status> Fence();
 
   // A slot for that chunk's G, made by adding backlogs or else by evicting.
   Slots::iterator Claim(const std::shared_ptr<Job>& job, int64_t chunk);

@@ -10,18 +10,24 @@ while (($#)) && [[ $1 != -- ]]; do parts+=("$1") && shift; done
 ((${#parts[@]})) || parts=(tests sanitize bench)
 failed=0
 
+sanitize() {
+  compute-sanitizer --tool "$1" --error-exitcode 1 lossd-kernels-test --gtest_filter="$2" \
+    --gtest_brief=1 || failed=1
+}
+
 for part in "${parts[@]}"; do
   echo "== $part"
   case $part in
     tests)
-      OMP_NUM_THREADS=2 python -m pytest -q -n 6 --backends cuda,cuda-portable || failed=1
+      pytest=(python -m pytest -q --tb=short --backends cuda,cuda-portable)
+      large=tests/kernels/test_large_offsets.py # It needs much of the GPU's memory to itself.
+      OMP_NUM_THREADS=1 "${pytest[@]}" -n logical --maxprocesses 10 --ignore $large || failed=1
+      "${pytest[@]}" $large || failed=1
       ;;
     sanitize)
-      # The engine's own tests run every kernel, without a server in between.
-      for tool in memcheck racecheck; do
-        compute-sanitizer --tool $tool --error-exitcode 1 lossd-kernels-test \
-          --gtest_filter='*Cuda*' --gtest_brief=1 || failed=1
-      done
+      sanitize memcheck 'Cuda*'
+      # Only the row kernels use shared memory, and racecheck reports races inside cuBLAS's own.
+      sanitize racecheck 'Cuda*RowKernel*'
       ;;
     bench) python -m bench "$@" || failed=1 ;;
     *) echo "gpu_check.sh: the parts are tests, sanitize and bench" >&2 && exit 2 ;;

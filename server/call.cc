@@ -273,7 +273,7 @@ std::optional<Call::Piece> Call::TakePiece() {
   for (const Gradient gradient : {Gradient::kInput, Gradient::kBias, Gradient::kWeight}) {
     if (!status_.ok() || !download(gradient).has_piece()) continue;
     active_at_ = absl::Now();
-    Piece piece = {gradient, download(gradient).Take()};
+    Piece piece = {gradient, download(gradient).Take(spec_.piece_bytes)};
     if (download(gradient).all_taken()) Announce();
     return piece;
   }

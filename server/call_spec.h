@@ -10,6 +10,7 @@
 #include "lossd/kernels/head_gradient.h"
 #include "lossd/kernels/job.h"
 #include "lossd/kernels/matrix.h"
+#include "lossd/server/limits.h"
 
 namespace lossd::server {
 
@@ -36,6 +37,7 @@ struct CallSpec {
   std::optional<Contribution> contribution;
   bool await_backward = false;
   int lanes = 0;
+  int64_t piece_bytes = kPieceBytes;
 
   // All that can be checked before the inputs arrive. Sizes are safe to multiply after this.
   absl::Status Check() const;

@@ -7,12 +7,11 @@
 
 #include "absl/status/status_macros.h"
 #include "lossd/kernels/cpu/convert.h"
-#include "lossd/server/limits.h"
 
 namespace lossd::server {
 
-Download::Piece Download::Take() {
-  const int64_t count = std::min(ready_ - taken_, kPieceBytes / SizeOf(wire_dtype_));
+Download::Piece Download::Take(int64_t wire_bytes) {
+  const int64_t count = std::min(ready_ - taken_, wire_bytes / SizeOf(wire_dtype_));
   const int64_t first = std::exchange(taken_, taken_ + count);
   return {.source = {source_.Rows(first, count).data, source_.dtype, 1, count},
           .wire_dtype = wire_dtype_,

@@ -13,7 +13,6 @@ namespace lossd::server {
 // Device memory on its way to a client, handed out in pieces as it becomes ready.
 class Download {
  public:
-  // At most kPieceBytes on the wire.
   struct Piece {
     kernels::Matrix source;  // One row.
     kernels::DType wire_dtype;
@@ -37,8 +36,8 @@ class Download {
   bool has_piece() const { return taken_ < ready_; }
   bool all_taken() const { return taken_ == source_.rows; }
 
-  // Requires has_piece().
-  Piece Take();
+  // At most `wire_bytes`. Requires has_piece().
+  Piece Take(int64_t wire_bytes);
 
  private:
   kernels::Matrix source_;  // As one column.

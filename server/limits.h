@@ -20,7 +20,9 @@ inline constexpr int64_t kMaxContributions = 1 << 18;
 inline constexpr int kMaxLanes = 15;
 inline constexpr int64_t kMaxGaps = 1 << 16;  // Between the pieces of one tensor.
 inline constexpr int kMaxMessageBytes = 16 << 20;
-inline constexpr int64_t kPieceBytes = 1 << 20;  // Of the messages that the server sends.
+inline constexpr int64_t kPieceBytes = 1 << 20;  // Of what the server sends, by default.
+inline constexpr int64_t kLeastPieceBytes = 64 << 10;
+inline constexpr int64_t kMostPieceBytes = 8 << 20;
 
 // A client's text, made safe for a message or a log line.
 inline std::string Quote(std::string_view text) {

@@ -32,6 +32,7 @@ const lossd::server::Options kDefaults;
 }  // namespace
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50551", "HOST:PORT for gRPC. Port 0 picks a free one.");
+ABSL_FLAG(bool, allow_unauthenticated, false, "Allow --listen beyond loopback.");
 ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:50552",
           "HOST:PORT for Prometheus's /metrics; empty for none.");
 ABSL_FLAG(std::string, device, "auto", "auto, cpu, cuda or cuda:N.");
@@ -117,8 +118,10 @@ absl::Status Serve(const sigset_t& signals) {
   LOG(INFO) << "lossd " << LOSSD_VERSION << " on " << state->backend->description() << ", with "
             << (state->options.workspace_bytes >> 20) << " MiB of workspace";
   const auto metrics = std::make_shared<Metrics>(*state);
-  ABSL_ASSIGN_OR_RETURN(const auto server,
-                        RpcServer::Start(absl::GetFlag(FLAGS_listen), *state, *metrics));
+  ABSL_ASSIGN_OR_RETURN(
+      const auto server,
+      RpcServer::Start({absl::GetFlag(FLAGS_listen), absl::GetFlag(FLAGS_allow_unauthenticated)},
+                       *state, *metrics));
   ABSL_ASSIGN_OR_RETURN(const auto exposer, Expose(absl::GetFlag(FLAGS_metrics_listen), metrics));
   std::cout << "listening on " << server->address() << '\n' << std::flush;
   return Supervise(*state, *server, signals);

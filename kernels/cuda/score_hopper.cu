@@ -1,10 +1,10 @@
 // The row kernel for Hopper. A cluster of blocks copies one row into its shared memory and makes
 // every pass there, so each logit is read from global memory once. Blocks of several clusters share
-// a multiprocessor, so that one's copy overlaps the others' arithmetic.
+// a multiprocessor, so that one's copy overlaps the others' arithmetic. Keeping clusters resident
+// from row to row, and prefetching the next row into L2, each measured no faster.
 
 #include <cooperative_groups.h>
 
-#include <cstdlib>
 #include <cuda/ptx>
 #include <variant>
 
@@ -14,7 +14,9 @@
 namespace lossd::kernels {
 namespace {
 
+constexpr int kThreads = 256;
 constexpr int kMostBlocks = 16;
+constexpr int kSharedBytesOfThree = 73 << 10;  // With this, three blocks fit a multiprocessor.
 constexpr int kMostSharedBytes = 224 << 10;
 
 // The columns that each of a row's blocks takes.
@@ -29,102 +31,128 @@ int SharedBytes(const ScoreArgs& args, int blocks) {
 #if __CUDA_ARCH__ >= 900
 
 namespace cg = cooperative_groups;
+namespace ptx = cuda::ptx;
 
-template <int kWarps>
-struct Exchange {
-  Partial of_warps[kWarps];
-  // Merges take turns with these two. A block can write for merge n + 2 only after all have passed
-  // the barrier of merge n + 1, and so have read merge n.
-  Partial of_blocks[2][kMostBlocks];
+constexpr int kWarps = kThreads / kWarpSize;
+
+// Counts the bytes of asynchronous writes to this block's shared memory, one batch after another.
+struct Arrival {
+  uint64_t barrier;
+
+  __device__ void Init() { ptx::mbarrier_init(&barrier, 1); }
+
+  // By one thread, before or after the bytes come.
+  __device__ void Expect(uint32_t bytes) {
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &barrier,
+                                   bytes);
+  }
+
+  __device__ void Wait(int batch) {
+    while (!ptx::mbarrier_try_wait_parity(&barrier, batch & 1)) {
+    }
+  }
 };
 
-template <int kWarps>
+struct Exchange {
+  Partial of_warps[kWarps];
+  // Merges take turns with these two. A block can send for merge n + 2 only once it has every
+  // block's partial of merge n + 1, which each sends after all its threads have read merge n.
+  Partial of_blocks[2][kMostBlocks];
+  Arrival arrivals[2];
+};
+
+// Blocks send each other their partials by asynchronous stores. A cluster barrier would do, but it
+// includes a memory fence over the whole device, and made the kernel 13% slower. A block leaves
+// only after its last merge, so none is sent anything once it has gone.
 class ClusterTeam {
  public:
-  __device__ explicit ClusterTeam(Exchange<kWarps>& exchange) : exchange_(exchange) {}
+  __device__ explicit ClusterTeam(Exchange& exchange) : exchange_(exchange) {}
 
   template <typename Accumulator>
   __device__ __forceinline__ Accumulator Merge(Accumulator mine) {
+    constexpr int kQuads = (sizeof(Accumulator) + 15) / 16;
     const cg::cluster_group cluster = cg::this_cluster();
     const int blocks = cluster.num_blocks();
     const int lane = threadIdx.x % kWarpSize;
-    Partial* const of_blocks = exchange_.of_blocks[turn_ ^= 1];
+    Partial* const of_blocks = exchange_.of_blocks[merges_ % 2];
+    Arrival& arrival = exchange_.arrivals[merges_ % 2];
 
     mine = MergeLanes(mine, kWarpSize);
-    if (lane == 0) exchange_.of_warps[threadIdx.x / kWarpSize].template As<Accumulator>() = mine;
+    if (lane == 0) exchange_.of_warps[threadIdx.x / kWarpSize].As<Accumulator>() = mine;
     __syncthreads();  // Every warp's partial is written.
+    if (blocks == 1) {
+      mine = MergeLanes(exchange_.of_warps[lane % kWarps].As<Accumulator>(), kWarps);
+      __syncthreads();  // They are read before the next merge overwrites them.
+      return mine;
+    }
     if (threadIdx.x < kWarpSize) {
-      mine = MergeLanes(exchange_.of_warps[lane % kWarps].template As<Accumulator>(), kWarps);
+      mine = MergeLanes(exchange_.of_warps[lane % kWarps].As<Accumulator>(), kWarps);
+      int32_t quads[kQuads][4] = {};
+      memcpy(quads, &mine, sizeof(mine));
+      if (lane == 0) arrival.Expect(blocks * sizeof(quads));
       if (lane < blocks) {
-        cluster.map_shared_rank(of_blocks, lane)[cluster.block_rank()].As<Accumulator>() = mine;
+        auto* to = reinterpret_cast<int32_t*>(
+            cluster.map_shared_rank(&of_blocks[cluster.block_rank()], lane));
+        for (int i = 0; i < kQuads; ++i) {
+          ptx::st_async(to + 4 * i, quads[i], cluster.map_shared_rank(&arrival.barrier, lane));
+        }
       }
     }
-    cluster.sync();  // Every block's partial has reached every block.
+    arrival.Wait(merges_++ / 2);
     return MergeLanes(of_blocks[lane & (blocks - 1)].As<Accumulator>(), blocks);
   }
 
  private:
-  Exchange<kWarps>& exchange_;
-  int turn_ = 0;
+  Exchange& exchange_;
+  int merges_ = 0;
 };
 
 #endif
 
-template <int kThreads, typename Function>
+template <typename Function>
 __global__ void __launch_bounds__(kThreads, 3)
     ScoreHopperKernel(const Function function, const __grid_constant__ ScoreArgs args,
                       int columns) {
 #if __CUDA_ARCH__ >= 900
-  namespace ptx = cuda::ptx;
-  constexpr int kWarps = kThreads / kWarpSize;
-  extern __shared__ __align__(128) float logits[];  // The student's columns, then the teacher's.
-  __shared__ Exchange<kWarps> exchange;
-  __shared__ uint64_t copied;
+  extern __shared__ __align__(16) float logits[];  // The student's columns, then the teacher's.
+  __shared__ Exchange exchange;
+  __shared__ Arrival copied;
 
   const cg::cluster_group cluster = cg::this_cluster();
   const int64_t index = cg::this_grid().cluster_rank();
   const int first = cluster.block_rank() * columns;
   const int count = max(0, min(columns, args.stride - first));
   if (threadIdx.x == 0) {
+    for (Arrival* arrival : {&copied, &exchange.arrivals[0], &exchange.arrivals[1]})
+      arrival->Init();
+    ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     const uint32_t bytes = count * sizeof(float);
-    const int64_t offset = index * args.stride + first;
-    ptx::mbarrier_init(&copied, 1);
-    ptx::fence_proxy_async();  // The copy engine sees the barrier initialised.
-    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &copied,
-                                   Function::kUsesTeacher ? 2 * bytes : bytes);
-    const auto copy = [&](float* to, const float* from) {
-      ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, to, from, bytes, &copied);
+    const auto copy = [&](float* to, const float* rows) {
+      ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, to,
+                         rows + index * args.stride + first, bytes, &copied.barrier);
     };
-    if (count > 0) copy(logits, args.student + offset);
-    if (count > 0 && Function::kUsesTeacher) copy(logits + columns, args.teacher + offset);
+    copied.Expect(Function::kUsesTeacher ? 2 * bytes : bytes);
+    if (count > 0) copy(logits, args.student);
+    if (count > 0 && Function::kUsesTeacher) copy(logits + columns, args.teacher);
   }
   const RowInputs in = ReadRowInputs(args, index);
-  // No thread waits on `copied` before it is initialised, and no block writes to one not started.
-  cluster.sync();
-  while (!ptx::mbarrier_try_wait_parity(&copied, 0)) {
-  }
+  cluster.sync();  // Every block has started, and its barriers are initialised.
+  copied.Wait(0);
 
-  ClusterTeam<kWarps> team(exchange);
-  BlockRow<kThreads, Function::kUsesTeacher, ClusterTeam<kWarps>> row(
-      args, index, first, count, logits, logits + columns, team);
+  ClusterTeam team(exchange);
+  BlockRow<kThreads, Function::kUsesTeacher, ClusterTeam> row(args, index, first, count, logits,
+                                                              logits + columns, team);
   const RowStats stats = ScoreRow(function, args, in, row);
   if (cluster.thread_rank() == 0) args.stats[index] = stats;
 #endif
 }
 
-int Tuning(const char* name, int fallback) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? std::atoi(value) : fallback;
-}
-
-template <int kThreads, typename Function>
+template <typename Function>
 cudaError_t Launch(const Function& function, const ScoreArgs& args, cudaStream_t stream) {
-  const int kSharedBytesForThreeBlocks = Tuning("LOSSD_SHARED", 76) << 10;
   int blocks = 1;
-  while (blocks < kMostBlocks && SharedBytes(args, blocks) > kSharedBytesForThreeBlocks)
-    blocks *= 2;
+  while (blocks < kMostBlocks && SharedBytes(args, blocks) > kSharedBytesOfThree) blocks *= 2;
 
-  const auto kernel = ScoreHopperKernel<kThreads, Function>;
+  const auto kernel = ScoreHopperKernel<Function>;
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes);
   cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
   cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension,
@@ -147,12 +175,7 @@ bool FitsCluster(const ScoreArgs& args) {
 }
 
 cudaError_t ScoreHopper(const RowFunction& function, const ScoreArgs& args, cudaStream_t stream) {
-  return std::visit(
-      [&](const auto& chosen) {
-        return Tuning("LOSSD_THREADS", 256) == 128 ? Launch<128>(chosen, args, stream)
-                                                   : Launch<256>(chosen, args, stream);
-      },
-      function);
+  return std::visit([&](const auto& chosen) { return Launch(chosen, args, stream); }, function);
 }
 
 }  // namespace lossd::kernels

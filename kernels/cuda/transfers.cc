@@ -12,8 +12,8 @@
 namespace lossd::kernels {
 namespace {
 
-constexpr int64_t kStageBytes = int64_t{2} << 20;  // A wire piece of float32 before its rounding.
-constexpr size_t kStages = 64;
+constexpr int64_t kStageBytes = int64_t{8} << 20;  // A large wire piece before its rounding.
+constexpr size_t kStages = 48;
 
 }  // namespace
 

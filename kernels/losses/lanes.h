@@ -18,7 +18,7 @@ namespace lossd::kernels {
 
 template <typename Mask, typename F>
 LOSSD_INLINE F Select(Mask mask, F yes, F no) {
-  if constexpr (std::is_same_v<Mask, bool>) {
+  if constexpr (std::is_integral_v<Mask>) {
     return mask ? yes : no;
   } else {
     return select(mask, yes, no);
@@ -32,10 +32,10 @@ LOSSD_INLINE float Min(float a, float b) { return fminf(a, b); }
 LOSSD_INLINE float Max(float a, float b) { return fmaxf(a, b); }
 LOSSD_INLINE float Tanh(float x) { return tanhf(x); }
 
-// Flushes subnormal results to zero, which takes three instructions fewer than __expf.
-LOSSD_INLINE float Exp(float x) {
+// exp(x * factor). Flushes subnormal results to zero, for three instructions fewer than __expf.
+LOSSD_INLINE float Exp(float x, float factor = 1) {
   float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * (factor * 1.44269504f)));
   return result;
 }
 
@@ -80,9 +80,9 @@ F Tanh(F x) {
 }
 
 template <typename F>
-F Exp(F x) {
+F Exp(F x, F factor = F(1.f)) {
   using std::exp;
-  return exp(x);
+  return exp(x * factor);
 }
 
 template <typename F>

@@ -62,15 +62,15 @@ struct ExpSum {
   // Columns must come in rising order.
   LOSSD_INLINE void Add(F logit, F index) {
     const auto higher = logit > max;
-    const F ratio = Exp(-Abs(logit - max) * sharpness);
+    const F ratio = Exp(-Abs(logit - max), sharpness);
     rest = Select(higher, ratio, F(1.f)) * rest + ratio;
     argmax = Select(higher, index, argmax);
     max = Max(logit, max);
   }
 
   LOSSD_INLINE void Merge(const ExpSum& other) {
-    const auto higher = other.max > max || (other.max == max && other.argmax < argmax);
-    const F ratio = Exp(-Abs(other.max - max) * sharpness);
+    const auto higher = (other.max > max) | ((other.max == max) & (other.argmax < argmax));
+    const F ratio = Exp(-Abs(other.max - max), sharpness);
     rest = Select(higher, other.rest, rest) + (1.f + Select(higher, rest, other.rest)) * ratio;
     argmax = Select(higher, other.argmax, argmax);
     max = Max(other.max, max);

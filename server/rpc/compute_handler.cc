@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/log/log.h"
+#include "absl/log/vlog_is_on.h"
 #include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
 #include "lossd/server/call.h"
@@ -127,12 +128,10 @@ class ComputeStream final : public ComputeHandler {
     if (is_lane_) return;
     context_.metrics.CountCall(loss_, status);
     if (status.ok()) context_.metrics.ObserveSend(absl::Now() - sending_since_);
-    const std::string id = call_ ? call_->id() : "(not admitted)";
-    if (status.ok() || absl::IsCancelled(status)) {
-      VLOG(1) << "call " << id << " (" << loss_ << "): " << status;
-    } else {
-      LOG(INFO) << "call " << id << " (" << loss_ << "): " << status;
-    }
+    const bool failed = !status.ok() && !absl::IsCancelled(status);
+    LOG_IF(INFO, failed || VLOG_IS_ON(1))
+        << "call " << (call_ ? call_->id() : "(not admitted)") << " (" << loss_
+        << "): " << status.ToString(absl::StatusToStringMode::kWithNoExtraData);
   }
 
  private:

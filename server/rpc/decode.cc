@@ -149,6 +149,7 @@ absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, HeadStore
   ABSL_ASSIGN_OR_RETURN(request.objective, DecodeObjective(header.objective()));
   ABSL_RETURN_IF_ERROR(DecodeInputs(header, spec));
   ABSL_RETURN_IF_ERROR(DecodeOutputs(header, spec));
+  ABSL_ASSIGN_OR_RETURN(spec.piece_bytes, DecodePieceBytes(header));
 
   std::vector<const google::protobuf::FieldDescriptor*> given;
   v1::Denominators::GetReflection()->ListFields(header.denominators(), &given);

@@ -25,6 +25,15 @@ v1::DType EncodeType(kernels::DType dtype);
 absl::StatusOr<HeadKey> DecodeHeadRef(std::string_view what, const v1::HeadRef& ref);
 absl::StatusOr<kernels::HeadSpec> DecodeHeadSpec(const v1::HeadSpec& spec);
 
+// For a message that has the field piece_bytes.
+absl::StatusOr<int64_t> DecodePieceBytes(const auto& message) {
+  if (!message.has_piece_bytes()) return kPieceBytes;
+  const int64_t bytes = message.piece_bytes();
+  if (bytes >= kLeastPieceBytes && bytes <= kMostPieceBytes) return bytes;
+  return absl::InvalidArgumentError(absl::StrFormat("piece_bytes is %d, but must be in [%d, %d]",
+                                                    bytes, kLeastPieceBytes, kMostPieceBytes));
+}
+
 // "row_weights" for INPUT_ROW_WEIGHTS.
 absl::StatusOr<std::string> DecodeInputName(v1::Input input);
 

@@ -20,6 +20,7 @@ class ReadAccumulatorStream final : public ReadAccumulatorHandler {
     ABSL_RETURN_IF_ERROR(RefuseUnknownFields(request));
     ABSL_RETURN_IF_ERROR(CheckName("the accumulator's name", request.name()));
     ABSL_ASSIGN_OR_RETURN(const kernels::DType dtype, DecodeFloatType("the read", request.dtype()));
+    ABSL_ASSIGN_OR_RETURN(piece_bytes_, DecodePieceBytes(request));
     const auto select = [&](const kernels::HeadGradient& sum) -> absl::Status {
       if (!(request.bias() ? sum.spec().bias : sum.spec().weight)) {
         return absl::InvalidArgumentError(absl::StrFormat(
@@ -55,7 +56,8 @@ class ReadAccumulatorStream final : public ReadAccumulatorHandler {
           absl::StrFormat("the accumulator lost a contribution: %s", settled_.get().message()));
     }
     if (download_.all_taken()) return Move{.done = true};
-    ABSL_ASSIGN_OR_RETURN(const absl::Cord data, download_.Take().Read(*context_.state.backend));
+    ABSL_ASSIGN_OR_RETURN(const absl::Cord data,
+                          download_.Take(piece_bytes_).Read(*context_.state.backend));
     context_.metrics.CountSent(data.size());
     Response response;
     response.set_data(data);
@@ -68,6 +70,7 @@ class ReadAccumulatorStream final : public ReadAccumulatorHandler {
   HandlerContext context_;
   AccumulatorStore::Sum sum_;
   Download download_;
+  int64_t piece_bytes_ = 0;
   std::shared_future<absl::Status> settled_;
 };
 

@@ -1,5 +1,7 @@
 #include "lossd/server/rpc/server.h"
 
+#include <arpa/inet.h>
+
 #include <chrono>
 #include <optional>
 #include <utility>
@@ -19,6 +21,13 @@ namespace lossd::server {
 namespace {
 
 using Context = grpc::CallbackServerContext;
+
+bool IsLoopback(const std::string& host) {
+  in_addr address;
+  if (inet_pton(AF_INET, host.c_str(), &address) == 1)
+    return ntohl(address.s_addr) >> 24 == IN_LOOPBACKNET;
+  return host == "localhost" || host == "[::1]";
+}
 
 void EncodeHead(const HeadKey& key, const kernels::HeadSpec& spec, v1::HeadSpec& out) {
   out.mutable_ref()->set_name(key.name);
@@ -135,11 +144,19 @@ class GrpcServer final : public RpcServer {
     if (server_) server_->Shutdown(std::chrono::system_clock::now());
   }
 
-  absl::Status Listen(const std::string& listen) {
+  absl::Status Listen(const Options& options) {
+    const std::string& listen = options.listen;
     const size_t colon = listen.rfind(':');
     if (colon == std::string::npos) {
       return absl::InvalidArgumentError(
           absl::StrFormat("--listen is %s, but must be HOST:PORT", Quote(listen)));
+    }
+    const std::string host = listen.substr(0, colon);
+    if (!IsLoopback(host) && !options.allow_unauthenticated) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("anyone who can reach %s could use the server and its heads; listen on "
+                          "127.0.0.1, or pass --allow_unauthenticated",
+                          listen));
     }
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -159,7 +176,7 @@ class GrpcServer final : public RpcServer {
           "another with --listen",
           listen));
     }
-    address_ = absl::StrFormat("%s:%d", listen.substr(0, colon), port);
+    address_ = absl::StrFormat("%s:%d", host, port);
     server_->GetHealthCheckService()->SetServingStatus(v1::LossService::service_full_name(), true);
     return absl::OkStatus();
   }
@@ -177,10 +194,10 @@ class GrpcServer final : public RpcServer {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& listen, State& state,
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Options& options, State& state,
                                                             Metrics& metrics) {
   auto server = std::make_unique<GrpcServer>(state, metrics);
-  ABSL_RETURN_IF_ERROR(server->Listen(listen));
+  ABSL_RETURN_IF_ERROR(server->Listen(options));
   return server;
 }
 

@@ -13,8 +13,13 @@ namespace lossd::server {
 // LossService, with gRPC's health and reflection services, on one port.
 class RpcServer {
  public:
+  struct Options {
+    std::string listen;                  // HOST:PORT
+    bool allow_unauthenticated = false;  // Needed unless HOST is a loopback address.
+  };
+
   // Fails if the port is taken. `state` and `metrics` outlive the server.
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const std::string& listen, State& state,
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const Options& options, State& state,
                                                           Metrics& metrics);
 
   // Cancels the RPCs that are left.

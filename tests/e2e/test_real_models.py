@@ -31,4 +31,4 @@ def test_gpt2_into_distilgpt2_meets_the_bounds(client, states, objective, dtype)
         "teacher_head": Head(states["teacher_weight"].to(dtype)),
         "labels": states["labels"],
     }
-    calls.check(client, objective, call, upstream_scale=1024.0)
+    calls.check(client, objective, call)

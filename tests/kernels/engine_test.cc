@@ -6,6 +6,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "absl/synchronization/notification.h"
 #include "lossd/tests/kernels/fixtures.h"
 
 namespace lossd::kernels {
@@ -73,6 +74,53 @@ TEST_P(EngineTest, EveryClusterSizeAgrees) {
   for (const int64_t vocab : {2, 12001, 30002, 50257, 151936, 262144, 500003}) {
     for (const Objective& objective : {Objective(Jsd{}), Objective(CrossEntropy{})}) {
       ExpectAsOnTheCpu({32 << 20}, objective, {.vocab = vocab, .hidden = 8, .has_bias = true}, 3);
+    }
+  }
+}
+
+// Without a GEMM, so that racecheck sees our kernels alone.
+TEST_P(EngineTest, RowKernelsAgree) {
+  const auto score = [](Backend& backend, const RowFunction& function, int vocab, DType dtype) {
+    const int64_t stride = PaddedVocab(vocab);
+    std::vector<Buffer> buffers;
+    const auto noisy = [&](DType type, int64_t cols) {
+      Matrix matrix = {nullptr, type, 2, cols};
+      matrix.data = buffers.emplace_back(backend.Allocate(matrix.bytes()).value()).get();
+      FillWithNoise(backend, matrix, static_cast<int>(buffers.size()));
+      return matrix;
+    };
+    const auto floats = [&](int64_t cols) {
+      return static_cast<float*>(noisy(DType::kFloat32, cols).data);
+    };
+    const Matrix grad = noisy(dtype, stride);
+    const Buffer labels = backend.Allocate(8).value();
+    CHECK_OK(backend.WriteArray<int32_t>(labels.get(), std::vector{0, vocab - 1}));
+    const bool with_teacher = std::visit([](auto f) { return f.kUsesTeacher; }, function);
+    CHECK_OK(backend.Score(function, {.rows = 2,
+                                      .vocab = vocab,
+                                      .stride = static_cast<int>(stride),
+                                      .student = floats(stride),
+                                      .teacher = with_teacher ? floats(stride) : nullptr,
+                                      .student_map = {.scale = 3},
+                                      .labels = reinterpret_cast<int32_t*>(labels.get()),
+                                      .grad = grad.data,
+                                      .grad_dtype = dtype,
+                                      .stats = reinterpret_cast<RowStats*>(floats(8))}));
+    absl::Notification done;
+    backend.WhenDone([&](const absl::Status&) { done.Notify(); });
+    done.WaitForNotification();
+    return ReadFloats(backend, grad);
+  };
+  const std::vector<RowFunction> functions = {
+      LogProbRow{}, DistillationRow<Pointwise<JsdTerm<true>>>{{{0.3f}}, 0.5f, 1, 0.5f},
+      DistillationRow<CosineDistance>{{1}, 1, 1, 0}};
+  for (const RowFunction& function : functions) {
+    for (const int vocab : {1003, 20001, 80002}) {
+      const DType dtype = vocab == 20001 ? DType::kFloat16 : DType::kFloat32;
+      EXPECT_LE(RelativeError(score(*backend_, function, vocab, dtype),
+                              score(*cpu_, function, vocab, dtype)),
+                1e-4)
+          << "function " << function.index() << ", vocab " << vocab;
     }
   }
 }

@@ -15,6 +15,9 @@
 namespace lossd::client::internal {
 namespace {
 
+// Nothing waits for a head's first rows, so its pieces can be larger than a call's.
+constexpr int64_t kHeadPieceBytes = 4 * kPieceBytes;
+
 using Stub = v1::LossService::Stub;
 
 template <typename Request, typename Response>
@@ -65,8 +68,10 @@ absl::Status PutHead(Connections& connections, const v1::HeadSpec& spec, const P
     for (const PackedRows* tensor : {&bias, &weight}) {
       const int64_t row_bytes = tensor->bytes() / vocab;
       const int64_t end = rows.end() * row_bytes;
-      for (int64_t offset = rows.begin() * row_bytes; open && offset < end; offset += kPieceBytes) {
-        const absl::Cord data = tensor->Read(offset, std::min(kPieceBytes, end - offset), lender);
+      for (int64_t offset = rows.begin() * row_bytes; open && offset < end;
+           offset += kHeadPieceBytes) {
+        const absl::Cord data =
+            tensor->Read(offset, std::min(kHeadPieceBytes, end - offset), lender);
         request.Clear();
         tensor == &bias ? request.set_bias(data) : request.set_weight(data);
         open = writer->Write(request);

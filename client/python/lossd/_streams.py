@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, starmap
 from typing import Any
 
 import grpc
@@ -35,6 +36,7 @@ class Streams:
         self._changed = threading.Condition()
         self._error: errors.Error | None = None
         self._ended = False
+        self._join = b""
         self._calls: list[Any] = []
         self._last_message: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         if not header.await_backward:
@@ -55,9 +57,12 @@ class Streams:
 
         own, *lanes = link.channels(sum(sizes.values()) + sum(self._missing.values()))
         request.header.lanes = len(lanes)
-        shares = [large[i :: len(lanes) + 1] for i in range(len(lanes) + 1)]
-        self._lanes = list(zip(lanes, shares[1:], strict=True))
-        self._open(own, request, small + shares[0], is_lane=False)
+        request.header.piece_bytes = _wire.PIECE_BYTES
+        # Whichever stream is free takes the next piece, so rows arrive nearly in order.
+        self._pieces = iter(large)
+        for lane in lanes:
+            self._open(lane, self._lane_messages(), is_lane=True)
+        self._open(own, self._own_messages(request, small), is_lane=False)
 
     def wait_for_forward(self, deadline: Deadline) -> None:
         """Until the summary and grad_input have arrived."""
@@ -96,21 +101,23 @@ class Streams:
             call.cancel()
         self._last_message.put(None)
 
-    def _open(
-        self,
-        channel: grpc.Channel,
-        first: compute_pb2.ComputeRequest,
-        pieces: list[Piece],
-        is_lane: bool,
-    ) -> None:
-        def messages() -> Iterator[bytes]:
-            yield first.SerializeToString()
-            for piece in pieces:
-                yield _wire.input_piece(*piece)
-            if not is_lane and (last := self._last_message.get()) is not None:
-                yield last
+    def _own_messages(
+        self, header: compute_pb2.ComputeRequest, small: list[Piece]
+    ) -> Iterator[bytes]:
+        yield header.SerializeToString()
+        yield from starmap(_wire.input_piece, chain(small, self._pieces))
+        if (last := self._last_message.get()) is not None:
+            yield last
 
-        responses = channel.stream_stream(SERVICE + "Compute")(messages())
+    def _lane_messages(self) -> Iterator[bytes]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._join or self._error)
+        if self._join:
+            yield self._join
+            yield from starmap(_wire.input_piece, self._pieces)
+
+    def _open(self, channel: grpc.Channel, messages: Iterator[bytes], is_lane: bool) -> None:
+        responses = channel.stream_stream(SERVICE + "Compute")(messages)
         with self._changed:
             self._calls.append(responses)
             failed = self._error is not None
@@ -123,8 +130,10 @@ class Streams:
             for message in responses:
                 self._handle(message)
         except grpc.RpcError as failure:
+            if is_lane and not self._join and failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                self._fail(errors.Unavailable("a lane expired while its call was in the queue"))
             # A lane finds no call if that has failed already, and its own stream says why.
-            if not (is_lane and failure.code() == grpc.StatusCode.NOT_FOUND):
+            elif not (is_lane and failure.code() == grpc.StatusCode.NOT_FOUND):
                 self._fail(translate(failure))
         except Exception as error:
             self._fail(errors.Error(f"the call broke off: {error!r}"))
@@ -145,8 +154,9 @@ class Streams:
         response = compute_pb2.ComputeResponse.FromString(message)
         if response.HasField("accepted"):
             join = compute_pb2.Join(call_id=response.accepted.call_id)
-            for channel, pieces in self._lanes:
-                self._open(channel, compute_pb2.ComputeRequest(join=join), pieces, is_lane=True)
+            with self._changed:
+                self._join = compute_pb2.ComputeRequest(join=join).SerializeToString()
+                self._changed.notify_all()
         elif response.HasField("series"):
             self.series.append(response.series)
         elif response.HasField("summary"):

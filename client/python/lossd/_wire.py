@@ -13,7 +13,7 @@ from lossd.v1 import accumulator_pb2, compute_pb2, head_pb2
 
 Bytes = NDArray[np.uint8]
 
-PIECE_BYTES = 1 << 20
+PIECE_BYTES = 2 << 20  # Each message passes the lock from thread to thread several times.
 
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)

@@ -157,6 +157,7 @@ class Accumulator:
                 bias=host.ndim == 1,
                 dtype=wire_dtype(host.dtype),
                 rows=tensor_pb2.RowRange(begin=begin, end=end),
+                piece_bytes=_wire.PIECE_BYTES,
             )
             room = as_bytes(host[begin:end])
             read = channel.unary_stream(SERVICE + "ReadAccumulator")

@@ -1,0 +1,155 @@
+"""Distils one causal language model into another, with the last layer and the loss on lossd."""
+
+import argparse
+import contextlib
+import math
+import pydoc_data.topics
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tqdm import tqdm
+
+import lossd
+import lossd.torch
+
+Head = tuple[torch.Tensor, torch.Tensor]
+"""Hidden states, and the weight that turns them into logits."""
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="./run demo",
+        description=__doc__,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    parser.add_argument("--teacher", default="openai-community/gpt2", help="a hub name or folder")
+    parser.add_argument("--student", default="distilbert/distilgpt2", help="a hub name or folder")
+    parser.add_argument("--text", type=Path, help="UTF-8; if None, Python's language reference")
+    parser.add_argument("--address", help="of a running server; if None, one is started")
+    parser.add_argument("--steps", type=int, default=16, help="optimizer steps")
+    parser.add_argument("--batch", type=int, default=2, help="sequences in a step")
+    parser.add_argument("--length", type=int, default=96, help="tokens in a sequence")
+    parser.add_argument("--learning-rate", type=float, default=1e-4, help="of AdamW")
+    args = parser.parse_args()
+    if min(args.steps, args.batch, args.length) < 1:
+        parser.error("--steps, --batch and --length must be at least 1")
+    return args
+
+
+def load(name: str, device: torch.device) -> tuple[Any, Any]:
+    try:
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return model.to(device).eval(), transformers.AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot load the model {name}: {str(error).splitlines()[0]}")
+
+
+def read_batches(args: argparse.Namespace, tokenizer: Any) -> torch.Tensor:
+    """[batches, batch, length] token ids, in a seeded order."""
+    try:
+        reference = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
+        text = args.text.read_text(encoding="utf-8-sig") if args.text else reference
+    except (OSError, UnicodeError) as error:
+        sys.exit(f"cannot read {args.text} as UTF-8 text: {error}")
+    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids, dtype=torch.long)
+    batches = len(tokens) // (args.batch * args.length)
+    if batches < 2:
+        sys.exit(f"the text has {len(tokens)} tokens; it needs {2 * args.batch * args.length}")
+    sequences = tokens[: batches * args.batch * args.length].view(-1, args.length)
+    order = torch.randperm(len(sequences), generator=torch.Generator().manual_seed(0))
+    return sequences[order].view(batches, args.batch, args.length)
+
+
+def last_layer(model: Any, tokens: torch.Tensor) -> Head:
+    hidden = model.base_model(tokens).last_hidden_state
+    return hidden.flatten(0, 1), model.get_output_embeddings().weight
+
+
+def check_plain_head(name: str, model: Any, tokens: torch.Tensor) -> None:
+    hidden, weight = last_layer(model, tokens)
+    if not torch.allclose(hidden @ weight.T, model(tokens).logits[0], rtol=1e-3, atol=1e-3):
+        sys.exit(
+            f"{name} has a bias, scale or softcap on its logits. This demo passes only the weight; "
+            "lossd.torch.fused_loss takes the rest"
+        )
+
+
+def plain_jsd(hidden: torch.Tensor, weight: torch.Tensor, *teacher: torch.Tensor) -> torch.Tensor:
+    """As usually written: logits in the inputs' dtype, the softmax in float32 or better."""
+    wide = torch.promote_types(hidden.dtype, torch.float32)
+    log_q = (hidden @ weight.T).to(wide).log_softmax(-1)
+    log_p = (teacher[0] @ teacher[1].T).to(wide).log_softmax(-1)
+    log_m = torch.logaddexp(log_q, log_p) - math.log(2)
+    return (log_p.exp() * (log_p - log_m) + log_q.exp() * (log_q - log_m)).sum(-1).mean() / 2
+
+
+def show_gradient_errors(jsd: torch.nn.Module, student: Head, teacher: Head) -> None:
+    inputs = [tensor.detach().bfloat16() for tensor in (*student, *teacher)]
+
+    def gradients(loss: Any, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+        tensors = [tensor.detach().to(dtype) for tensor in inputs]
+        leaves = [tensor.requires_grad_() for tensor in tensors[:2]]
+        return torch.autograd.grad(loss(*tensors), leaves)
+
+    exact = gradients(plain_jsd, torch.float64)
+    print("The first step's gradients from bf16 inputs, as relative error against float64:")
+    print(f"{'':22}{'grad_input':>12}{'grad_weight':>13}")
+    for name, loss in (
+        ("lossd", lambda *heads: jsd(*heads, None)),
+        ("plain bf16 PyTorch", plain_jsd),
+    ):
+        pairs = zip(gradients(loss, torch.bfloat16), exact, strict=True)
+        errors = [(got.double() - want).norm() / want.norm() for got, want in pairs]
+        print(f"  {name:20}{errors[0]:12.2%}{errors[1]:13.2%}", flush=True)
+
+
+def distil(args: argparse.Namespace, client: lossd.Client) -> None:
+    print(f"lossd at {client.address} runs on {client.server_info().device}", flush=True)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    student, tokenizer = load(args.student, device)
+    teacher, teacher_tokenizer = load(args.teacher, device)
+    if tokenizer.get_vocab() != teacher_tokenizer.get_vocab():
+        sys.exit(f"{args.student} and {args.teacher} have different tokenizers")
+    teacher.requires_grad_(False)
+    held_out, *batches = read_batches(args, tokenizer).to(device)
+    for name, model in ((args.student, student), (args.teacher, teacher)):
+        check_plain_head(name, model, held_out[:1, :4])
+
+    jsd = lossd.torch.FusedLinearJSD(client=client)
+
+    def divergence(tokens: torch.Tensor) -> torch.Tensor:
+        heads = (*last_layer(student, tokens), *last_layer(teacher, tokens))
+        with torch.autocast(device.type, torch.bfloat16):
+            loss: torch.Tensor = jsd(*heads, None)
+        return loss
+
+    show_gradient_errors(jsd, last_layer(student, batches[0]), last_layer(teacher, batches[0]))
+    optimizer = torch.optim.AdamW(student.parameters(), args.learning_rate, fused=True)
+    with torch.no_grad():
+        before = divergence(held_out).item()
+    for step in (progress := tqdm(range(args.steps), "distilling", unit="step")):
+        loss = divergence(batches[step % len(batches)])
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        progress.set_postfix(divergence=f"{loss.item():.4f}")
+    with torch.no_grad():
+        print(f"Divergence on held-out text: {before:.4f} -> {divergence(held_out).item():.4f}")
+
+
+def main() -> None:
+    args = parse_arguments()
+    transformers.logging.set_verbosity_error()
+    server = contextlib.nullcontext(args.address) if args.address else lossd.local_server()
+    try:
+        with server as address, lossd.Client(address) as client:
+            distil(args, client)
+    except lossd.Error as error:
+        sys.exit(f"lossd: {error}")
+
+
+if __name__ == "__main__":
+    main()

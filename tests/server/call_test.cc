@@ -1,0 +1,198 @@
+// Calls, the scheduler and the stores together, from many threads and without gRPC. This is what
+// ThreadSanitizer runs.
+
+#include "lossd/server/call.h"
+
+#include <gtest/gtest.h>
+
+#include <future>
+#include <semaphore>
+#include <thread>
+
+#include "lossd/tests/kernels/fixtures.h"
+
+namespace lossd::server {
+namespace {
+
+using kernels::DType;
+
+constexpr kernels::HeadSpec kHead = {.vocab = 50, .hidden = 8, .dtype = DType::kFloat32};
+
+// Plays a client's stream.
+class Caller {
+ public:
+  Caller(State& state, CallSpec spec) : state_(state), rows_(spec.request.hidden.rows) {
+    call_ = Call::Open(state, state.GetTenant(""), std::move(spec), [news = news_] {
+              news->release();
+            }).value();
+  }
+
+  Call& call() { return *call_; }
+
+  void SendRows() {
+    while (!call_->progress().admitted) news_->acquire();
+    const std::string labels(rows_ * 8, 0);
+    CHECK_OK(call_->Receive("labels", 0, absl::Cord(labels)));
+    CHECK_OK(call_->Receive(
+        "hidden", 0, absl::Cord(kernels::NoiseBytes(rows_ * kHead.hidden, DType::kFloat32, 2))));
+  }
+
+  // Returns grad_weight, if that was to come back.
+  std::vector<float> Finish() {
+    CHECK_OK(call_->EndInput(/*is_lane=*/false));
+    std::string bytes;
+    while (!call_->progress().finished) {
+      CHECK_OK(call_->progress().status);
+      if (const std::optional<Call::Piece> piece = call_->TakePiece()) {
+        const absl::Cord data = piece->bytes.Read(*state_.backend).value();
+        if (piece->gradient == Gradient::kWeight) bytes += std::string(data);
+      } else {
+        news_->acquire();
+      }
+    }
+    std::vector<float> values(bytes.size() / 4);
+    kernels::ToFloat(bytes.data(), std::ssize(values), DType::kFloat32, values.data());
+    return values;
+  }
+
+ private:
+  State& state_;
+  int64_t rows_;
+  std::shared_ptr<std::counting_semaphore<>> news_ = std::make_shared<std::counting_semaphore<>>(0);
+  std::shared_ptr<Call> call_;
+};
+
+class CallTest : public testing::Test {
+ protected:
+  CallTest() { Upload("head"); }
+
+  void Upload(const std::string& name) {
+    const auto upload = tenant_.heads.BeginUpload({name, "v"}, kHead, 0, kHead.vocab).value();
+    const std::string weight = kernels::NoiseBytes(kHead.vocab * kHead.hidden, DType::kFloat32, 1);
+    CHECK_OK(upload->Append(absl::Cord(weight), absl::Cord()));
+    CHECK_OK(upload->Finish());
+  }
+
+  CallSpec Spec(int64_t rows) {
+    return {.request = {.objective = kernels::CrossEntropy{},
+                        .head = tenant_.heads.Find({"head", "v"}).value(),
+                        .hidden = {nullptr, DType::kFloat32, rows, kHead.hidden}},
+            .small_inputs = {{"labels", {true, rows}}},
+            .grad_input = DType::kFloat32,
+            .grad_weight = DType::kFloat32};
+  }
+
+  std::vector<float> Gradient(int64_t rows, double scale) {
+    CallSpec spec = Spec(rows);
+    spec.request.upstream_scale = scale;
+    Caller caller(*state_, std::move(spec));
+    caller.SendRows();
+    return caller.Finish();
+  }
+
+  std::vector<float> ReadSum(int64_t expected) {
+    const AccumulatorStore::Sum sum =
+        tenant_.accumulators.Seal("sum", expected, [](auto&) { return absl::OkStatus(); }).value();
+    const auto settled = std::make_shared<std::promise<absl::Status>>();
+    state_->scheduler.Settle(sum, [=](absl::Status status) { settled->set_value(status); });
+    CHECK_OK(settled->get_future().get());
+    return kernels::ReadFloats(*state_->backend, sum->weight());
+  }
+
+  // Room for about three calls, and for the G of fewer.
+  const std::unique_ptr<State> state_ =
+      State::Create({.workspace_bytes = 64 << 10, .chunk_rows = 8, .call_bytes = 128 << 10},
+                    kernels::OpenBackend({"cpu"}).value())
+          .value();
+  Tenant& tenant_ = state_->GetTenant("");
+};
+
+TEST_F(CallTest, ContributionsCountOnceAmongRetriesCancellationsAndUploads) {
+  constexpr int kThreads = 8;
+  constexpr int kRounds = 10;
+  const std::vector<float> alone = Gradient(60, 1);
+  {
+    std::vector<std::jthread> threads;
+    for (int thread = 0; thread < kThreads; ++thread) {
+      threads.emplace_back([&, thread] {
+        for (int round = 0; round < kRounds; ++round) {
+          CallSpec spec = Spec(60);
+          spec.contribution = {"sum", absl::StrCat(thread / 2, "/", round)};  // Two send each.
+          spec.await_backward = round % 2 == 1;
+          { const Caller cancelled_in_the_queue(*state_, Spec(60)); }
+          Caller(*state_, Spec(60)).SendRows();  // Cancelled while it runs.
+          {
+            Caller caller(*state_, spec);
+            caller.SendRows();
+            if (spec.await_backward) CHECK_OK(caller.call().Backward(1, std::nullopt));
+            if (round % 3 != 0) caller.Finish();  // Otherwise cancelled, but on record.
+          }
+          EXPECT_LE(kernels::RelativeError(Gradient(60, 1), alone), 1e-5);
+          Upload(absl::StrCat("of thread ", thread));
+          EXPECT_EQ(tenant_.heads.Drop(absl::StrCat("of thread ", thread), std::nullopt), 1);
+          state_->Expire(absl::Now());
+        }
+      });
+    }
+  }
+  constexpr int kDistinct = kThreads / 2 * kRounds;
+  EXPECT_LE(kernels::RelativeError(ReadSum(kDistinct), Gradient(60, kDistinct)), 1e-5);
+}
+
+TEST_F(CallTest, ACallThatWaitsForRowsOrWeightsHoldsUpNoOther) {
+  CallSpec open = Spec(100);
+  open.await_backward = true;
+  Caller waiting_for_weights(*state_, open);
+  waiting_for_weights.SendRows();
+  Caller waiting_for_rows(*state_, Spec(100));
+  const std::vector<float> expected = Gradient(100, 2);
+
+  ASSERT_TRUE(waiting_for_weights.call().Backward(2, std::nullopt).ok());
+  EXPECT_LE(kernels::RelativeError(waiting_for_weights.Finish(), expected), 1e-5);
+}
+
+TEST_F(CallTest, AShortJobPassesALongOne) {
+  const auto prepare = [&](int64_t rows) {
+    return state_->engine
+        ->Prepare(kernels::NoisyRequest(*state_->backend, kernels::CrossEntropy{}, kHead, rows, false))
+        .value();
+  };
+  const Scheduler::JobPtr long_job = prepare(400);
+  const Scheduler::JobPtr short_job = prepare(20);
+  const auto order = std::make_shared<std::vector<int64_t>>();  // The scheduler's thread writes it.
+  const auto both_done = std::make_shared<std::promise<void>>();
+  const auto start = [this, order, both_done](const Scheduler::JobPtr& job, auto started) {
+    const auto reduced = [=](const kernels::LossResult& result) {
+      order->push_back(result.live_rows);
+      if (order->size() == 2) both_done->set_value();
+    };
+    state_->scheduler.Start(job, {started, [](int64_t) {}, reduced, [](const absl::Status&) {}});
+    state_->scheduler.SetRowsArrived(job, job->request().hidden.rows);
+  };
+  std::future<void> done = both_done->get_future();
+  start(long_job, [=] { start(short_job, [] {}); });
+  done.wait();
+  EXPECT_LT(order->front(), order->back());
+}
+
+TEST(MemoryBudgetTest, GrantsInOrderAndRefusesPastItsQueue) {
+  MemoryBudget budget("the limit", 10, /*max_waiting=*/2);
+  std::string granted;
+  const auto enqueue = [&](int64_t bytes, char name) {
+    return budget.Enqueue(bytes, "it", [&granted, name] { granted += name; });
+  };
+  Reservation first = enqueue(8, 'a').value();
+  Reservation second = enqueue(8, 'b').value();
+  const Reservation third = enqueue(1, 'c').value();  // It would fit, but b came first.
+  EXPECT_TRUE(enqueue(1, 'd').status().GetPayload(kRetryAfterMs).has_value());
+  EXPECT_FALSE(enqueue(11, 'e').status().GetPayload(kRetryAfterMs).has_value());
+  EXPECT_EQ(granted, "a");
+
+  second.reset();
+  EXPECT_EQ(granted, "ac");
+  first.reset();
+  EXPECT_EQ(budget.reserved_bytes(), 1);
+}
+
+}  // namespace
+}  // namespace lossd::server
