@@ -19,4 +19,5 @@ dependencies:
   - gtest=1.17
   - gmock=1.17
   - clang-tools=22
+  - clang-22=22.1.0
   - buf=1.66

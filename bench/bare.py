@@ -23,10 +23,14 @@ def server() -> Iterator[str]:
         yield bare.stdout.readline().strip()
 
 
-def _python_ms(bench: Bench, address: str, connections: int, up: int, down: int) -> float:
+def _python_ms(
+    bench: Bench, address: str, connections: int, up: int, down: int, cached: bool
+) -> float:
     """With threads and ready-made messages, and without parsing what comes back."""
     message = head_pb2.PutHeadRequest(weight=b"x" * MIB)
-    upload = [message.SerializeToString() for _ in range(up)]
+    upload = [message.SerializeToString() for _ in range(1 if cached else up)] * (
+        up if cached else 1
+    )
 
     def send(channel: grpc.Channel, index: int) -> None:
         channel.stream_unary("/lossd.v1.LossService/PutHead")(iter(upload[index::connections]))
@@ -58,11 +62,16 @@ def _python_ms(bench: Bench, address: str, connections: int, up: int, down: int)
         return bench.median_ms(exchange)
 
 
-def best_ms(bench: Bench, address: str, language: str, up_bytes: int, down_bytes: int) -> float:
-    """Both directions at once, in 1 MiB messages, over the best of two numbers of connections."""
+def best_ms(
+    bench: Bench, address: str, language: str, up_bytes: int, down_bytes: int, cached: bool = False
+) -> float:
+    """Both directions at once, in 1 MiB messages, over the best of two numbers of connections.
+
+    `cached` sends one message again and again, so that nothing is read from main memory.
+    """
     up, down = up_bytes // MIB, down_bytes // MIB
     if language == "Python":
-        return min(_python_ms(bench, address, count, up, down) for count in (2, 4))
-    flags = {"role": "bare_client", "address": address, "up": up, "down": down}
+        return min(_python_ms(bench, address, count, up, down, cached) for count in (2, 4))
+    flags = {"role": "bare_client", "address": address, "up": up, "down": down, "cached": cached}
     times = (bench.run_program("lossd-bench-wire", connections=n, **flags)["ms"] for n in (4, 8))
     return float(min(times))

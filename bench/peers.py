@@ -55,7 +55,7 @@ def liger(tensors: Tensors) -> dict[str, Loss]:
         return {name: functools.partial(module, *arguments) for name, module in modules.items()}
 
     def padded(rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (-1, SEQUENCE_LENGTH))
+        return rows.view(-1, SEQUENCE_LENGTH, *rows.shape[1:])
 
     others = () if teacher is None else (None, padded(teacher[0]), teacher[1])
     paired = getattr(chunked_loss, f"LigerFusedLinear{kind.upper()}Loss")()

@@ -28,7 +28,8 @@ def load(flags: dict[str, Any], client: lossd.Client) -> dict[str, Any]:
 def main(address: str, flags: dict[str, Any]) -> None:
     """Says when it is ready, reads a period, and prints the latencies of its calls in it."""
     client = lossd.Client(address)
-    arguments = load(flags, client) | {"accumulator": client.accumulator("shared")}
+    arguments = load(flags, client)
+    arguments["accumulator"] = client.accumulator("shared")
     print("ready", flush=True)
     begin, end = json.loads(input())
     latencies = []

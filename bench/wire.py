@@ -32,8 +32,8 @@ def _python_transfers(bench: Bench, address: str, flags: Figures) -> dict[str, f
         accumulator = client.accumulator()
         arguments = tenant.load(flags, client)
         call = functools.partial(client.compute, lossd.JSD(), accumulator=accumulator, **arguments)
-        weight = np.fromfile(flags["folder"] / "weight.bin", arguments["hidden"].dtype)
-        weight = weight.reshape(flags["vocab"], -1)
+        values = np.fromfile(flags["folder"] / "weight.bin", arguments["hidden"].dtype)
+        weight = values.reshape(flags["vocab"], -1)
         figures = {
             "call_ms": bench.median_ms(call),
             "read_ms": bench.median_ms(accumulator.read, prepare=call),
@@ -62,16 +62,18 @@ def transfers(bench: Bench, address: str, report: Figures) -> float:
                     "lossd-bench-wire", role="client", address=address, **flags
                 )
             bare_ms = functools.partial(bare.best_ms, bench, bare_address, language)
-            ms, least = ours["call_ms"], bare_ms(up, down)
-            ratio = ms / max(engine_ms, least)
-            _record(
-                report, f"A, {language}", ms=ms, engine_ms=engine_ms, bare_ms=least, ratio=ratio
-            )
-            for name, ms, least in (
-                ("head up", ours["put_ms"], bare_ms(head, 0)),
-                ("gradient down", ours["read_ms"], bare_ms(0, head)),
+            for name, key, sizes in (
+                ("A", "call_ms", (up, down)),
+                ("head up", "put_ms", (head, 0)),
+                ("gradient down", "read_ms", (0, head)),
             ):
-                _record(report, f"{name}, {language}", ms=ms, bare_ms=least, of_rate=least / ms)
+                figures = {"ms": ours[key], "bare_ms": bare_ms(*sizes)}
+                if sizes[0]:
+                    figures["bare_cached_ms"] = bare_ms(*sizes, cached=True)
+                if name == "A":
+                    figures["engine_ms"] = engine_ms
+                least = max(figures["bare_ms"], figures.get("engine_ms", 0))
+                _record(report, f"{name}, {language}", **figures, ratio=ours[key] / least)
     return engine_ms
 
 
@@ -139,7 +141,10 @@ def training(bench: Bench, address: str, report: Figures) -> None:
 
 
 def measure(bench: Bench, report: Figures) -> None:
-    print("The wire; ratio is lossd's time over the larger of the others", flush=True)
+    print(
+        "The wire; ratio is lossd's time over Liger's, or else the larger of bare and engine",
+        flush=True,
+    )
     with lossd.local_server(device="cuda") as address:
         training(bench, address, report)
         torch.cuda.empty_cache()

@@ -24,14 +24,13 @@ class SerialQueue {
   void Post(absl::AnyInvocable<void() &&> task) ABSL_LOCKS_EXCLUDED(mu_) {
     const absl::MutexLock lock(mu_);
     tasks_.push_back(std::move(task));
+    posted_.Signal();
   }
 
  private:
-  using Tasks = std::deque<absl::AnyInvocable<void() &&>>;
-
   absl::AnyInvocable<void() &&> Next() ABSL_LOCKS_EXCLUDED(mu_) {
-    const auto any = +[](Tasks* tasks) { return !tasks->empty(); };
-    const absl::MutexLock lock(mu_, absl::Condition(any, &tasks_));
+    const absl::MutexLock lock(mu_);
+    while (tasks_.empty()) posted_.Wait(&mu_);
     auto task = std::move(tasks_.front());
     tasks_.pop_front();
     return task;
@@ -42,7 +41,8 @@ class SerialQueue {
   }
 
   absl::Mutex mu_;
-  Tasks tasks_ ABSL_GUARDED_BY(mu_);
+  absl::CondVar posted_;
+  std::deque<absl::AnyInvocable<void() &&>> tasks_ ABSL_GUARDED_BY(mu_);
   std::thread thread_;
 };
 

@@ -15,7 +15,7 @@ constexpr int64_t kSmallestBytes = int64_t{64} << 10;
 constexpr int64_t kGemmBytes = int64_t{32} << 20;  // What cuBLAS asks for on Hopper.
 // Two rows of logits for 2048 tokens of a 152K vocabulary. Larger GEMMs are no faster.
 constexpr int64_t kScratchBytes = int64_t{2560} << 20;
-constexpr int64_t kTileRows = 128;  // A GEMM pays for whole tiles.
+constexpr int64_t kTileRows = 256;  // A GEMM pays for whole tiles.
 
 int64_t RoundDown(int64_t a, int64_t multiple) { return a / multiple * multiple; }
 

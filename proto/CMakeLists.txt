@@ -8,8 +8,10 @@ foreach(proto ${protos})
   list(APPEND generated ${lossd_include}/lossd/v1/${stem}.pb.cc)
 endforeach()
 
+list(TRANSFORM generated REPLACE "cc$" "h" OUTPUT_VARIABLE headers)
+
 add_custom_command(
-  OUTPUT ${generated}
+  OUTPUT ${generated} ${headers}
   COMMAND protobuf::protoc -I${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=${lossd_include}
     --grpc_out=${lossd_include} --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
     ${protos}

@@ -1,9 +1,8 @@
 #include "lossd/server/scheduler.h"
 
 #include <algorithm>
+#include <future>
 #include <utility>
-
-#include "absl/synchronization/notification.h"
 
 namespace lossd::server {
 namespace {
@@ -22,12 +21,14 @@ bool HasChunks(const kernels::Job& job) {
 }  // namespace
 
 Scheduler::~Scheduler() {
-  absl::Notification drained;
+  std::promise<void> drained;
+  const std::future<void> future = drained.get_future();
   thread_.Post([&] {
     stopping_ = true;
-    engine_.WhenDone([&](const absl::Status&) { drained.Notify(); });
+    engine_.WhenDone(
+        [drained = std::move(drained)](const absl::Status&) mutable { drained.set_value(); });
   });
-  drained.WaitForNotification();
+  future.wait();
 }
 
 void Scheduler::Post(absl::AnyInvocable<void() &&> change) {

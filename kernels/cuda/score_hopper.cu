@@ -41,14 +41,15 @@ struct Arrival {
 
   __device__ void Init() { ptx::mbarrier_init(&barrier, 1); }
 
-  // By one thread, before or after the bytes come.
+  // By one thread, before or after the bytes come. Waiters then see its earlier writes too.
   __device__ void Expect(uint32_t bytes) {
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &barrier,
                                    bytes);
   }
 
   __device__ void Wait(int batch) {
-    while (!ptx::mbarrier_try_wait_parity(&barrier, batch & 1)) {
+    while (
+        !ptx::mbarrier_try_wait_parity(ptx::sem_acquire, ptx::scope_cluster, &barrier, batch & 1)) {
     }
   }
 };
@@ -56,9 +57,10 @@ struct Arrival {
 struct Exchange {
   Partial of_warps[kWarps];
   // Merges take turns with these two. A block can send for merge n + 2 only once it has every
-  // block's partial of merge n + 1, which each sends after all its threads have read merge n.
+  // block's partial of merge n + 1, which each sends after it has read merge n.
   Partial of_blocks[2][kMostBlocks];
   Arrival arrivals[2];
+  Partial total;
 };
 
 // Blocks send each other their partials by asynchronous stores. A cluster barrier would do, but it
@@ -80,26 +82,28 @@ class ClusterTeam {
     mine = MergeLanes(mine, kWarpSize);
     if (lane == 0) exchange_.of_warps[threadIdx.x / kWarpSize].As<Accumulator>() = mine;
     __syncthreads();  // Every warp's partial is written.
-    if (blocks == 1) {
-      mine = MergeLanes(exchange_.of_warps[lane % kWarps].As<Accumulator>(), kWarps);
-      __syncthreads();  // They are read before the next merge overwrites them.
-      return mine;
-    }
     if (threadIdx.x < kWarpSize) {
       mine = MergeLanes(exchange_.of_warps[lane % kWarps].As<Accumulator>(), kWarps);
       int32_t quads[kQuads][4] = {};
       memcpy(quads, &mine, sizeof(mine));
-      if (lane == 0) arrival.Expect(blocks * sizeof(quads));
-      if (lane < blocks) {
-        auto* to = reinterpret_cast<int32_t*>(
-            cluster.map_shared_rank(&of_blocks[cluster.block_rank()], lane));
+      const int rank = cluster.block_rank();
+      if (lane == rank) {
+        of_blocks[rank].As<Accumulator>() = mine;
+      } else if (lane < blocks) {
+        auto* to = reinterpret_cast<int32_t*>(cluster.map_shared_rank(&of_blocks[rank], lane));
         for (int i = 0; i < kQuads; ++i) {
           ptx::st_async(to + 4 * i, quads[i], cluster.map_shared_rank(&arrival.barrier, lane));
         }
       }
+      if (lane == rank) arrival.Expect((blocks - 1) * sizeof(quads));
+      __syncwarp();  // The block's own partial is written.
+      arrival.Wait(merges_ / 2);
+      mine = MergeLanes(of_blocks[lane & (blocks - 1)].As<Accumulator>(), blocks);
+      if (lane == 0) exchange_.total.As<Accumulator>() = mine;
     }
-    arrival.Wait(merges_++ / 2);
-    return MergeLanes(of_blocks[lane & (blocks - 1)].As<Accumulator>(), blocks);
+    ++merges_;
+    __syncthreads();  // The total is written, and the warps' partials may be overwritten.
+    return exchange_.total.As<Accumulator>();
   }
 
  private:

@@ -7,3 +7,17 @@ target_link_libraries(lossd-server-test PRIVATE lossd::server_core absl::check G
 add_test(NAME server COMMAND lossd-server-test)
 # ThreadSanitizer cannot see OpenMP's barriers.
 set_tests_properties(server PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
+
+if(LOSSD_SANITIZE STREQUAL "thread")  # See tsan_support.cc.
+  set(absl _ZN4absl12lts_${absl_VERSION})
+  foreach(function
+      MUTEX_LOCK=${absl}5Mutex4lockEv
+      MUTEX_UNLOCK=${absl}5Mutex6unlockEv
+      MUTEX_LOCK_SHARED=${absl}5Mutex11lock_sharedEv
+      MUTEX_UNLOCK_SHARED=${absl}5Mutex13unlock_sharedEv
+      CONDVAR_WAIT=${absl}7CondVar10WaitCommonEPNS0_5MutexENS0_24synchronization_internal13KernelTimeoutE)
+    set_property(SOURCE tsan_support.cc APPEND PROPERTY COMPILE_DEFINITIONS ${function})
+    string(REGEX REPLACE ".*=" "" symbol ${function})
+    target_link_options(lossd-server-test PRIVATE LINKER:--wrap=${symbol})
+  endforeach()
+endif()

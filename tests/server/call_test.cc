@@ -119,7 +119,9 @@ TEST_F(CallTest, ContributionsCountOnceAmongRetriesCancellationsAndUploads) {
           CallSpec spec = Spec(60);
           spec.contribution = {"sum", absl::StrCat(thread / 2, "/", round)};  // Two send each.
           spec.await_backward = round % 2 == 1;
-          { const Caller cancelled_in_the_queue(*state_, Spec(60)); }
+          {
+            const Caller cancelled_in_the_queue(*state_, Spec(60));
+          }
           Caller(*state_, Spec(60)).SendRows();  // Cancelled while it runs.
           {
             Caller caller(*state_, spec);
@@ -154,7 +156,8 @@ TEST_F(CallTest, ACallThatWaitsForRowsOrWeightsHoldsUpNoOther) {
 TEST_F(CallTest, AShortJobPassesALongOne) {
   const auto prepare = [&](int64_t rows) {
     return state_->engine
-        ->Prepare(kernels::NoisyRequest(*state_->backend, kernels::CrossEntropy{}, kHead, rows, false))
+        ->Prepare(
+            kernels::NoisyRequest(*state_->backend, kernels::CrossEntropy{}, kHead, rows, false))
         .value();
   };
   const Scheduler::JobPtr long_job = prepare(400);

@@ -11,7 +11,7 @@ from typing import TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from lossd import errors
+from lossd import _wire, errors
 
 Value = TypeVar("Value")
 Response = TypeVar("Response", bound=Message)
@@ -55,10 +55,10 @@ class Busy(errors.ResourceExhausted):
 
 def translate(failure: grpc.RpcError) -> errors.Error:
     code, details = failure.code(), failure.details()
-    for key, value in failure.trailing_metadata() or ():  # type: ignore[misc]
-        if key == "lossd-retry-after-ms":  # type: ignore[has-type]
+    for key, value in failure.trailing_metadata() or ():
+        if key == "lossd-retry-after-ms":
             busy = Busy(details)
-            busy.retry_after = int(value) / 1000  # type: ignore[has-type]
+            busy.retry_after = int(value) / 1000
             return busy
     return _ERRORS[code](details) if code in _ERRORS else errors.Error(f"{code.name}: {details}")
 
@@ -109,6 +109,7 @@ class Link:
                 raise errors.FailedPrecondition("the client is closed")
             if not self._channels:
                 _grpc_process = os.getpid()
+                _wire.keep_messages_on_the_heap()
                 self._channels = [self._open() for _ in range(self._connections)]
             count = max(1, min(self._connections, traffic_bytes // _BYTES_PER_STREAM))
             first = next(self._turn)

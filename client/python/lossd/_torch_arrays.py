@@ -20,7 +20,7 @@ def _numpy_view(tensor: torch.Tensor) -> Host:
 @functools.cache
 def _hash_matrix(device: torch.device) -> torch.Tensor:
     """[_HASH_WIDTH, 16] random bytes, the same in every process."""
-    values = np.random.RandomState(0).randint(-128, 128, (16, _HASH_WIDTH), np.int8)
+    values = np.random.RandomState(0).randint(-128, 128, (16, _HASH_WIDTH)).astype(np.int8)
     return torch.from_numpy(values).to(device).T
 
 
