@@ -18,6 +18,6 @@ dependencies:
   - xxhash=0.8
   - gtest=1.17
   - gmock=1.17
-  - clang-tools=22
+  - clang-tools=22.1.0
   - clang-22=22.1.0
   - buf=1.66

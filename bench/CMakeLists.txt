@@ -1,7 +1,5 @@
-if(TARGET lossd::kernels)
-  add_executable(lossd-bench-engine engine_bench.cc)
-  target_link_libraries(lossd-bench-engine PRIVATE lossd::kernels absl::check absl::flags_parse)
-endif()
+add_executable(lossd-bench-engine engine_bench.cc)
+target_link_libraries(lossd-bench-engine PRIVATE lossd::kernels absl::check absl::flags_parse)
 
 add_executable(lossd-bench-wire wire_bench.cc)
 target_link_libraries(lossd-bench-wire PRIVATE

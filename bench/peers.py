@@ -14,11 +14,18 @@ Loss = Callable[[], Tensor]
 
 
 def floor(tensors: Tensors) -> Callable[[], None]:
-    """The loss's bare GEMMs, whole, on the live rows, with results in the operands' type."""
-    hidden, weight = tensors.hidden.detach()[tensors.live], tensors.weight.detach()
+    """The loss's bare GEMMs, whole, on the live rows, with results in the operands' type.
+
+    Heads are padded to a multiple of 64 rows, since an odd size alone makes cuBLAS far slower.
+    """
+
+    def padded(head: Tensor) -> Tensor:
+        return torch.nn.functional.pad(head.detach(), (0, 0, 0, -len(head) % 64))
+
+    hidden, weight = tensors.hidden.detach()[tensors.live], padded(tensors.weight)
     models = [(hidden, weight)]
     if tensors.teacher is not None:
-        models.append((tensors.teacher[0][tensors.live], tensors.teacher[1]))
+        models.append((tensors.teacher[0][tensors.live], padded(tensors.teacher[1])))
     logits = hidden.new_empty(len(hidden), len(weight))
     grad = torch.empty_like(logits).normal_(std=1e-3)
     grad_input, grad_weight = torch.empty_like(hidden), torch.empty_like(weight)

@@ -46,7 +46,7 @@ grpc::Status PutHead(v1::LossService::Stub& stub, const v1::HeadRef& head) {
   *spec.mutable_ref() = head;
   *spec.mutable_weight() = Spec(v1::D_TYPE_FLOAT32, {3, 2});
   stream->Write(request);
-  for (size_t offset = 0; offset < sizeof(kWeight); offset += kPieceBytes) {
+  for (size_t offset = 0; offset < BytesOf(kWeight).size(); offset += kPieceBytes) {
     request.Clear();
     request.set_weight(BytesOf(kWeight).substr(offset, kPieceBytes));
     stream->Write(request);

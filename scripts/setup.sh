@@ -47,7 +47,7 @@ need_cpp_env() {
   local specs
   mapfile -t specs < <(sed -n '/^dependencies:/,$s/^  - //p' environment.yml)
   if ! find_nvcc >/dev/null && has_gpu; then
-    specs+=(cuda-version=13.0 cuda-nvcc cuda-cudart-dev libcublas-dev)
+    specs+=(cuda-version=13.0 cuda-nvcc cuda-cudart-dev cuda-cudart-static libcublas-dev)
   fi
   once cpp "${specs[*]}" create_env "$cpp_env" "${specs[@]}"
   PATH=$cpp_env/bin:$PATH

@@ -45,7 +45,7 @@ Scheduler::Entries::iterator Scheduler::Find(const JobPtr& job) {
 
 void Scheduler::Start(JobPtr job, Events events) {
   Post([this, job = std::move(job), events = std::make_shared<const Events>(std::move(events))] {
-    entries_.push_front({job, events});
+    entries_.push_back({job, events});
   });
 }
 
@@ -176,11 +176,11 @@ void Scheduler::Reduce(const JobPtr& job) {
   absl::StatusOr<kernels::LossResult> result = engine_.Reduce(job);
   if (!result.ok()) {
     Fail(entry, result.status());
-  } else {
-    entry->reduced = true;
-    entry->events->reduced(*std::move(result));
+    return;
   }
-  if (job->weights_known_early() || !result.ok()) return;
+  entry->reduced = true;
+  entry->events->reduced(*std::move(result));
+  if (job->weights_known_early()) return;
   Fence([events = entry->events, rows = job->grad_input_rows()](const absl::Status& status) {
     status.ok() ? events->grad_input_ready(rows) : events->failed(status);
   });

@@ -92,25 +92,29 @@ Tenant& State::GetTenant(const std::string& name, int64_t quota_bytes) {
   return tenants_.try_emplace(name, name, *backend, quota_bytes, resident).first->second;
 }
 
-void State::Expire(absl::Time now) {
+std::vector<Tenant*> State::AllTenants() {
   const absl::MutexLock lock(mu_);
-  for (auto& [name, tenant] : tenants_) {
-    tenant.heads.Expire(now - options.lease, now - options.idle_timeout);
-    tenant.accumulators.Expire(now - options.lease);
+  std::vector<Tenant*> all;
+  for (auto& [name, tenant] : tenants_) all.push_back(&tenant);
+  return all;
+}
+
+void State::Expire(absl::Time now) {
+  for (Tenant* tenant : AllTenants()) {
+    tenant->heads.Expire(now - options.lease, now - options.idle_timeout);
+    tenant->accumulators.Expire(now - options.lease);
   }
 }
 
 int64_t State::CountHeads() {
-  const absl::MutexLock lock(mu_);
   int64_t count = 0;
-  for (const auto& [name, tenant] : tenants_) count += std::ssize(tenant.heads.List(std::nullopt));
+  for (const Tenant* tenant : AllTenants()) count += std::ssize(tenant->heads.List(std::nullopt));
   return count;
 }
 
 int64_t State::CountAccumulators() {
-  const absl::MutexLock lock(mu_);
   int64_t count = 0;
-  for (const auto& [name, tenant] : tenants_) count += tenant.accumulators.size();
+  for (const Tenant* tenant : AllTenants()) count += tenant->accumulators.size();
   return count;
 }
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
@@ -80,6 +81,9 @@ class State {
  private:
   State(Options options, std::unique_ptr<kernels::Backend> backend,
         std::unique_ptr<kernels::Engine> engine);
+
+  // Copied out, so that `mu_`, which gRPC's threads take, is never held while waiting for a store.
+  std::vector<Tenant*> AllTenants() ABSL_LOCKS_EXCLUDED(mu_);
 
   absl::Mutex mu_;
   std::map<std::string, Tenant> tenants_ ABSL_GUARDED_BY(mu_);

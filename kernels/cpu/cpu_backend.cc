@@ -1,6 +1,5 @@
 #include "lossd/kernels/cpu/cpu_backend.h"
 
-#include <omp.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -33,11 +32,16 @@ void MakeRows(const Matrix& out, Fill fill) {
   }
 }
 
+int CountThreads() {
+  int threads = 0;
+#pragma omp parallel reduction(+ : threads)
+  ++threads;
+  return threads;
+}
+
 class CpuBackend final : public Backend {
  public:
-  std::string description() const override {
-    return absl::StrFormat("cpu (%d threads)", omp_get_max_threads());
-  }
+  std::string description() const override { return description_; }
 
   // Half, since the host's memory is shared with the rest of the machine.
   int64_t memory_bytes() const override { return HostMemoryBytes() / 2; }
@@ -118,6 +122,7 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  const std::string description_ = absl::StrFormat("cpu (%d threads)", CountThreads());
   Usage usage_;
 };
 

@@ -13,6 +13,7 @@ namespace lossd::kernels {
 namespace {
 
 constexpr int64_t kStageBytes = int64_t{8} << 20;  // A large wire piece before its rounding.
+constexpr size_t kPartBytes = 1 << 20;
 constexpr size_t kStages = 48;
 
 }  // namespace
@@ -51,9 +52,7 @@ bool Transfers::CanLend() {
   return free_.size() >= kStages / 2;
 }
 
-absl::Status Transfers::Copy(void* to, const void* from, int64_t bytes, const Stage& stage,
-                             const Stream& stream) {
-  cudaError_t error = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.get());
+absl::Status Transfers::Await(cudaError_t error, const Stage& stage, const Stream& stream) {
   if (error == cudaSuccess) error = cudaEventRecord(stage.copied.get(), stream.get());
   if (error == cudaSuccess) error = cudaEventSynchronize(stage.copied.get());
   return ToStatus(error, "copying");
@@ -63,10 +62,17 @@ absl::Status Transfers::Write(void* device, const absl::Cord& bytes) {
   Stage* const stage = Acquire();
   const absl::Cleanup release = [&] { Release(stage); };
   for (size_t offset = 0; offset < bytes.size(); offset += kStageBytes) {
-    const size_t count =
-        absl::CopyCordToSpan(bytes.Subcord(offset, kStageBytes), {stage->data, kStageBytes});
-    ABSL_RETURN_IF_ERROR(
-        Copy(static_cast<char*>(device) + offset, stage->data, count, *stage, to_device_));
+    // Each part goes to the device while the next is being staged.
+    const size_t end = std::min<size_t>(offset + kStageBytes, bytes.size());
+    cudaError_t error = cudaSuccess;
+    for (size_t at = offset; at < end && error == cudaSuccess; at += kPartBytes) {
+      char* const staged = stage->data + (at - offset);
+      const size_t count =
+          absl::CopyCordToSpan(bytes.Subcord(at, kPartBytes), {staged, kPartBytes});
+      error = cudaMemcpyAsync(static_cast<char*>(device) + at, staged, count, cudaMemcpyDefault,
+                              to_device_.get());
+    }
+    ABSL_RETURN_IF_ERROR(Await(error, *stage, to_device_));
   }
   return absl::OkStatus();
 }
@@ -78,8 +84,10 @@ absl::StatusOr<absl::Cord> Transfers::Read(const void* device, int64_t bytes) {
     const std::string_view staged(stage->data, std::min(kStageBytes, bytes - offset));
     absl::Cord loan = absl::MakeCordFromExternal(
         staged, [self = shared_from_this(), stage] { self->Release(stage); });
-    ABSL_RETURN_IF_ERROR(Copy(stage->data, static_cast<const char*>(device) + offset,
-                              std::ssize(staged), *stage, to_host_));
+    const cudaError_t error =
+        cudaMemcpyAsync(stage->data, static_cast<const char*>(device) + offset, staged.size(),
+                        cudaMemcpyDefault, to_host_.get());
+    ABSL_RETURN_IF_ERROR(Await(error, *stage, to_host_));
     result.Append(CanLend() ? std::move(loan) : absl::Cord(std::string(staged)));
   }
   return result;

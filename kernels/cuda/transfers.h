@@ -34,8 +34,8 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
   Stage* Acquire() ABSL_LOCKS_EXCLUDED(mu_);
   void Release(Stage* stage) ABSL_LOCKS_EXCLUDED(mu_);
   bool CanLend() ABSL_LOCKS_EXCLUDED(mu_);
-  static absl::Status Copy(void* to, const void* from, int64_t bytes, const Stage& stage,
-                           const Stream& stream);
+  // Waits for the copies just queued on `stream`, unless queueing them ended in `error`.
+  static absl::Status Await(cudaError_t error, const Stage& stage, const Stream& stream);
 
   Owned<void*, cudaFreeHost> pinned_;
   std::vector<Stage> stages_;

@@ -1,5 +1,10 @@
 """Head gradients that add up on the server, and late upstream gradients."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -138,3 +143,41 @@ def test_a_training_loop_gets_the_same_gradients_through_a_head_accumulator(clie
 
     for actual, expected in zip(gradients(True), gradients(False), strict=True):
         bounds.assert_gradient(actual, expected, torch.float32)
+
+
+def small_loss(client):
+    hidden, weight = (calls.noise(n, 16, seed=n).float().requires_grad_() for n in (5, 37))
+    module = lossd.torch.FusedLinearCrossEntropyLoss(client=client)
+    return hidden, weight, lambda: module(weight, hidden, torch.arange(5))
+
+
+def test_a_backward_pass_that_leaves_out_the_weight_adds_nothing(client):
+    hidden, weight, loss_of = small_loss(client)
+    (expected,) = torch.autograd.grad(loss_of(), weight)
+    with lossd.torch.HeadAccumulator(weight) as summed:
+        loss = loss_of()
+        torch.autograd.grad(loss, hidden, retain_graph=True)
+        loss.backward(inputs=[hidden], retain_graph=True)
+        loss.backward()
+        summed.flush()
+    bounds.assert_gradient(weight.grad, expected, torch.float32)
+
+
+def test_a_backward_pass_after_the_accumulator_has_closed_is_loud(client):
+    _, weight, loss_of = small_loss(client)
+    with lossd.torch.HeadAccumulator(weight):
+        loss = loss_of()
+    with pytest.raises(lossd.FailedPrecondition, match="too late"):
+        loss.backward()
+
+
+def test_two_ddp_ranks_train_as_they_would_in_process(client, tmp_path):
+    command = [sys.executable, "-m", "tests.e2e.ddp_rank", client.address, tmp_path / "store"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    root = Path(__file__).parents[2]
+    ranks = [subprocess.Popen([*command, rank], cwd=root, env=environment) for rank in "01"]
+    try:
+        assert [rank.wait(120) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()

@@ -1,6 +1,3 @@
-if(NOT TARGET lossd::kernels)
-  return()
-endif()
 file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
 add_executable(lossd-kernels-test ${sources})
 target_link_libraries(lossd-kernels-test PRIVATE lossd::kernels absl::check GTest::gmock_main)

@@ -1,6 +1,3 @@
-if(NOT TARGET lossd::server_core)
-  return()
-endif()
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(lossd-server-test ${sources})
 target_link_libraries(lossd-server-test PRIVATE lossd::server_core absl::check GTest::gmock_main)

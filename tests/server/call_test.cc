@@ -90,6 +90,18 @@ class CallTest : public testing::Test {
     return caller.Finish();
   }
 
+  // Hands the scheduler a job whose rows are all there.
+  void Start(int64_t rows, std::function<void()> started,
+             std::function<void(kernels::LossResult)> reduced) {
+    const Scheduler::JobPtr job =
+        engine_
+            .Prepare(kernels::NoisyRequest(backend_, kernels::CrossEntropy{}, kHead, rows, false))
+            .value();
+    scheduler_.Start(
+        job, {std::move(started), [](int64_t) {}, std::move(reduced), [](const absl::Status&) {}});
+    scheduler_.SetRowsArrived(job, rows);
+  }
+
   std::vector<float> ReadSum(int64_t expected) {
     const AccumulatorStore::Sum sum =
         tenant_.accumulators.Seal("sum", expected, [](auto&) { return absl::OkStatus(); }).value();
@@ -105,6 +117,9 @@ class CallTest : public testing::Test {
                     kernels::OpenBackend({"cpu"}).value())
           .value();
   Tenant& tenant_ = state_->GetTenant("");
+  kernels::Backend& backend_ = *state_->backend;
+  kernels::Engine& engine_ = *state_->engine;
+  Scheduler& scheduler_ = state_->scheduler;
 };
 
 TEST_F(CallTest, ContributionsCountOnceAmongRetriesCancellationsAndUploads) {
@@ -154,28 +169,35 @@ TEST_F(CallTest, ACallThatWaitsForRowsOrWeightsHoldsUpNoOther) {
 }
 
 TEST_F(CallTest, AShortJobPassesALongOne) {
-  const auto prepare = [&](int64_t rows) {
-    return state_->engine
-        ->Prepare(
-            kernels::NoisyRequest(*state_->backend, kernels::CrossEntropy{}, kHead, rows, false))
-        .value();
-  };
-  const Scheduler::JobPtr long_job = prepare(400);
-  const Scheduler::JobPtr short_job = prepare(20);
   const auto order = std::make_shared<std::vector<int64_t>>();  // The scheduler's thread writes it.
   const auto both_done = std::make_shared<std::promise<void>>();
-  const auto start = [this, order, both_done](const Scheduler::JobPtr& job, auto started) {
-    const auto reduced = [=](const kernels::LossResult& result) {
-      order->push_back(result.live_rows);
-      if (order->size() == 2) both_done->set_value();
-    };
-    state_->scheduler.Start(job, {started, [](int64_t) {}, reduced, [](const absl::Status&) {}});
-    state_->scheduler.SetRowsArrived(job, job->request().hidden.rows);
+  const auto reduced = [=](const kernels::LossResult& result) {
+    order->push_back(result.live_rows);
+    if (order->size() == 2) both_done->set_value();
   };
   std::future<void> done = both_done->get_future();
-  start(long_job, [=] { start(short_job, [] {}); });
+  Start(400, [this, reduced] { Start(20, [] {}, reduced); }, reduced);
   done.wait();
   EXPECT_LT(order->front(), order->back());
+}
+
+TEST_F(CallTest, NewcomersDoNotStarveAJobThatHasBegun) {
+  const auto done = std::make_shared<std::promise<void>>();
+  const auto newcomers = std::make_shared<std::atomic<int>>(0);
+  // Each newcomer brings the next as soon as it starts, up to 1000.
+  const auto arrive = [this, newcomers](auto self) -> void {
+    if (++*newcomers < 1000) Start(3, [self] { self(self); }, [](auto) {});
+  };
+  std::future<void> future = done->get_future();
+  const auto seen = std::make_shared<int>();
+  Start(
+      60, [arrive] { arrive(arrive); },
+      [=](auto) {
+        *seen = newcomers->exchange(1000);
+        done->set_value();
+      });
+  future.wait();
+  EXPECT_LT(*seen, 100);
 }
 
 TEST(MemoryBudgetTest, GrantsInOrderAndRefusesPastItsQueue) {

@@ -36,13 +36,14 @@ class Streams:
         self._changed = threading.Condition()
         self._error: errors.Error | None = None
         self._ended = False
-        self._join = b""
         self._calls: list[Any] = []
         self._last_message: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         if not header.await_backward:
             self._last_message.put(None)
 
         request = compute_pb2.ComputeRequest(header=header)
+        traffic = sum(host.nbytes for host in (*inputs.values(), *outputs.values()))
+        request.header.piece_bytes = piece_bytes = _wire.piece_bytes_for(traffic)
         small: list[Piece] = []
         large: list[Piece] = []
         sizes = {}
@@ -51,17 +52,15 @@ class Streams:
             spec = tensor_pb2.TensorSpec(dtype=wire_dtype(host.dtype), shape=host.shape)
             request.header.inputs.add(input=which, tensor=spec)
             sizes[which] = host.nbytes
-            pieces = [(which, *piece) for piece in _wire.pieces(as_bytes(host))]
+            pieces = [(which, *piece) for piece in _wire.pieces(as_bytes(host), piece_bytes)]
             (large if which in _HIDDEN else small).extend(pieces)
         large.sort(key=lambda piece: piece[1] / sizes[piece[0]])  # Early rows go first.
 
-        own, *lanes = link.channels(sum(sizes.values()) + sum(self._missing.values()))
+        own, *lanes = link.channels(traffic)
         request.header.lanes = len(lanes)
-        request.header.piece_bytes = _wire.PIECE_BYTES
         # Whichever stream is free takes the next piece, so rows arrive nearly in order.
         self._pieces = iter(large)
-        for lane in lanes:
-            self._open(lane, self._lane_messages(), is_lane=True)
+        self._lanes = lanes
         self._open(own, self._own_messages(request, small), is_lane=False)
 
     def wait_for_forward(self, deadline: Deadline) -> None:
@@ -109,12 +108,9 @@ class Streams:
         if (last := self._last_message.get()) is not None:
             yield last
 
-    def _lane_messages(self) -> Iterator[bytes]:
-        with self._changed:
-            self._changed.wait_for(lambda: self._join or self._error)
-        if self._join:
-            yield self._join
-            yield from starmap(_wire.input_piece, self._pieces)
+    def _lane_messages(self, call_id: str) -> Iterator[bytes]:
+        yield compute_pb2.ComputeRequest(join={"call_id": call_id}).SerializeToString()
+        yield from starmap(_wire.input_piece, self._pieces)
 
     def _open(self, channel: grpc.Channel, messages: Iterator[bytes], is_lane: bool) -> None:
         responses = channel.stream_stream(SERVICE + "Compute")(messages)
@@ -130,10 +126,8 @@ class Streams:
             for message in responses:
                 self._handle(message)
         except grpc.RpcError as failure:
-            if is_lane and not self._join and failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                self._fail(errors.Unavailable("a lane expired while its call was in the queue"))
             # A lane finds no call if that has failed already, and its own stream says why.
-            elif not (is_lane and failure.code() == grpc.StatusCode.NOT_FOUND):
+            if not (is_lane and failure.code() == grpc.StatusCode.NOT_FOUND):
                 self._fail(translate(failure))
         except Exception as error:
             self._fail(errors.Error(f"the call broke off: {error!r}"))
@@ -153,10 +147,8 @@ class Streams:
             return
         response = compute_pb2.ComputeResponse.FromString(message)
         if response.HasField("accepted"):
-            join = compute_pb2.Join(call_id=response.accepted.call_id)
-            with self._changed:
-                self._join = compute_pb2.ComputeRequest(join=join).SerializeToString()
-                self._changed.notify_all()
+            for lane in self._lanes:
+                self._open(lane, self._lane_messages(response.accepted.call_id), is_lane=True)
         elif response.HasField("series"):
             self.series.append(response.series)
         elif response.HasField("summary"):

@@ -13,7 +13,8 @@ from lossd.v1 import accumulator_pb2, compute_pb2, head_pb2
 
 Bytes = NDArray[np.uint8]
 
-PIECE_BYTES = 4 << 20  # Each message passes the lock from thread to thread several times.
+# Large, since each message passes the lock from thread to thread several times.
+PIECE_BYTES = 4 << 20
 
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
@@ -74,9 +75,14 @@ def _fields(message: bytes, at: int = 0) -> dict[int, int]:
     return fields
 
 
-def pieces(data: Bytes) -> list[tuple[int, Bytes]]:
+def piece_bytes_for(traffic_bytes: int) -> int:
+    """Smaller in a smaller call, where the wait for the first and last piece counts for more."""
+    return min(max(traffic_bytes // 40 >> 20 << 20, 1 << 20), PIECE_BYTES)
+
+
+def pieces(data: Bytes, size: int = PIECE_BYTES) -> list[tuple[int, Bytes]]:
     """The offset and the bytes of each message."""
-    return [(at, data[at : at + PIECE_BYTES]) for at in range(0, len(data), PIECE_BYTES)]
+    return [(at, data[at : at + size]) for at in range(0, len(data), size)]
 
 
 def input_piece(which: int, offset: int, data: Bytes) -> bytes:

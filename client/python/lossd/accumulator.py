@@ -70,6 +70,7 @@ class Accumulator:
         self._changed = threading.Condition()
         self._contributions = 0
         self._running = 0
+        self._closed = False
         self._layout: GradientLayout | None = None
 
     @property
@@ -118,17 +119,23 @@ class Accumulator:
             self._step += 1
             self._contributions = 0
 
-    def new_contribution(self) -> accumulator_pb2.Contribution:
-        return accumulator_pb2.Contribution(accumulator=self._server_name(), id=uuid.uuid4().hex)
+    def close(self) -> None:
+        """Takes no more calls. What the server holds stays until it is discarded or expires."""
+        self._closed = True
 
-    def is_current(self, contribution: accumulator_pb2.Contribution) -> bool:
-        return contribution.accumulator == self._server_name()
+    def contribution(self, contribution_id: str) -> accumulator_pb2.Contribution:
+        """For the current step, which cannot end while a call is contributing."""
+        return accumulator_pb2.Contribution(accumulator=self._server_name(), id=contribution_id)
 
     @contextlib.contextmanager
     def contributing(self, layout: GradientLayout) -> Iterator[None]:
         """Counts the call made inside, unless the server is sure to have refused it."""
         check_process()
         with self._changed:
+            if self._closed:
+                raise FailedPrecondition(
+                    "this gradient comes too late: its accumulator has been flushed or closed"
+                )
             self._contributions += 1
             self._running += 1
         refused = False

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import uuid
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from lossd.arguments import Arguments
 from lossd.head import Head
 from lossd.objectives import Denominators, Objective
 from lossd.result import Result, assemble
-from lossd.v1 import compute_pb2
+from lossd.v1 import accumulator_pb2, compute_pb2
 
 _HEAD_OUTPUTS = (compute_pb2.OUTPUT_GRAD_WEIGHT, compute_pb2.OUTPUT_GRAD_BIAS)
 _NO_GRADIENT = HeadGradient(None, None)
@@ -88,7 +89,10 @@ class Operation:
         self.layout = GradientLayout(head, self.batch.kind, weight, bias)
         self._grad_weight_dtype = given.get("grad_weight_dtype")
         self.on_sequences = objective.on_sequences
-        self.contribution = self.accumulator.new_contribution() if self.accumulator else None
+        self._id = uuid.uuid4().hex
+
+    def contribution(self) -> accumulator_pb2.Contribution | None:
+        return self.accumulator and self.accumulator.contribution(self._id)
 
     def counted(self) -> contextlib.AbstractContextManager[None]:
         """To be held while the head's gradient is on its way to the accumulator."""
@@ -139,8 +143,8 @@ class Operation:
             outputs[compute_pb2.OUTPUT_GRAD_INPUT] = self.batch.kind.staging(
                 shape, self._grad_input_dtype
             )
-        if head_gradient and self.contribution is not None:
-            header.contribution.CopyFrom(self.contribution)
+        if head_gradient and (contribution := self.contribution()) is not None:
+            header.contribution.CopyFrom(contribution)
             for which, wanted in zip(_HEAD_OUTPUTS, self.layout.wanted, strict=True):
                 if wanted:
                     header.outputs.add(output=which)
@@ -184,6 +188,7 @@ class OpenCall:
             raise errors.InvalidArgument("pass the upstream scale to backward(), not to forward()")
         self._operation: Operation | None = operation
         self._held: Attempt | None = None
+        self._contribution = operation.contribution()
         if any(operation.layout.wanted):
             try:
                 self._held = operation.attempt(Streams.wait_for_forward, await_backward=True)
@@ -225,15 +230,8 @@ class OpenCall:
                 return self._finish(operation, float(scale), rows).head_gradient()
 
     def _finish(self, operation: Operation, scale: float, rows: Host | None) -> Attempt:
-        held, accumulator = self._held, operation.accumulator
-        if (
-            accumulator
-            and operation.contribution
-            and not accumulator.is_current(operation.contribution)
-        ):
-            # The forward pass was made in an earlier step, and named that step's sum.
-            operation.contribution, held = accumulator.new_contribution(), None
-        if held is not None:
+        # A forward pass that was made in an earlier step named that step's sum.
+        if (held := self._held) is not None and operation.contribution() == self._contribution:
             row_scales = None if rows is None else rows.tobytes()
             held.streams.send_backward(compute_pb2.Backward(scale=scale, row_scales=row_scales))
             with contextlib.suppress(errors.Unavailable, errors.DeadlineExceeded):

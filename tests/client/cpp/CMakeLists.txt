@@ -10,15 +10,11 @@ add_executable(client_test
 target_compile_options(client_test PRIVATE -O1)
 target_link_libraries(client_test PRIVATE lossd::client absl::check GTest::gmock GTest::gtest_main)
 
-# $LOSSD_SERVER overrides the server, and a build without one looks on the PATH.
-set(server $<IF:$<TARGET_EXISTS:lossd-server>,$<TARGET_FILE:lossd-server>,lossd-server>)
+# $LOSSD_SERVER overrides the server.
 set_source_files_properties(child.cc PROPERTIES COMPILE_DEFINITIONS
-  LOSSD_DEFAULT_SERVER="${server}")
+  LOSSD_DEFAULT_SERVER="$<TARGET_FILE:lossd-server>")
 set_source_files_properties(examples_test.cc PROPERTIES COMPILE_DEFINITIONS
   "LOSSD_TRAIN_HEAD=\"$<TARGET_FILE:train_head>\";LOSSD_RAW_CALL=\"$<TARGET_FILE:raw_call>\"")
-add_dependencies(client_test train_head raw_call)
-if(TARGET lossd-server)
-  add_dependencies(client_test lossd-server)
-endif()
+add_dependencies(client_test train_head raw_call lossd-server)
 
 add_test(NAME client COMMAND client_test)

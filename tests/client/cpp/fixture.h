@@ -33,7 +33,7 @@ inline constexpr Sizes kLarge = {.rows = 3000, .hidden = 1000, .vocab = 11, .ign
 // The same for uploading the head and reading its gradient.
 inline constexpr Sizes kLargeHead = {.rows = 5, .hidden = 1000, .vocab = 4501, .ignored = 0};
 
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+inline absl::Status StatusOf(const absl::Status& status) { return status; }
 template <typename T>
 const absl::Status& StatusOf(const absl::StatusOr<T>& value) {
   return value.status();

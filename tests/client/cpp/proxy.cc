@@ -65,7 +65,10 @@ void Proxy::Relay(size_t index, Connection connection, Direction direction) {
     {
       const std::lock_guard lock(mu_);
       int64_t& left = bytes_until_cut_[direction];
-      if (left > 0 && (left -= size) <= 0) CutLocked();
+      if (left > 0) {
+        left -= size;
+        if (left <= 0) CutLocked();
+      }
       connections_[index].bytes[direction] += size;
     }
     if (send(to, buffer.data(), size, MSG_NOSIGNAL) != size) break;

@@ -90,17 +90,28 @@ class FusedLoss(torch.autograd.Function):
         hidden, teacher_hidden, grad_input = ctx.saved_tensors
         opened: OpenCall | None = ctx.opened
         ctx.opened = None
+        arguments = ctx.arguments | {"hidden": hidden, "teacher_hidden": teacher_hidden}
+        if arguments.get("accumulator") is not None and not _reaches_head(ctx):
+            arguments |= {"accumulator": None, "grad_weight": False, "grad_bias": False}
+            if opened is not None:
+                opened.close()
+            opened = None
         if opened is not None and upstream is not None and of_entropy is None:
             gradients = _from_open_call(opened, grad_input, upstream, ctx.per_row)
         else:
             if opened is not None:
                 opened.close()
-            arguments = ctx.arguments | {"hidden": hidden, "teacher_hidden": teacher_hidden}
             gradients = _from_new_call(ctx, arguments, upstream, of_entropy)
         grad_input, grad_weight, grad_bias = gradients
         if grad_input is not None:
             grad_input = grad_input.to(hidden.dtype)
         return grad_input, grad_weight, grad_bias, None, None, None
+
+
+def _reaches_head(ctx: Any) -> bool:
+    """False in a pass like autograd.grad(loss, hidden), which must not add to an accumulator."""
+    nodes = [node for node, _ in ctx.next_functions[1:] if node is not None]
+    return any(torch._C._will_engine_execute_node(node) for node in nodes)
 
 
 def _from_open_call(
