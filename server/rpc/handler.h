@@ -45,10 +45,10 @@ class Handler {
   virtual absl::Status OnMessage(Request request) = 0;
   virtual absl::Status OnInputEnd() { return absl::OkStatus(); }
 
-  // Called after each event, unless a response is still on its way.
+  // Called after each event, unless a response already waits for its turn on the wire.
   virtual absl::StatusOr<Move> Poll() = 0;
 
-  // A failure that does not wait for a response on its way.
+  // A failure that does not wait for such a response.
   virtual absl::Status status() const { return absl::OkStatus(); }
 
   // When to give up on the client, if that is not a matter of how long since its last message.

@@ -174,6 +174,7 @@ class Stream final : public Reactor,
   void End(const absl::Status& status) {
     if (end_) return;
     end_ = status;
+    if (!status.ok()) next_.reset();
     if (handler_) std::exchange(handler_, nullptr)->OnEnd(status);
   }
 
@@ -184,10 +185,24 @@ class Stream final : public Reactor,
     }
   }
 
+  void Write() {
+    if constexpr (kWrites) {
+      response_ = *std::exchange(next_, std::nullopt);
+      writing_since_ = absl::Now();
+      this->StartWrite(&response_);
+    } else {
+      *only_response_ = *std::exchange(next_, std::nullopt);
+    }
+  }
+
   void Advance() {
     if (handler_) Check(handler_->status());
     if (handler_ && kReads && !reading_ && !input_ended_ && handler_->CanRead()) Read();
-    if (handler_ && !writing_since_) Poll();
+    if (handler_ && !next_) Poll();
+    if (next_ && !writing_since_) {
+      Write();
+      if (handler_) Poll();  // The next is copied from the device while this one is on the wire.
+    }
     if (end_ && !writing_since_ && !std::exchange(finished_, true)) {
       this->Finish(ToGrpc(*end_, context_));
     }
@@ -196,15 +211,7 @@ class Stream final : public Reactor,
   void Poll() {
     absl::StatusOr<typename Handler::Move> move = handler_->Poll();
     if (!move.ok()) return End(move.status());
-    if (move->send) {
-      if constexpr (kWrites) {
-        response_ = *std::move(move->send);
-        writing_since_ = absl::Now();
-        this->StartWrite(&response_);
-      } else {
-        *only_response_ = *std::move(move->send);
-      }
-    }
+    next_ = std::move(move->send);
     if (move->done) End(absl::OkStatus());
   }
 
@@ -216,6 +223,7 @@ class Stream final : public Reactor,
   std::unique_ptr<Handler> handler_;  // Null once the RPC's end is decided.
   Request request_;
   Response response_;
+  std::optional<Response> next_;
   bool reading_ = false;
   bool input_ended_ = false;
   absl::Time read_at_ = absl::Now();

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from lossd import operation
+
 ROOT = Path(__file__).parents[2]
 BLOCKS = {
     f"{page}-{number}": code
@@ -20,11 +22,14 @@ def test_the_pages_have_examples():
 
 
 @pytest.mark.parametrize("code", BLOCKS.values(), ids=BLOCKS)
-def test_an_example_runs_and_gives_finite_arrays(code):
-    names = {}
-    exec(code, names)
-    arrays = [value for value in names.values() if hasattr(value, "shape")]
-    arrays += [value.weight for value in names.values() if hasattr(value, "weight")]
-    assert arrays and all(
-        (abs(array) < float("inf")).all() for array in arrays if not callable(array)
-    )
+def test_an_example_runs_and_calls_a_server(code, monkeypatch):
+    results = []
+    assemble = operation.assemble
+
+    def record(*arguments):
+        results.append(assemble(*arguments))
+        return results[-1]
+
+    monkeypatch.setattr(operation, "assemble", record)
+    exec(code, {})
+    assert results and all(0 < result.loss < float("inf") for result in results)

@@ -15,7 +15,7 @@ namespace lossd::client::internal {
 namespace {
 
 constexpr int64_t kBlockBytes = 16 << 20;
-constexpr int64_t kMaxThreads = 8;
+constexpr int64_t kMaxThreads = 16;
 
 std::string ToBytes(XXH128_hash_t hash) {
   XXH128_canonical_t canonical;

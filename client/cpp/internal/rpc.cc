@@ -92,6 +92,7 @@ absl::Status PutHead(Connections& connections, const v1::HeadSpec& spec, const P
 absl::Status ReadAccumulator(Connections& connections, v1::ReadAccumulatorRequest request,
                              const MutableTensorView& target, absl::Time deadline) {
   request.set_dtype(WireDType(target.dtype));
+  request.set_piece_bytes(3 * kPieceBytes);  // Fewer messages, each within gRPC's default limit.
   const PackedRows packed(target);
   const int64_t vocab = target.shape[0];
   const int64_t row_bytes = packed.bytes() / vocab;

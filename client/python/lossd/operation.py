@@ -92,7 +92,7 @@ class Operation:
         self._id = uuid.uuid4().hex
 
     def contribution(self) -> accumulator_pb2.Contribution | None:
-        return self.accumulator and self.accumulator.contribution(self._id)
+        return self.accumulator.contribution(self._id) if self.accumulator else None
 
     def counted(self) -> contextlib.AbstractContextManager[None]:
         """To be held while the head's gradient is on its way to the accumulator."""
