@@ -4,6 +4,7 @@ add_executable(client_test
   compute_test.cc
   examples_test.cc
   failure_test.cc
+  inputs_test.cc
   open_call_test.cc
   proxy.cc
   reference.cc)
