@@ -169,3 +169,12 @@ def test_use_after_a_fork_is_an_error_and_not_a_hang(client):
 def test_a_mistyped_argument_is_named(client):
     with pytest.raises(lossd.InvalidArgument, match="no argument label; did you mean labels"):
         Job(client).compute(0, label=[1])
+
+
+def test_an_argument_of_the_wrong_type_is_an_error_of_ours(client):
+    job = Job(client)
+    for wrong in ({"ignore_index": "x"}, {"denominator": [1, 2]}, {"labels": [[1], [1, 2]]}):
+        with pytest.raises(lossd.InvalidArgument, match="wrong type"):
+            job.compute(0, **wrong)
+    with pytest.raises(lossd.InvalidArgument, match="wrong type"):
+        client.put_head(7, np.ones((2, 2), np.float32))

@@ -1,5 +1,8 @@
 """Every failure of lossd is an Error. The subclasses follow gRPC's status codes."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class Error(Exception):
     """The base class."""
@@ -31,3 +34,14 @@ class DeadlineExceeded(Error):
 
 class StepLost(Error):
     """An accumulator lacks part of this step's gradient. Skip the step or repeat it."""
+
+
+@contextlib.contextmanager
+def reading_arguments() -> Iterator[None]:
+    """Turns what numpy and protobuf raise at an argument of the wrong type into InvalidArgument."""
+    try:
+        yield
+    except Error:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"an argument has the wrong type: {error}") from error

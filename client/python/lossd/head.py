@@ -10,7 +10,7 @@ from lossd import _wire
 from lossd._arrays import Array, Host, as_bytes, float_dtype, kind_of, wire_dtype
 from lossd._link import SERVICE, Deadline, Link, split_rows
 from lossd._threads import run_all
-from lossd.errors import FailedPrecondition, InvalidArgument, Unavailable
+from lossd.errors import FailedPrecondition, InvalidArgument, Unavailable, reading_arguments
 from lossd.v1 import head_pb2, tensor_pb2
 
 
@@ -50,6 +50,7 @@ class Head:
     It refers to the caller's arrays, and uploads them again if the server has lost them.
     """
 
+    @reading_arguments()
     def __init__(
         self,
         link: Link,

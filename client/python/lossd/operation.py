@@ -45,6 +45,7 @@ def _checked(objective: Objective, arguments: Arguments) -> dict[str, Any]:
 class Operation:
     """Its constructor does all the reading of the caller's device memory."""
 
+    @errors.reading_arguments()
     def __init__(self, link: Link, objective: Objective, arguments: Arguments) -> None:
         check_process()
         given = _checked(objective, arguments)
