@@ -16,8 +16,10 @@ dependencies:
   - onednn=3.13=omp*
   - xsimd=14
   - xxhash=0.8
+  - yaml-cpp=0.8
   - gtest=1.17
   - gmock=1.17
   - clang-tools=22.1.0
   - clang-22=22.1.0
+  - compiler-rt22=22.1.0
   - buf=1.66

@@ -1,6 +1,7 @@
 from lossd.v1 import accumulator_pb2 as _accumulator_pb2
 from lossd.v1 import head_pb2 as _head_pb2
 from lossd.v1 import objective_pb2 as _objective_pb2
+from lossd.v1 import teacher_pb2 as _teacher_pb2
 from lossd.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -29,6 +30,8 @@ class Input(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     INPUT_OLD_LOG_PROBS: _ClassVar[Input]
     INPUT_SAMPLING_RATIOS: _ClassVar[Input]
     INPUT_SEQUENCE_SAMPLING_RATIOS: _ClassVar[Input]
+    INPUT_TEACHER_TOP_IDS: _ClassVar[Input]
+    INPUT_TEACHER_TOP_LOG_PROBS: _ClassVar[Input]
 
 class Output(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -53,6 +56,8 @@ INPUT_ADVANTAGES: Input
 INPUT_OLD_LOG_PROBS: Input
 INPUT_SAMPLING_RATIOS: Input
 INPUT_SEQUENCE_SAMPLING_RATIOS: Input
+INPUT_TEACHER_TOP_IDS: Input
+INPUT_TEACHER_TOP_LOG_PROBS: Input
 OUTPUT_UNSPECIFIED: Output
 OUTPUT_GRAD_INPUT: Output
 OUTPUT_GRAD_WEIGHT: Output
@@ -75,7 +80,7 @@ class OutputSpec(_message.Message):
     def __init__(self, output: _Optional[_Union[Output, str]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ...) -> None: ...
 
 class ComputeHeader(_message.Message):
-    __slots__ = ("objective", "head", "teacher_head", "inputs", "outputs", "denominators", "ignore_index", "cut_vocab", "contribution", "upstream_scale", "await_backward", "lanes", "piece_bytes")
+    __slots__ = ("objective", "head", "teacher_head", "inputs", "outputs", "denominators", "ignore_index", "cut_vocab", "contribution", "upstream_scale", "await_backward", "lanes", "piece_bytes", "teacher_states")
     OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
     TEACHER_HEAD_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +94,7 @@ class ComputeHeader(_message.Message):
     AWAIT_BACKWARD_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TEACHER_STATES_FIELD_NUMBER: _ClassVar[int]
     objective: _objective_pb2.Objective
     head: _head_pb2.HeadRef
     teacher_head: _head_pb2.HeadRef
@@ -102,7 +108,8 @@ class ComputeHeader(_message.Message):
     await_backward: bool
     lanes: int
     piece_bytes: int
-    def __init__(self, objective: _Optional[_Union[_objective_pb2.Objective, _Mapping]] = ..., head: _Optional[_Union[_head_pb2.HeadRef, _Mapping]] = ..., teacher_head: _Optional[_Union[_head_pb2.HeadRef, _Mapping]] = ..., inputs: _Optional[_Iterable[_Union[InputSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[OutputSpec, _Mapping]]] = ..., denominators: _Optional[_Union[_objective_pb2.Denominators, _Mapping]] = ..., ignore_index: _Optional[int] = ..., cut_vocab: bool = ..., contribution: _Optional[_Union[_accumulator_pb2.Contribution, _Mapping]] = ..., upstream_scale: _Optional[float] = ..., await_backward: bool = ..., lanes: _Optional[int] = ..., piece_bytes: _Optional[int] = ...) -> None: ...
+    teacher_states: _teacher_pb2.TeacherStates
+    def __init__(self, objective: _Optional[_Union[_objective_pb2.Objective, _Mapping]] = ..., head: _Optional[_Union[_head_pb2.HeadRef, _Mapping]] = ..., teacher_head: _Optional[_Union[_head_pb2.HeadRef, _Mapping]] = ..., inputs: _Optional[_Iterable[_Union[InputSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[OutputSpec, _Mapping]]] = ..., denominators: _Optional[_Union[_objective_pb2.Denominators, _Mapping]] = ..., ignore_index: _Optional[int] = ..., cut_vocab: bool = ..., contribution: _Optional[_Union[_accumulator_pb2.Contribution, _Mapping]] = ..., upstream_scale: _Optional[float] = ..., await_backward: bool = ..., lanes: _Optional[int] = ..., piece_bytes: _Optional[int] = ..., teacher_states: _Optional[_Union[_teacher_pb2.TeacherStates, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("call_id",)
@@ -177,14 +184,16 @@ class Metric(_message.Message):
     def __init__(self, sum: _Optional[float] = ..., count: _Optional[float] = ...) -> None: ...
 
 class Timings(_message.Message):
-    __slots__ = ("queue_seconds", "receive_seconds", "compute_seconds")
+    __slots__ = ("queue_seconds", "receive_seconds", "compute_seconds", "teacher_seconds")
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RECEIVE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TEACHER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     queue_seconds: float
     receive_seconds: float
     compute_seconds: float
-    def __init__(self, queue_seconds: _Optional[float] = ..., receive_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ...) -> None: ...
+    teacher_seconds: float
+    def __init__(self, queue_seconds: _Optional[float] = ..., receive_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., teacher_seconds: _Optional[float] = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ("loss", "metrics", "live_rows", "timings")

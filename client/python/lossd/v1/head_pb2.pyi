@@ -1,10 +1,24 @@
 from lossd.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class NormKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NORM_KIND_UNSPECIFIED: _ClassVar[NormKind]
+    NORM_KIND_RMS: _ClassVar[NormKind]
+    NORM_KIND_GEMMA_RMS: _ClassVar[NormKind]
+    NORM_KIND_LAYER: _ClassVar[NormKind]
+    NORM_KIND_DYT: _ClassVar[NormKind]
+NORM_KIND_UNSPECIFIED: NormKind
+NORM_KIND_RMS: NormKind
+NORM_KIND_GEMMA_RMS: NormKind
+NORM_KIND_LAYER: NormKind
+NORM_KIND_DYT: NormKind
 
 class HeadRef(_message.Message):
     __slots__ = ("name", "version")
@@ -14,27 +28,45 @@ class HeadRef(_message.Message):
     version: bytes
     def __init__(self, name: _Optional[str] = ..., version: _Optional[bytes] = ...) -> None: ...
 
+class NormSpec(_message.Message):
+    __slots__ = ("kind", "eps", "alpha")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
+    kind: NormKind
+    eps: float
+    alpha: float
+    def __init__(self, kind: _Optional[_Union[NormKind, str]] = ..., eps: _Optional[float] = ..., alpha: _Optional[float] = ...) -> None: ...
+
 class HeadSpec(_message.Message):
-    __slots__ = ("ref", "weight", "has_bias", "logit_scale", "softcap")
+    __slots__ = ("ref", "weight", "has_bias", "logit_scale", "softcap", "norm")
     REF_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     HAS_BIAS_FIELD_NUMBER: _ClassVar[int]
     LOGIT_SCALE_FIELD_NUMBER: _ClassVar[int]
     SOFTCAP_FIELD_NUMBER: _ClassVar[int]
+    NORM_FIELD_NUMBER: _ClassVar[int]
     ref: HeadRef
     weight: _tensor_pb2.TensorSpec
     has_bias: bool
     logit_scale: float
     softcap: float
-    def __init__(self, ref: _Optional[_Union[HeadRef, _Mapping]] = ..., weight: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., has_bias: bool = ..., logit_scale: _Optional[float] = ..., softcap: _Optional[float] = ...) -> None: ...
+    norm: NormSpec
+    def __init__(self, ref: _Optional[_Union[HeadRef, _Mapping]] = ..., weight: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., has_bias: bool = ..., logit_scale: _Optional[float] = ..., softcap: _Optional[float] = ..., norm: _Optional[_Union[NormSpec, _Mapping]] = ...) -> None: ...
 
 class PutHeadHeader(_message.Message):
-    __slots__ = ("spec", "rows")
+    __slots__ = ("spec", "rows", "norm_weight", "norm_bias", "keep")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    NORM_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    NORM_BIAS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     spec: HeadSpec
     rows: _tensor_pb2.RowRange
-    def __init__(self, spec: _Optional[_Union[HeadSpec, _Mapping]] = ..., rows: _Optional[_Union[_tensor_pb2.RowRange, _Mapping]] = ...) -> None: ...
+    norm_weight: bytes
+    norm_bias: bytes
+    keep: bool
+    def __init__(self, spec: _Optional[_Union[HeadSpec, _Mapping]] = ..., rows: _Optional[_Union[_tensor_pb2.RowRange, _Mapping]] = ..., norm_weight: _Optional[bytes] = ..., norm_bias: _Optional[bytes] = ..., keep: bool = ...) -> None: ...
 
 class PutHeadRequest(_message.Message):
     __slots__ = ("header", "bias", "weight")
@@ -51,6 +83,20 @@ class PutHeadResponse(_message.Message):
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
     complete: bool
     def __init__(self, complete: bool = ...) -> None: ...
+
+class ClaimHeadRequest(_message.Message):
+    __slots__ = ("ref",)
+    REF_FIELD_NUMBER: _ClassVar[int]
+    ref: HeadRef
+    def __init__(self, ref: _Optional[_Union[HeadRef, _Mapping]] = ...) -> None: ...
+
+class ClaimHeadResponse(_message.Message):
+    __slots__ = ("complete", "granted")
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    GRANTED_FIELD_NUMBER: _ClassVar[int]
+    complete: bool
+    granted: bool
+    def __init__(self, complete: bool = ..., granted: bool = ...) -> None: ...
 
 class ListHeadsRequest(_message.Message):
     __slots__ = ("name",)

@@ -1,0 +1,155 @@
+from lossd.v1 import head_pb2 as _head_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class TeacherRef(_message.Message):
+    __slots__ = ("name", "version", "tokenizer")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    version: bytes
+    tokenizer: bytes
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[bytes] = ..., tokenizer: _Optional[bytes] = ...) -> None: ...
+
+class TeacherSequence(_message.Message):
+    __slots__ = ("teacher", "token_ids")
+    TEACHER_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    teacher: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, teacher: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class TeacherTokens(_message.Message):
+    __slots__ = ("teachers", "sequences")
+    TEACHERS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    teachers: _containers.RepeatedCompositeFieldContainer[TeacherRef]
+    sequences: _containers.RepeatedCompositeFieldContainer[TeacherSequence]
+    def __init__(self, teachers: _Optional[_Iterable[_Union[TeacherRef, _Mapping]]] = ..., sequences: _Optional[_Iterable[_Union[TeacherSequence, _Mapping]]] = ...) -> None: ...
+
+class TeacherStates(_message.Message):
+    __slots__ = ("tokens", "positions")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    tokens: TeacherTokens
+    positions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Union[TeacherTokens, _Mapping]] = ..., positions: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PrefetchRequest(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: TeacherTokens
+    def __init__(self, tokens: _Optional[_Union[TeacherTokens, _Mapping]] = ...) -> None: ...
+
+class PrefetchResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class TeacherSpec(_message.Message):
+    __slots__ = ("name", "version", "head", "tokenizer", "input_vocab", "max_length")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    INPUT_VOCAB_FIELD_NUMBER: _ClassVar[int]
+    MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    version: bytes
+    head: _head_pb2.HeadRef
+    tokenizer: bytes
+    input_vocab: int
+    max_length: int
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[bytes] = ..., head: _Optional[_Union[_head_pb2.HeadRef, _Mapping]] = ..., tokenizer: _Optional[bytes] = ..., input_vocab: _Optional[int] = ..., max_length: _Optional[int] = ...) -> None: ...
+
+class Pull(_message.Message):
+    __slots__ = ("max_tokens",)
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    max_tokens: int
+    def __init__(self, max_tokens: _Optional[int] = ...) -> None: ...
+
+class StatesPiece(_message.Message):
+    __slots__ = ("token_ids", "data")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class SequenceFailure(_message.Message):
+    __slots__ = ("token_ids", "reason")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    reason: str
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class TeachRequest(_message.Message):
+    __slots__ = ("spec", "pull", "states", "failure")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    PULL_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    spec: TeacherSpec
+    pull: Pull
+    states: StatesPiece
+    failure: SequenceFailure
+    def __init__(self, spec: _Optional[_Union[TeacherSpec, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., states: _Optional[_Union[StatesPiece, _Mapping]] = ..., failure: _Optional[_Union[SequenceFailure, _Mapping]] = ...) -> None: ...
+
+class Registered(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Work(_message.Message):
+    __slots__ = ("sequences",)
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    sequences: _containers.RepeatedCompositeFieldContainer[TeacherSequence]
+    def __init__(self, sequences: _Optional[_Iterable[_Union[TeacherSequence, _Mapping]]] = ...) -> None: ...
+
+class TeachResponse(_message.Message):
+    __slots__ = ("registered", "work")
+    REGISTERED_FIELD_NUMBER: _ClassVar[int]
+    WORK_FIELD_NUMBER: _ClassVar[int]
+    registered: Registered
+    work: Work
+    def __init__(self, registered: _Optional[_Union[Registered, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ...) -> None: ...
+
+class ListTeachersRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class TeacherInfo(_message.Message):
+    __slots__ = ("spec", "head", "workers", "shared")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    spec: TeacherSpec
+    head: _head_pb2.HeadSpec
+    workers: int
+    shared: bool
+    def __init__(self, spec: _Optional[_Union[TeacherSpec, _Mapping]] = ..., head: _Optional[_Union[_head_pb2.HeadSpec, _Mapping]] = ..., workers: _Optional[int] = ..., shared: bool = ...) -> None: ...
+
+class ListTeachersResponse(_message.Message):
+    __slots__ = ("teachers",)
+    TEACHERS_FIELD_NUMBER: _ClassVar[int]
+    teachers: _containers.RepeatedCompositeFieldContainer[TeacherInfo]
+    def __init__(self, teachers: _Optional[_Iterable[_Union[TeacherInfo, _Mapping]]] = ...) -> None: ...
+
+class DropTeacherRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class DropTeacherResponse(_message.Message):
+    __slots__ = ("dropped",)
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    dropped: int
+    def __init__(self, dropped: _Optional[int] = ...) -> None: ...
