@@ -1,19 +1,24 @@
 """The client of lossd: the last layer of a language model, as a service."""
 
 from lossd.accumulator import Accumulator, HeadGradient
+from lossd.addresses import replicas
 from lossd.client import Client
+from lossd.credentials import Credentials
 from lossd.errors import (
     DeadlineExceeded,
     Error,
     FailedPrecondition,
     InvalidArgument,
     NotFound,
+    PermissionDenied,
     ResourceExhausted,
     StepLost,
+    Unauthenticated,
     Unavailable,
 )
 from lossd.head import Head, HeadInfo
 from lossd.local import local_server
+from lossd.norm import Norm
 from lossd.objectives import (
     CPO,
     DPO,
@@ -32,6 +37,9 @@ from lossd.objectives import (
 )
 from lossd.operation import OpenCall
 from lossd.result import Result
+from lossd.teacher import Teacher, TeacherInfo
+from lossd.teacher_states import TeacherStates
+from lossd.tokenizer import tokenizer_fingerprint
 
 __all__ = [
     "CPO",
@@ -45,6 +53,7 @@ __all__ = [
     "Accumulator",
     "Client",
     "Cosine",
+    "Credentials",
     "CrossEntropy",
     "DeadlineExceeded",
     "Denominators",
@@ -55,13 +64,21 @@ __all__ = [
     "HeadInfo",
     "InvalidArgument",
     "LogProbs",
+    "Norm",
     "NotFound",
     "Objective",
     "OpenCall",
+    "PermissionDenied",
     "ResourceExhausted",
     "Result",
     "SimPO",
     "StepLost",
+    "Teacher",
+    "TeacherInfo",
+    "TeacherStates",
+    "Unauthenticated",
     "Unavailable",
     "local_server",
+    "replicas",
+    "tokenizer_fingerprint",
 ]

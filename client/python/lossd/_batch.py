@@ -8,6 +8,8 @@ import numpy as np
 from lossd._arrays import Array, Host, dtype_name, float_dtype, kind_of
 from lossd.errors import InvalidArgument
 from lossd.head import HeadInfo
+from lossd.teacher_states import TeacherStates
+from lossd.v1 import teacher_pb2
 
 LABELS = ("labels", "nll_labels")
 PER_ROW = (
@@ -26,7 +28,8 @@ PER_SEQUENCE = (
     "sequence_sampling_ratios",
 )
 SMALL_INPUTS = (*PER_ROW, *PER_SEQUENCE, "sequence_offsets", "class_weights")
-_INTEGERS = (*LABELS, "sequence_offsets", "desirable")
+TOP_K = ("teacher_top_ids", "teacher_top_log_probs")
+_INTEGERS = (*LABELS, "sequence_offsets", "desirable", "teacher_top_ids")
 
 
 def _small(name: str, array: Array) -> Host:
@@ -86,6 +89,18 @@ class Batch:
         host = kind.to_host(array, "float32" if head.dtype == "float32" else own, self.live_rows)
         self.tensors[name] = host.reshape(math.prod(host.shape[:-1]), host.shape[-1])
         return own
+
+    def add_top(self, name: str, array: Array) -> None:
+        """Adds an input that has k entries for each row."""
+        kind = kind_of(array)
+        array = kind.adopt(array)
+        self._check_rows(name, tuple(array.shape[:-1]), f"has shape {tuple(array.shape)}")
+        host = _small(name, kind.to_host(array, None, self.live_rows))
+        self.tensors[name] = host.reshape(math.prod(host.shape[:-1]), host.shape[-1])
+
+    def select_states(self, states: TeacherStates) -> teacher_pb2.TeacherStates:
+        self._check_rows("teacher_hidden", states.shape[:-1], f"has shape {states.shape}")
+        return states.to_proto(self.live_rows)
 
     def select(self, name: str, array: Array) -> Host:
         """The live rows' entries of one more per-row array."""

@@ -3,7 +3,6 @@
 import itertools
 import os
 import random
-import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -11,7 +10,9 @@ from typing import TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from lossd import _wire, errors
+from lossd import errors
+from lossd._pool import Pool
+from lossd.credentials import Credentials
 
 Value = TypeVar("Value")
 Response = TypeVar("Response", bound=Message)
@@ -20,17 +21,6 @@ SERVICE = "/lossd.v1.LossService/"
 
 # Under this many bytes for each, more streams cost more than they gain.
 _BYTES_PER_STREAM = 4 << 20
-
-_CHANNEL_OPTIONS = [
-    ("grpc.use_local_subchannel_pool", 1),  # Or equal channels would share one connection.
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.enable_retries", 0),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.max_receive_message_length", 16 << 20),
-]
 
 _ERRORS: dict[grpc.StatusCode, type[errors.Error]] = {
     grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidArgument,
@@ -41,6 +31,8 @@ _ERRORS: dict[grpc.StatusCode, type[errors.Error]] = {
     grpc.StatusCode.ABORTED: errors.Unavailable,
     grpc.StatusCode.CANCELLED: errors.Unavailable,  # By a server that is shutting down.
     grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineExceeded,
+    grpc.StatusCode.UNAUTHENTICATED: errors.Unauthenticated,
+    grpc.StatusCode.PERMISSION_DENIED: errors.PermissionDenied,
 }
 
 # gRPC's threads do not survive a fork, so it is of no use to any child of the process that used it.
@@ -53,6 +45,10 @@ class Busy(errors.ResourceExhausted):
     retry_after = 0.0
 
 
+class Unimplemented(errors.Error):
+    """The server is older than this client, or is not lossd."""
+
+
 def translate(failure: grpc.RpcError) -> errors.Error:
     code, details = failure.code(), failure.details()
     for key, value in failure.trailing_metadata() or ():
@@ -60,6 +56,10 @@ def translate(failure: grpc.RpcError) -> errors.Error:
             busy = Busy(details)
             busy.retry_after = int(value) / 1000
             return busy
+    if code == grpc.StatusCode.UNIMPLEMENTED:
+        return Unimplemented(f"UNIMPLEMENTED: the server is too old for this request ({details})")
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        details += "; check $LOSSD_TOKEN or $LOSSD_TOKEN_FILE, or lossd.Credentials"
     return _ERRORS[code](details) if code in _ERRORS else errors.Error(f"{code.name}: {details}")
 
 
@@ -88,43 +88,41 @@ class Link:
     """Connects on first use. Thread-safe."""
 
     def __init__(
-        self, address: str, connections: int, timeout: float, connect_timeout: float
+        self,
+        address: str,
+        connections: int,
+        timeout: float,
+        connect_timeout: float,
+        credentials: Credentials | None = None,
+        rank: int | None = None,
     ) -> None:
         self.address = address
         self.timeout = timeout
-        self._connections = connections
         self._connect_timeout = connect_timeout
-        self._lock = threading.Lock()
-        self._channels: list[grpc.Channel] = []
+        self._pool = Pool(address, connections, credentials or Credentials(), rank)
         self._turn = itertools.count()
-        self._closed = False
         self._reached = False
 
+    def server(self) -> str:
+        check_process()
+        return self._pool.server()
+
     def channels(self, traffic_bytes: int = 0) -> list[grpc.Channel]:
-        """As many channels as that much traffic gains from. Callers get different ones first."""
+        """As many channels as that much traffic gains from. Callers get different ones first.
+
+        Ask again for each attempt: retry() replaces channels that lead nowhere.
+        """
         global _grpc_process
         check_process()
-        with self._lock:
-            if self._closed:
-                raise errors.FailedPrecondition("the client is closed")
-            if not self._channels:
-                _grpc_process = os.getpid()
-                _wire.keep_messages_on_the_heap()
-                self._channels = [self._open() for _ in range(self._connections)]
-            count = max(1, min(self._connections, traffic_bytes // _BYTES_PER_STREAM))
-            first = next(self._turn)
-            return [self._channels[(first + i) % self._connections] for i in range(count)]
-
-    def _open(self) -> grpc.Channel:
-        return grpc.insecure_channel(self.address, _CHANNEL_OPTIONS)
+        _grpc_process = os.getpid()
+        channels = self._pool.channels()
+        count = max(1, min(len(channels), traffic_bytes // _BYTES_PER_STREAM))
+        first = next(self._turn)
+        return [channels[(first + i) % len(channels)] for i in range(count)]
 
     def close(self) -> None:
-        if forked():
-            return
-        with self._lock:
-            self._closed = True
-            for channel in self._channels:
-                channel.close()
+        if not forked():
+            self._pool.close()
 
     def retry(
         self, attempt: Callable[[Deadline], Value], deadline: Deadline | None = None
@@ -147,9 +145,10 @@ class Link:
             except errors.Unavailable as error:
                 if deadline.remaining() < pause or not (self._reached or patience.remaining()):
                     raise errors.Unavailable(
-                        f"no lossd server answers at {self.address}; start one with lossd-server "
-                        f"or lossd.local_server(), or correct the address ({error})"
+                        f"no lossd server answers at {self.address}; "
+                        f"{self._pool.advice(str(error))} ({error})"
                     ) from None
+                self._pool.reconsider()
             else:
                 self._reached = True
                 return value
@@ -163,12 +162,17 @@ class Link:
         response: type[Response],
         deadline: Deadline | None = None,
     ) -> Response:
-        def attempt(deadline: Deadline) -> bytes:
-            call = self.channels()[0].unary_unary(SERVICE + method)
-            answer: bytes = call(request.SerializeToString(), timeout=deadline.remaining())
-            return answer
+        return self.retry(lambda left: self.unary_once(method, request, response, left), deadline)
 
-        return response.FromString(self.retry(attempt, deadline))
+    def unary_once(
+        self, method: str, request: Message, response: type[Response], deadline: Deadline
+    ) -> Response:
+        call = self.channels()[0].unary_unary(SERVICE + method)
+        try:
+            answer = call(request.SerializeToString(), timeout=deadline.remaining())
+        except grpc.RpcError as failure:
+            raise translate(failure) from None
+        return response.FromString(answer)
 
 
 def split_rows(rows: int, parts: int) -> list[tuple[int, int]]:

@@ -36,6 +36,7 @@ class Streams:
         self._changed = threading.Condition()
         self._error: errors.Error | None = None
         self._ended = False
+        self._awaited_teachers = [ref.name for ref in header.teacher_states.tokens.teachers]
         self._calls: list[Any] = []
         self._last_message: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         if not header.await_backward:
@@ -84,12 +85,16 @@ class Streams:
             with self._changed:
                 self._changed.wait_for(lambda: done() or self._error, deadline.remaining())
                 if not done():
-                    raise self._error or errors.DeadlineExceeded(
-                        f"the call took longer than the client's timeout, {deadline.seconds} s"
-                    )
+                    raise self._error or self._timed_out(deadline)
         except BaseException:
             self.cancel()
             raise
+
+    def _timed_out(self, deadline: Deadline) -> errors.Error:
+        message = f"the call took longer than the client's timeout, {deadline.seconds} s"
+        if names := ", ".join(map(repr, self._awaited_teachers)):
+            message += f", waiting for the teacher {names}; check that it has workers enough"
+        return errors.DeadlineExceeded(message)
 
     def _fail(self, error: errors.Error) -> None:
         with self._changed:
@@ -147,6 +152,7 @@ class Streams:
             return
         response = compute_pb2.ComputeResponse.FromString(message)
         if response.HasField("accepted"):
+            self._awaited_teachers = []
             for lane in self._lanes:
                 self._open(lane, self._lane_messages(response.accepted.call_id), is_lane=True)
         elif response.HasField("series"):

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import grpc
-
 from lossd import _wire
 from lossd._arrays import Array, Host, Kind, as_bytes, float_dtype, wire_dtype
 from lossd._link import SERVICE, Deadline, Link, check_process, split_rows
@@ -157,7 +155,7 @@ class Accumulator:
         return f"{self._name}/{self._step}"
 
     def _download(self, host: Host, expected: int, deadline: Deadline) -> None:
-        def fetch(channel: grpc.Channel, begin: int, end: int, deadline: Deadline) -> None:
+        def fetch(begin: int, end: int, deadline: Deadline) -> None:
             request = accumulator_pb2.ReadAccumulatorRequest(
                 name=self._server_name(),
                 expected_contributions=expected,
@@ -167,7 +165,7 @@ class Accumulator:
                 piece_bytes=_wire.PIECE_BYTES,
             )
             room = as_bytes(host[begin:end])
-            read = channel.unary_stream(SERVICE + "ReadAccumulator")
+            read = self._link.channels()[0].unary_stream(SERVICE + "ReadAccumulator")
             for message in read(request.SerializeToString(), timeout=deadline.remaining()):
                 data = _wire.accumulator_piece(message)
                 room[: len(data)] = data
@@ -175,8 +173,7 @@ class Accumulator:
             if len(room):
                 raise FailedPrecondition("the accumulator is smaller than the head")
 
-        channels = self._link.channels(host.nbytes)
         run_all(
-            lambda part: self._link.retry(lambda left: fetch(part[0], *part[1], left), deadline),
-            list(zip(channels, split_rows(len(host), len(channels)), strict=False)),
+            lambda rows: self._link.retry(lambda left: fetch(*rows, left), deadline),
+            split_rows(len(host), len(self._link.channels(host.nbytes))),
         )

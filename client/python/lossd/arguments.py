@@ -6,6 +6,7 @@ from lossd._arrays import Array
 from lossd.accumulator import Accumulator
 from lossd.head import Head
 from lossd.objectives import Denominators
+from lossd.teacher_states import TeacherStates
 
 
 class _Required(TypedDict):
@@ -17,9 +18,13 @@ class _Required(TypedDict):
 class Arguments(_Required, total=False):
     """None is the same as leaving one out. docs/losses.md says which inputs each loss takes."""
 
-    teacher_hidden: Array | None
-    """A reference model is a teacher too."""
+    teacher_hidden: Array | TeacherStates | None
+    """A reference model is a teacher too. A TeacherStates takes no teacher_head."""
     teacher_head: Head | None
+    teacher_top_ids: Array | None
+    """In place of both: [rows..., k], the tokens that the teacher scores; -1 fills a row."""
+    teacher_top_log_probs: Array | None
+    """Theirs, at the loss's temperature. All other tokens count as one class, in both models."""
     cut_vocab: bool
     """Cuts vocabularies that differ to their shared prefix."""
     labels: Array | None

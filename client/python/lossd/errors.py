@@ -32,6 +32,14 @@ class DeadlineExceeded(Error):
     """The operation, retries included, outlasted the client's timeout."""
 
 
+class Unauthenticated(Error):
+    """The server wants a token, and got none or a wrong one."""
+
+
+class PermissionDenied(Error):
+    """What was named is another tenant's to change."""
+
+
 class StepLost(Error):
     """An accumulator lacks part of this step's gradient. Skip the step or repeat it."""
 

@@ -1,16 +1,14 @@
 """Heads on the server."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import grpc
 import xxhash
 
-from lossd import _wire
-from lossd._arrays import Array, Host, as_bytes, float_dtype, kind_of, wire_dtype
-from lossd._link import SERVICE, Deadline, Link, split_rows
-from lossd._threads import run_all
-from lossd.errors import FailedPrecondition, InvalidArgument, Unavailable, reading_arguments
+from lossd import _upload
+from lossd._arrays import Array, float_dtype, kind_of, wire_dtype
+from lossd._link import Deadline, Link
+from lossd.errors import FailedPrecondition, InvalidArgument, NotFound, reading_arguments
+from lossd.norm import Norm
 from lossd.v1 import head_pb2, tensor_pb2
 
 
@@ -26,9 +24,12 @@ class HeadInfo:
     has_bias: bool
     logit_scale: float
     softcap: float | None
+    norm: str | None = None
+    """The kind of its final norm."""
 
     @staticmethod
     def from_proto(spec: head_pb2.HeadSpec) -> "HeadInfo":
+        norm = head_pb2.NormKind.Name(spec.norm.kind).removeprefix("NORM_KIND_").lower()
         return HeadInfo(
             name=spec.ref.name,
             version=spec.ref.version,
@@ -38,6 +39,7 @@ class HeadInfo:
             has_bias=spec.has_bias,
             logit_scale=spec.logit_scale,
             softcap=spec.softcap if spec.HasField("softcap") else None,
+            norm=norm if spec.HasField("norm") else None,
         )
 
     def ref(self) -> head_pb2.HeadRef:
@@ -60,6 +62,8 @@ class Head:
         logit_scale: float,
         softcap: float | None,
         dtype: object,
+        norm: Norm | None = None,
+        keep: bool = False,
     ) -> None:
         self._link = link
         self._weight = kind_of(weight).adopt(weight)
@@ -73,7 +77,7 @@ class Head:
                 f"the bias has shape {tuple(self._bias.shape)}, but the weight {shape}; "
                 "they must be [vocab] and [vocab, hidden]"
             )
-        self._spec = head_pb2.HeadSpec(
+        spec = head_pb2.HeadSpec(
             weight=tensor_pb2.TensorSpec(
                 dtype=wire_dtype(float_dtype("the weight", dtype or self._weight.dtype)),
                 shape=shape,
@@ -82,9 +86,16 @@ class Head:
             logit_scale=float(logit_scale),
             softcap=None if softcap is None else float(softcap),
         )
-        self._options = self._spec.SerializeToString(deterministic=True)
-        self._spec.ref.name, self._spec.ref.version = name, self._fingerprint()
-        self.info = HeadInfo.from_proto(self._spec)
+        self._header = head_pb2.PutHeadHeader(spec=spec, keep=bool(keep))
+        self._options = spec.SerializeToString(deterministic=True)
+        if norm is not None:
+            if not isinstance(norm, Norm):
+                raise InvalidArgument(f"norm is a {type(norm).__name__}, but must be a lossd.Norm")
+            part = norm.to_proto(shape[1])
+            self._header.MergeFrom(part)
+            self._options += part.SerializeToString(deterministic=True)
+        self._header.spec.ref.name, self._header.spec.ref.version = name, self._fingerprint()
+        self.info = HeadInfo.from_proto(self._header.spec)
 
     def __repr__(self) -> str:
         return f"Head({self.info})"
@@ -101,22 +112,42 @@ class Head:
         request = head_pb2.DropHeadRequest(name=self.info.name, version=self.info.version)
         self._link.unary("DropHead", request, head_pb2.DropHeadResponse)
 
-    def upload_if_missing(self, deadline: Deadline | None = None, *, check: bool = True) -> None:
+    def upload_if_missing(
+        self,
+        deadline: Deadline | None = None,
+        *,
+        check: bool = True,
+        progress: _upload.Progress | None = None,
+    ) -> None:
         """Sees to it that the server holds this version. `check` compares the fingerprint first."""
         if self._released:
             raise FailedPrecondition(f"the head {self.info.name!r} has been released")
+        link, bias = self._link, self._bias
+
+        def attempt(deadline: Deadline) -> None:
+            if not self._missing(deadline, check) or not _upload.claim(
+                link, self.info.ref(), deadline
+            ):
+                if self._header.keep:
+                    _upload.mark_kept(link, self._header, deadline)
+                return
+            weight = kind_of(self._weight).to_host(self._weight, self.info.dtype)
+            bias32 = None if bias is None else kind_of(bias).to_host(bias, "float32")
+            _upload.send(link, self._header, weight, bias32, deadline, progress)
+
+        link.retry(attempt, deadline)
+
+    def _missing(self, deadline: Deadline, check: bool) -> bool:
         request = head_pb2.ListHeadsRequest(name=self.info.name)
-        listed = self._link.unary("ListHeads", request, head_pb2.ListHeadsResponse, deadline)
-        if any(spec.ref == self._spec.ref for spec in listed.heads):
-            return
+        listed = self._link.unary_once("ListHeads", request, head_pb2.ListHeadsResponse, deadline)
+        if any(spec.ref.version == self.info.version for spec in listed.heads):
+            return False
         if check and self._fingerprint() != self.info.version:
             raise FailedPrecondition(
                 f"the server no longer holds the head {self.info.name!r}, and its arrays have "
                 "changed since put_head; call put_head again"
             )
-        weight = kind_of(self._weight).to_host(self._weight, self.info.dtype)
-        bias = None if self._bias is None else kind_of(self._bias).to_host(self._bias, "float32")
-        self._link.retry(lambda deadline: self._upload(weight, bias, deadline), deadline)
+        return True
 
     def _fingerprint(self) -> bytes:
         digest = xxhash.xxh3_128(self._options)
@@ -126,25 +157,35 @@ class Head:
                 digest.update(kind_of(array).digest(array))
         return digest.digest()
 
-    def _upload(self, weight: Host, bias: Host | None, deadline: Deadline) -> None:
-        def messages(begin: int, end: int) -> Iterator[bytes]:
-            rows = tensor_pb2.RowRange(begin=begin, end=end)
-            header = head_pb2.PutHeadHeader(spec=self._spec, rows=rows)
-            yield head_pb2.PutHeadRequest(header=header).SerializeToString()
-            if bias is not None:
-                for _, data in _wire.pieces(as_bytes(bias[begin:end])):
-                    yield head_pb2.PutHeadRequest(bias=data.tobytes()).SerializeToString()
-            for _, data in _wire.pieces(as_bytes(weight[begin:end])):
-                yield _wire.weight_piece(data)
 
-        def send(part: tuple[grpc.Channel, tuple[int, int]]) -> bool:
-            channel, rows = part
-            answer = channel.stream_unary(SERVICE + "PutHead")(
-                messages(*rows), timeout=deadline.remaining()
+class ForeignHead(Head):
+    """One that somebody else uploaded, from Client.get_head. It cannot be uploaded again."""
+
+    def __init__(self, link: Link, name: str, version: bytes | None) -> None:
+        self._link, self._released = link, False
+        self.info = self._find(name, version, None)
+
+    def upload_if_missing(
+        self,
+        deadline: Deadline | None = None,
+        *,
+        check: bool = True,
+        progress: _upload.Progress | None = None,
+    ) -> None:
+        self._find(self.info.name, self.info.version, deadline)
+
+    def _find(self, name: str, version: bytes | None, deadline: Deadline | None) -> HeadInfo:
+        with reading_arguments():
+            request = head_pb2.ListHeadsRequest(name=name)
+        heads = self._link.unary("ListHeads", request, head_pb2.ListHeadsResponse, deadline).heads
+        if not heads:
+            raise NotFound(
+                f"the server holds no head {name!r}; upload it with put_head or `lossd put-head`"
             )
-            return head_pb2.PutHeadResponse.FromString(answer).complete
-
-        channels = self._link.channels(weight.nbytes)
-        parts = list(zip(channels, split_rows(len(weight), len(channels)), strict=False))
-        if not any(run_all(send, parts)):
-            raise Unavailable("the server lost part of a head during its upload")
+        matches = [spec for spec in heads if version in (None, spec.ref.version)]
+        if len(matches) != 1:
+            versions = ", ".join(spec.ref.version.hex() for spec in heads)
+            raise FailedPrecondition(
+                f"the server holds the head {name!r} as {versions}; name one of these versions"
+            )
+        return HeadInfo.from_proto(matches[0])

@@ -9,7 +9,7 @@ from typing import Any
 
 from lossd import errors
 from lossd._arrays import Array, Host, float_dtype, wire_dtype
-from lossd._batch import SMALL_INPUTS, Batch
+from lossd._batch import SMALL_INPUTS, TOP_K, Batch
 from lossd._link import Busy, Deadline, Link, check_process
 from lossd._streams import Streams
 from lossd.accumulator import Accumulator, GradientLayout, HeadGradient
@@ -17,6 +17,8 @@ from lossd.arguments import Arguments
 from lossd.head import Head
 from lossd.objectives import Denominators, Objective
 from lossd.result import Result, assemble
+from lossd.teacher import find_teacher
+from lossd.teacher_states import TeacherStates
 from lossd.v1 import accumulator_pb2, compute_pb2
 
 _HEAD_OUTPUTS = (compute_pb2.OUTPUT_GRAD_WEIGHT, compute_pb2.OUTPUT_GRAD_BIAS)
@@ -34,7 +36,10 @@ def _checked(objective: Objective, arguments: Arguments) -> dict[str, Any]:
     given = {name: value for name, value in arguments.items() if value is not None}
     for name in {"hidden", "head"} - given.keys():
         raise errors.InvalidArgument(f"{name} is required")
-    if ("teacher_hidden" in given) != ("teacher_head" in given):
+    if isinstance(given.get("teacher_hidden"), TeacherStates):
+        if "teacher_head" in given:
+            raise errors.InvalidArgument("a teacher by name has its own head; drop teacher_head")
+    elif ("teacher_hidden" in given) != ("teacher_head" in given):
         raise errors.InvalidArgument("teacher_hidden and teacher_head must be given together")
     for name in given.keys() & {"head", "teacher_head"}:
         if not isinstance(given[name], Head):
@@ -64,12 +69,16 @@ class Operation:
             self._header.denominators.sole = float(denominator)
         self.upstream_scale = float(given["upstream_scale"]) if "upstream_scale" in given else None
 
-        cut = self._heads if self._header.cut_vocab else self._heads[:1]
+        states = given.get("teacher_hidden")
+        self._teachers = (
+            [t.info for t in states.teachers] if isinstance(states, TeacherStates) else []
+        )
+        heads = [each.info for each in self._heads] + [each.head for each in self._teachers]
         self.batch = Batch(
             given["hidden"],
             {name: given[name] for name in SMALL_INPUTS if name in given},
             objective.on_sequences,
-            min(each.info.vocab for each in cut),
+            min(each.vocab for each in heads) if self._header.cut_vocab else head.vocab,
             self._header.ignore_index,
         )
         own_dtype = self.batch.add_hidden("hidden", given["hidden"], head, given.get("dtype"))
@@ -79,6 +88,10 @@ class Operation:
             self.batch.add_hidden(
                 "teacher_hidden", given["teacher_hidden"], teacher, given.get("dtype")
             )
+        elif states is not None:
+            self._header.teacher_states.CopyFrom(self.batch.select_states(states))
+        for name in given.keys() & TOP_K:
+            self.batch.add_top(name, given[name])
 
         self._grad_input_dtype = None
         if given.get("grad_input", True):
@@ -115,7 +128,7 @@ class Operation:
         await_backward: bool = False,
         inputs: dict[str, Host] | None = None,
     ) -> "Attempt":
-        """Sends the call until `wait` succeeds, uploading any head that the server has lost."""
+        """Sends the call until `wait` succeeds, restoring heads and awaiting teachers if lost."""
 
         def once(deadline: Deadline) -> Attempt:
             header = compute_pb2.ComputeHeader(upstream_scale=scale, await_backward=await_backward)
@@ -132,6 +145,8 @@ class Operation:
             except (errors.NotFound, errors.FailedPrecondition):
                 for head in self._heads:
                     head.upload_if_missing(deadline)
+                for teacher in self._teachers:
+                    find_teacher(self.link, teacher.name, teacher.version, deadline)
         return self.link.retry(once, deadline)
 
     def _ask(

@@ -28,7 +28,7 @@ class Result:
     per_sequence: dict[str, Array]
     live_rows: int
     timings: dict[str, float]
-    """The server's: queue_seconds, receive_seconds and compute_seconds."""
+    """The server's: queue_seconds (of which teacher_seconds), receive_seconds, compute_seconds."""
 
     @property
     def metrics(self) -> dict[str, float]:
