@@ -58,7 +58,7 @@ class Tokens:
             )
 
     def prefetch(self) -> None:
-        link = self.teachers[0].link
+        link = self.teachers[0].client.link
         tokens = self._to_proto(np.flatnonzero(np.diff(self._starts)))
         request = teacher_pb2.PrefetchRequest(tokens=tokens)
         link.unary_once("Prefetch", request, teacher_pb2.PrefetchResponse, Deadline(link.timeout))

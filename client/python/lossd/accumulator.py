@@ -139,7 +139,7 @@ class Accumulator:
         refused = False
         try:
             yield
-        except (InvalidArgument, ResourceExhausted, FailedPrecondition):
+        except (InvalidArgument, ResourceExhausted, FailedPrecondition, NotFound):
             refused = True
             raise
         finally:

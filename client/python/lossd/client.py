@@ -100,12 +100,15 @@ class Client:
         head at once, one sends it and the others wait.
         """
         head = Head(self.link, name, weight, bias, logit_scale, softcap, dtype, norm, keep)
+        head.client = self
         head.upload_if_missing(check=False, progress=progress)
         return head
 
     def get_head(self, name: str, version: bytes | None = None) -> Head:
         """A head that somebody else uploaded. A name with several versions needs `version`."""
-        return ForeignHead(self.link, name, version)
+        head = ForeignHead(self.link, name, version)
+        head.client = self
+        return head
 
     def list_heads(self) -> list[HeadInfo]:
         request = head_pb2.ListHeadsRequest()
@@ -127,7 +130,7 @@ class Client:
         """
         fingerprint = None if tokenizer is None else tokenizer_fingerprint(tokenizer)
         info = find_teacher(self.link, name, version, Deadline(wait))
-        return Teacher(self.link, info, fingerprint)
+        return Teacher(self, info, fingerprint)
 
     def put_teacher(
         self,

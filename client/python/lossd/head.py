@@ -1,6 +1,7 @@
 """Heads on the server."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import xxhash
 
@@ -10,6 +11,9 @@ from lossd._link import Deadline, Link
 from lossd.errors import FailedPrecondition, InvalidArgument, NotFound, reading_arguments
 from lossd.norm import Norm
 from lossd.v1 import head_pb2, tensor_pb2
+
+if TYPE_CHECKING:
+    from lossd.client import Client
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,9 @@ class Head:
 
     It refers to the caller's arrays, and uploads them again if the server has lost them.
     """
+
+    client: "Client | None" = None
+    """The one whose put_head or get_head gave it."""
 
     @reading_arguments()
     def __init__(

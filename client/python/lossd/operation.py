@@ -70,9 +70,8 @@ class Operation:
         self.upstream_scale = float(given["upstream_scale"]) if "upstream_scale" in given else None
 
         states = given.get("teacher_hidden")
-        self._teachers = (
-            [t.info for t in states.teachers] if isinstance(states, TeacherStates) else []
-        )
+        teachers = states.teachers if isinstance(states, TeacherStates) else []
+        self._teachers = [teacher.info for teacher in teachers]
         heads = [each.info for each in self._heads] + [each.head for each in self._teachers]
         self.batch = Batch(
             given["hidden"],

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from lossd import errors
 from lossd._arrays import Array
@@ -9,6 +10,9 @@ from lossd._link import Deadline, Link
 from lossd.head import HeadInfo
 from lossd.teacher_states import TeacherStates
 from lossd.v1 import teacher_pb2
+
+if TYPE_CHECKING:
+    from lossd.client import Client
 
 _POLL_SECONDS = 0.1
 
@@ -46,7 +50,7 @@ class TeacherInfo:
 class Teacher:
     """One version of a teacher, from Client.teacher. Call it as one would the model's backbone."""
 
-    def __init__(self, link: Link, info: TeacherInfo, tokenizer: bytes | None) -> None:
+    def __init__(self, client: "Client", info: TeacherInfo, tokenizer: bytes | None) -> None:
         if tokenizer is not None and tokenizer != info.tokenizer:
             raise errors.InvalidArgument(
                 f"the teacher {info.name!r} has another tokenizer "
@@ -54,7 +58,7 @@ class Teacher:
                 "so the same ids may mean other tokens; if you know that they agree, pass "
                 "tokenizer=None"
             )
-        self.link = link
+        self.client = client
         self.info = info
 
     def __repr__(self) -> str:

@@ -14,6 +14,7 @@ from lossd.errors import InvalidArgument, reading_arguments
 from lossd.v1 import teacher_pb2
 
 if TYPE_CHECKING:
+    from lossd.client import Client
     from lossd.teacher import Teacher
 
 
@@ -47,6 +48,10 @@ class TeacherStates:
     def teachers(self) -> list[Teacher]:
         """Each one once."""
         return self._tokens.teachers
+
+    @property
+    def client(self) -> Client:
+        return self.teachers[0].client
 
     @property
     def shape(self) -> tuple[int, ...]:
