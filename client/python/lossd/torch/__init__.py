@@ -7,7 +7,7 @@ from lossd.torch.distillation import (
     FusedLinearJSD,
     FusedLinearJSDLoss,
 )
-from lossd.torch.functional import fused_loss, token_divergence, token_logprobs
+from lossd.torch.functional import fused_loss, teacher_logprobs, token_divergence, token_logprobs
 from lossd.torch.grpo import FusedLinearGRPOLoss
 from lossd.torch.kto import FusedLinearKTOLoss
 from lossd.torch.paired import (
@@ -31,6 +31,7 @@ __all__ = [
     "FusedLinearSimPOLoss",
     "HeadAccumulator",
     "fused_loss",
+    "teacher_logprobs",
     "token_divergence",
     "token_logprobs",
 ]

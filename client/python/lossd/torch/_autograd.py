@@ -5,13 +5,16 @@ from typing import Any
 
 import torch
 
+from lossd import TeacherStates
 from lossd.accumulator import HeadGradient
 from lossd.client import Client
 from lossd.errors import InvalidArgument
+from lossd.head import Head
 from lossd.objectives import Objective
 from lossd.operation import OpenCall
 from lossd.result import Result
 from lossd.torch._heads import LocalHead
+from lossd.torch._shards import averaged, is_sharded
 from lossd.torch.accumulation import HeadAccumulator
 
 Gradients = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
@@ -24,17 +27,23 @@ class Call:
     client: Client
     objective: Objective
     head: LocalHead
-    teacher: LocalHead | None
+    teacher: LocalHead | Head | None
     arguments: dict[str, Any]
     per_row: str | None
     """The series that is returned, with the entropy, in place of the loss."""
     result: Result | None = None
 
+    def dtype(self, hidden: torch.Tensor) -> torch.dtype | None:
+        """What weights and hidden states are cast to, if anything."""
+        device = hidden.device.type
+        if torch.is_autocast_enabled(device):
+            return torch.get_autocast_dtype(device)
+        # FSDP2's mixed precision keeps float32 shards, and casts them only when it gathers them.
+        return hidden.dtype if is_sharded(self.head.weight) else None
+
     def client_arguments(self, hidden: torch.Tensor) -> dict[str, Any]:
         """The arguments of Client.forward but the hidden states, under the current autocast."""
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        head = self.head
+        head, dtype = self.head, self.dtype(hidden)
         wanted = [
             torch.is_grad_enabled() and tensor is not None and tensor.requires_grad
             for tensor in (hidden, head.weight, head.bias)
@@ -46,8 +55,13 @@ class Call:
             "grad_weight": wanted[1],
             "grad_bias": wanted[2],
         }
-        if self.teacher is not None:
+        if isinstance(self.teacher, LocalHead):
             arguments["teacher_head"] = self.teacher.on_server(self.client, "teacher", dtype)
+        elif self.teacher is not None:
+            arguments |= {
+                "teacher_head": self.teacher,
+                "dtype": None,
+            }  # apply() has done the casts.
         if (dtype or hidden.dtype) == torch.float16:
             arguments["grad_input_dtype"] = torch.float32  # It would underflow before its scaling.
         if wanted[1] or wanted[2]:
@@ -70,11 +84,12 @@ class FusedLoss(torch.autograd.Function):
         arguments: dict[str, Any],
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         opened = call.client.forward(
-            call.objective, hidden=hidden, teacher_hidden=teacher_hidden, **arguments
+            call.objective, **_with_states(arguments, hidden, teacher_hidden)
         )
         call.result = result = opened.result
         ctx.client, ctx.objective, ctx.arguments = call.client, call.objective, arguments
         ctx.opened, ctx.per_row = opened, call.per_row is not None
+        ctx.sharded = [each if is_sharded(each) else None for each in (weight, bias)]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, teacher_hidden, result.grad_input)
         # Copies, or the context would hold its own outputs and never be freed.
@@ -90,7 +105,7 @@ class FusedLoss(torch.autograd.Function):
         hidden, teacher_hidden, grad_input = ctx.saved_tensors
         opened: OpenCall | None = ctx.opened
         ctx.opened = None
-        arguments = ctx.arguments | {"hidden": hidden, "teacher_hidden": teacher_hidden}
+        arguments = _with_states(ctx.arguments, hidden, teacher_hidden)
         if arguments.get("accumulator") is not None and not _reaches_head(ctx):
             arguments |= {"accumulator": None, "grad_weight": False, "grad_bias": False}
             if opened is not None:
@@ -102,10 +117,17 @@ class FusedLoss(torch.autograd.Function):
             if opened is not None:
                 opened.close()
             gradients = _from_new_call(ctx, arguments, upstream, of_entropy)
-        grad_input, grad_weight, grad_bias = gradients
+        grad_input, *of_head = gradients
         if grad_input is not None:
             grad_input = grad_input.to(hidden.dtype)
-        return grad_input, grad_weight, grad_bias, None, None, None
+        return grad_input, *map(averaged, of_head, ctx.sharded), None, None, None
+
+
+def _with_states(
+    arguments: dict[str, Any], hidden: torch.Tensor, teacher_hidden: torch.Tensor | None
+) -> dict[str, Any]:
+    """Tensors are kept apart so that autograd can save them. A TeacherStates is an argument."""
+    return {"hidden": hidden, "teacher_hidden": teacher_hidden} | arguments
 
 
 def _reaches_head(ctx: Any) -> bool:
@@ -153,12 +175,20 @@ def _from_new_call(
 
 
 def apply(
-    call: Call, hidden: torch.Tensor, teacher_hidden: torch.Tensor | None
+    call: Call, hidden: torch.Tensor, teacher_hidden: torch.Tensor | TeacherStates | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    if (teacher_hidden is None) != (call.teacher is None):
+    if isinstance(teacher_hidden, TeacherStates):
+        if call.teacher is not None:
+            raise InvalidArgument("a teacher by name has its own head; pass None as its weight")
+        call.arguments["teacher_hidden"], teacher_hidden = teacher_hidden, None
+    elif (teacher_hidden is None) != (call.teacher is None):
         raise InvalidArgument("a teacher's or reference's hidden states and weight go together")
     if teacher_hidden is not None:
         teacher_hidden = teacher_hidden.detach()
+        if isinstance(call.teacher, Head) and (dtype := call.dtype(hidden)) is not None:
+            # A head that is on the server already keeps its dtype.
+            hidden = hidden.to(dtype)
+            teacher_hidden = teacher_hidden.to(getattr(torch, call.teacher.info.dtype))
     outputs: tuple[torch.Tensor, torch.Tensor | None] = FusedLoss.apply(  # type: ignore[no-untyped-call]
         hidden,
         call.head.weight,

@@ -1,15 +1,21 @@
 """What the loss modules have in common."""
 
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypeAlias, TypedDict, TypeVar
 
 import torch
 
+from lossd import TeacherStates
 from lossd.client import Client
 from lossd.errors import InvalidArgument
+from lossd.head import Head
 from lossd.objectives import Denominators, Objective
 from lossd.torch.functional import FusedOutput, fused_loss
 
 _T = TypeVar("_T")
+
+TeacherInput: TypeAlias = torch.Tensor | TeacherStates | None
+TeacherWeight: TypeAlias = torch.Tensor | Head | None
+"""None with a TeacherStates, or with the teacher's top log-probabilities."""
 
 
 class Extras(TypedDict, total=False):
@@ -22,6 +28,8 @@ class Extras(TypedDict, total=False):
     teacher_logit_scale: float
     """A reference model is a teacher too."""
     teacher_softcap: float | None
+    teacher_top_ids: torch.Tensor | None
+    teacher_top_log_probs: torch.Tensor | None
     row_weights: torch.Tensor | None
     sequence_offsets: torch.Tensor | None
     reference_log_probs: torch.Tensor | None
@@ -47,7 +55,7 @@ class LossModule(torch.nn.Module):
 
     @property
     def client(self) -> Client | None:
-        """None stands for a client of $LOSSD_ADDRESS."""
+        """None stands for the teacher's client, or else one of $LOSSD_ADDRESS."""
         return self._shared.client
 
     @client.setter
@@ -73,7 +81,7 @@ def unless_default(value: _T, default: _T) -> _T | None:
     return None if value == default else value
 
 
-def check_reference(use_ref_model: bool, extras: Extras, **inputs: torch.Tensor | None) -> None:
+def check_reference(use_ref_model: bool, extras: Extras, **inputs: object) -> None:
     """Refuses a reference that would go unused, and the lack of one that was promised."""
     precomputed = ("reference_log_probs", "reference_sequence_log_probs")
     given = [name for name, value in inputs.items() if value is not None]

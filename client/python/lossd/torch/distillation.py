@@ -9,7 +9,7 @@ import torch
 from lossd.client import Client
 from lossd.errors import InvalidArgument
 from lossd.objectives import JSD, Cosine
-from lossd.torch._module import Extras, LossModule, scalars
+from lossd.torch._module import Extras, LossModule, TeacherInput, TeacherWeight, scalars
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -38,8 +38,8 @@ class FusedLinearJSD(LossModule):
         self,
         student_input: torch.Tensor,
         student_weight: torch.Tensor,
-        teacher_input: torch.Tensor,
-        teacher_weight: torch.Tensor,
+        teacher_input: TeacherInput,
+        teacher_weight: TeacherWeight,
         shift_labels: torch.Tensor | None,
         **extras: Unpack[Extras],
     ) -> torch.Tensor:
@@ -81,8 +81,8 @@ class _SoftAndHardLoss(LossModule):
         self,
         student_input: torch.Tensor,
         student_weight: torch.Tensor,
-        teacher_input: torch.Tensor,
-        teacher_weight: torch.Tensor,
+        teacher_input: TeacherInput,
+        teacher_weight: TeacherWeight,
         true_labels: torch.Tensor | None,
         student_bias: torch.Tensor | None = None,
         teacher_bias: torch.Tensor | None = None,

@@ -1,12 +1,15 @@
 """Any objective as a differentiable function, and the per-token primitives."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 
+from lossd import TeacherStates
 from lossd.client import Client
 from lossd.errors import InvalidArgument
-from lossd.objectives import JSD, Divergence, LogProbs, Objective
+from lossd.head import Head
+from lossd.objectives import GRPO, JSD, Divergence, LogProbs, Objective
 from lossd.result import Result
 from lossd.torch import _autograd
 from lossd.torch._heads import LocalHead, client_or_default
@@ -42,8 +45,8 @@ def _run(
     *,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    teacher_hidden: torch.Tensor | None = None,
-    teacher_weight: torch.Tensor | None = None,
+    teacher_hidden: torch.Tensor | TeacherStates | None = None,
+    teacher_weight: torch.Tensor | Head | None = None,
     teacher_bias: torch.Tensor | None = None,
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
@@ -52,11 +55,20 @@ def _run(
 ) -> tuple[torch.Tensor, torch.Tensor | None, Result]:
     for name in arguments.keys() & _DECIDED_HERE:
         raise InvalidArgument(f"lossd.torch sets {name} itself; pass it only to Client.compute")
-    teacher = None
-    if teacher_weight is not None:
+    teacher: LocalHead | Head | None
+    if teacher_weight is not None and not isinstance(teacher_weight, Head):
         teacher = LocalHead(teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)
     elif teacher_bias is not None or teacher_logit_scale != 1 or teacher_softcap is not None:
-        raise InvalidArgument("a teacher's or reference's bias, scale or softcap needs its weight")
+        raise InvalidArgument(
+            "a teacher's or reference's bias, scale or softcap needs its weight as a tensor; "
+            "a lossd.Head and a teacher by name have their own"
+        )
+    else:
+        teacher = teacher_weight
+    if client is None and isinstance(teacher_hidden, TeacherStates):
+        client = teacher_hidden.client
+    elif client is None and isinstance(teacher, Head):
+        client = teacher.client
     if per_row is not None and arguments.keys() & {"row_weights", "entropy_weights"}:
         raise InvalidArgument("per-token values take no weights; multiply the result instead")
     head = LocalHead(weight, bias, logit_scale, softcap)
@@ -78,10 +90,22 @@ def fused_loss(
     Keywords: logit_scale, softcap; teacher_hidden, teacher_weight, teacher_bias,
     teacher_logit_scale, teacher_softcap; client; and the inputs of Client.compute, such as labels
     and denominator. With CrossEntropy(reduction="none") the loss has one entry for each row.
+
+    teacher_hidden may be a lossd.TeacherStates, with no teacher_weight, and teacher_weight a
+    lossd.Head. The default client is then theirs.
     """
     per_row = "loss" if getattr(objective, "reduction", None) == "none" else None
     loss, _, details = _run(objective, per_row, hidden, weight, bias, **arguments)
     return FusedOutput(loss, details)
+
+
+def token_values(
+    objective: Objective, series: str, *head: Any, **arguments: Any
+) -> tuple[TokenValues, Result]:
+    """A per-row series whose sum is the objective's loss. `head` is hidden, weight and bias."""
+    values, entropy, details = _run(objective, series, *head, **arguments)
+    assert entropy is not None
+    return TokenValues(values, entropy), details
 
 
 def token_logprobs(
@@ -95,26 +119,23 @@ def token_logprobs(
 ) -> TokenValues:
     """Each label's log-probability. Other keywords are those of fused_loss."""
     objective = LogProbs(temperature=temperature)
-    values, entropy, _ = _run(
-        objective, "log_prob", hidden, weight, bias, labels=labels, **arguments
-    )
-    assert entropy is not None
-    return TokenValues(values, entropy)
+    return token_values(objective, "log_prob", hidden, weight, bias, labels=labels, **arguments)[0]
 
 
 def token_divergence(
     hidden: torch.Tensor,
     weight: torch.Tensor,
-    teacher_hidden: torch.Tensor,
-    teacher_weight: torch.Tensor,
+    teacher_hidden: torch.Tensor | TeacherStates | None = None,
+    teacher_weight: torch.Tensor | Head | None = None,
     divergence: Divergence | None = None,
     **arguments: Any,
 ) -> TokenValues:
     """Each token's divergence from the teacher; by default lossd.JSD().
 
-    Other keywords are those of fused_loss, such as labels to leave rows out, and bias.
+    Other keywords are those of fused_loss, such as bias, labels to leave rows out, and
+    teacher_top_ids with teacher_top_log_probs in place of the teacher's states.
     """
-    values, entropy, _ = _run(
+    return token_values(
         divergence or JSD(),
         "loss",
         hidden,
@@ -123,6 +144,33 @@ def token_divergence(
         teacher_weight=teacher_weight,
         denominator=1,
         **arguments,
-    )
-    assert entropy is not None
-    return TokenValues(values, entropy)
+    )[0]
+
+
+def teacher_logprobs(
+    states: TeacherStates,
+    labels: torch.Tensor,
+    *,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+) -> torch.Tensor:
+    """Each label's log-probability under a teacher by name: float32, and 0 in ignored rows."""
+    # The server scores a reference only beside a student, so this gives it the smallest one.
+    result = _run(
+        GRPO(temperature=temperature),
+        None,
+        torch.zeros(*labels.shape, 1, device=labels.device),
+        _zero_weight(states.teachers[0].info.head.vocab),
+        teacher_hidden=states,
+        labels=labels,
+        ignore_index=ignore_index,
+        sequence_offsets=[0, labels.numel()],
+        advantages=[0.0],
+    )[2]
+    log_probs: torch.Tensor = result.per_row["reference_log_prob"]
+    return log_probs
+
+
+@functools.cache
+def _zero_weight(vocab: int) -> torch.Tensor:
+    return torch.zeros(vocab, 1)

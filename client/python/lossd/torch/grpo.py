@@ -10,7 +10,15 @@ import torch.distributed as dist
 from lossd.client import Client
 from lossd.errors import InvalidArgument
 from lossd.objectives import GRPO
-from lossd.torch._module import Extras, LossModule, check_reference, scalars, unless_default
+from lossd.torch._module import (
+    Extras,
+    LossModule,
+    TeacherInput,
+    TeacherWeight,
+    check_reference,
+    scalars,
+    unless_default,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -71,8 +79,8 @@ class FusedLinearGRPOLoss(LossModule):
         bias: torch.Tensor | None = None,
         ref_per_token_logps: torch.Tensor | None = None,
         old_per_token_logps: torch.Tensor | None = None,
-        ref_input: torch.Tensor | None = None,
-        ref_weight: torch.Tensor | None = None,
+        ref_input: TeacherInput = None,
+        ref_weight: TeacherWeight = None,
         ref_bias: torch.Tensor | None = None,
         vllm_is_ratio: torch.Tensor | None = None,
         num_items_in_batch: torch.Tensor | float | None = None,

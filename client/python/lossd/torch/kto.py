@@ -6,10 +6,19 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from lossd import TeacherStates
 from lossd.client import Client
 from lossd.errors import InvalidArgument
+from lossd.head import Head
 from lossd.objectives import KTO
-from lossd.torch._module import Extras, LossModule, check_reference, scalars
+from lossd.torch._module import (
+    Extras,
+    LossModule,
+    TeacherInput,
+    TeacherWeight,
+    check_reference,
+    scalars,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -44,8 +53,8 @@ class FusedLinearKTOLoss(LossModule):
         target: torch.Tensor,
         bias: torch.Tensor | None = None,
         preference_labels: torch.Tensor | None = None,
-        ref_input: torch.Tensor | None = None,
-        ref_weight: torch.Tensor | None = None,
+        ref_input: TeacherInput = None,
+        ref_weight: TeacherWeight = None,
         ref_bias: torch.Tensor | None = None,
         kl: torch.Tensor | float | None = None,
         **extras: Unpack[Extras],
@@ -79,10 +88,18 @@ class FusedLinearKTOLoss(LossModule):
             teacher_bias=ref_bias,
         )
         # The server adds up each row's mean logit.
-        vocab = min(len(weight) for weight in (lin_weight, ref_weight) if weight is not None)
+        vocab = min([len(lin_weight), *_vocabularies(ref_input, ref_weight)])
         sums = (
             factor * out.details.totals[f"{side}_{name}"][0]
             for name, factor in (("log_prob", 1), ("logit", vocab), ("reward", 1))
             for side in ("desirable", "undesirable")
         )
         return out.loss, scalars(out, *sums)
+
+
+def _vocabularies(states: TeacherInput, weight: TeacherWeight) -> list[int]:
+    if isinstance(states, TeacherStates):
+        return [teacher.info.head.vocab for teacher in states.teachers]
+    if isinstance(weight, Head):
+        return [weight.info.vocab]
+    return [] if weight is None else [len(weight)]

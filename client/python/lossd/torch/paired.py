@@ -14,7 +14,15 @@ import torch
 from lossd.client import Client
 from lossd.errors import InvalidArgument
 from lossd.objectives import CPO, DPO, ORPO, Objective, SimPO
-from lossd.torch._module import Extras, LossModule, check_reference, scalars, unless_default
+from lossd.torch._module import (
+    Extras,
+    LossModule,
+    TeacherInput,
+    TeacherWeight,
+    check_reference,
+    scalars,
+    unless_default,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -93,8 +101,8 @@ class FusedLinearDPOLoss(_PairedLoss):
         _input: torch.Tensor,
         target: torch.Tensor,
         bias: torch.Tensor | None = None,
-        ref_input: torch.Tensor | None = None,
-        ref_weight: torch.Tensor | None = None,
+        ref_input: TeacherInput = None,
+        ref_weight: TeacherWeight = None,
         ref_bias: torch.Tensor | None = None,
         **extras: Unpack[Extras],
     ) -> LossAndMetrics:

@@ -1,0 +1,40 @@
+"""Weights that FSDP2 has sharded, which are DTensors. Every function passes other tensors on."""
+
+from typing import Any
+
+import torch
+
+
+def is_sharded(tensor: torch.Tensor | None) -> bool:
+    return hasattr(tensor, "device_mesh")  # DTensor's module is slow to import.
+
+
+def gathered(tensor: Any) -> Any:
+    """The whole tensor. A collective over its mesh."""
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
+
+
+def averaged(gradient: torch.Tensor | None, parameter: Any) -> torch.Tensor | None:
+    """This rank's shard of the mean of the ranks' whole gradients. A collective over the mesh."""
+    if gradient is None or not is_sharded(parameter):
+        return gradient
+    from torch.distributed.tensor import Partial
+
+    return _shard(gradient / parameter.device_mesh.size(), Partial(), parameter)
+
+
+def own_shard(gradient: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a gradient that is the same in all ranks."""
+    if not is_sharded(parameter):
+        return gradient
+    from torch.distributed.tensor import Replicate
+
+    return _shard(gradient, Replicate(), parameter)
+
+
+def _shard(whole: torch.Tensor, placement: Any, parameter: Any) -> torch.Tensor:
+    from torch.distributed.tensor import DTensor
+
+    mesh = parameter.device_mesh
+    spread = DTensor.from_local(whole, mesh, [placement] * mesh.ndim)
+    return spread.redistribute(mesh, parameter.placements)
