@@ -1,0 +1,33 @@
+"""The command `lossd`. docs/cli.md describes it."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from lossd.cli import _doctor, _heads, _teacher
+from lossd.cli._common import Parser, one_line
+from lossd.errors import Error
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="lossd", description="Teachers and heads for lossd servers.")
+    commands = parser.add_subparsers(metavar="COMMAND", dest="command", required=True)
+    for module in (_teacher, _heads, _doctor):
+        module.add_commands(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Exits with status 1 if the command fails, and 2 if it is misspelt."""
+    args = _parser().parse_args(argv)
+    try:
+        args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As in `lossd heads | head -1`. The exit would flush once more.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (Error, OSError) as error:
+        sys.exit(f"lossd {args.command}: {one_line(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(130)

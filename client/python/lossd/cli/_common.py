@@ -1,0 +1,112 @@
+"""What the commands share: their flags for a server, and their manners."""
+
+import argparse
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import lossd
+from lossd.client import DEFAULT_ADDRESS
+
+DTYPES = ("bfloat16", "float16", "float32")
+
+_CREDENTIALS = {
+    "token": ("TOKEN", "other users can see a flag, so prefer the variable or a file"),
+    "token_file": ("PATH", "holds the token"),
+    "ca_file": ("PATH", "who may sign the server's certificate; turns on TLS"),
+    "cert_file": ("PATH", "this client's certificate, for mutual TLS"),
+    "key_file": ("PATH", "that certificate's key"),
+    "server_name": ("NAME", "the name in the server's certificate"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {one_line(message)}; see `{self.prog} --help`\n")
+
+
+def one_line(text: str) -> str:
+    """With line breaks and control characters escaped, since names may hold anything."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def name(text: str) -> str:
+    size = len(text.encode(errors="ignore"))
+    if not 1 <= size <= 256 or text.encode(errors="ignore").decode() != text:
+        raise argparse.ArgumentTypeError(f"the name {text!r} is not 1 to 256 bytes of UTF-8")
+    return text
+
+
+def add_command(
+    commands: Any, word: str, run: Callable[[argparse.Namespace], None], summary: str
+) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        word, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+    )
+    parser.set_defaults(run=run)
+    group = parser.add_argument_group("servers")
+    group.add_argument(
+        "--address",
+        metavar="HOST:PORT[,...]",
+        help=f"stands for every replica behind it (default: $LOSSD_ADDRESS, or {DEFAULT_ADDRESS})",
+    )
+    for field, (kind, meaning) in _CREDENTIALS.items():
+        flag = f"--{field.replace('_', '-')}"
+        group.add_argument(flag, metavar=kind, help=f"{meaning} (default: $LOSSD_{field.upper()})")
+    group.add_argument(
+        "--tls",
+        action="store_true",
+        default=None,
+        help="TLS, trusting the public authorities (default: $LOSSD_TLS)",
+    )
+    return parser
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub"
+    )
+    parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
+
+
+def credentials(args: argparse.Namespace) -> lossd.Credentials:
+    return lossd.Credentials(**{field: getattr(args, field) for field in (*_CREDENTIALS, "tls")})
+
+
+def clients(args: argparse.Namespace) -> Iterator[lossd.Client]:
+    """One for each replica, open until the next is taken."""
+    address = lossd.Client(args.address, credentials=credentials(args)).address
+    for rank in range(len(lossd.replicas(address))):
+        with lossd.Client(
+            address, timeout=3600, credentials=credentials(args), rank=rank
+        ) as client:
+            yield client
+
+
+def need_teacher_extra() -> None:
+    needed = ("torch", "transformers", "accelerate")
+    if missing := [package for package in needed if importlib.util.find_spec(package) is None]:
+        raise lossd.FailedPrecondition(
+            f"this needs {', '.join(missing)}; install the extra: pip install 'lossd[teacher]'"
+        )
+
+
+def import_worker() -> Any:
+    """lossd.worker, which takes seconds to import, with its libraries' chatter turned down."""
+    import huggingface_hub
+    import transformers
+
+    from lossd import worker
+
+    transformers.logging.set_verbosity_error()
+    huggingface_hub.logging.set_verbosity_error()
+    return worker

@@ -1,0 +1,8 @@
+"""Serves a Hugging Face causal model as a teacher. docs/distillation.md describes it."""
+
+from lossd.worker._checkpoint import read_head
+from lossd.worker._head import ModelHead, scale_and_softcap
+from lossd.worker._pretrained import load_model, load_tokenizer
+from lossd.worker._worker import Worker
+
+__all__ = ["ModelHead", "Worker", "load_model", "load_tokenizer", "read_head", "scale_and_softcap"]

@@ -1,0 +1,119 @@
+"""Keeps a session open to every server behind an address."""
+
+import dataclasses
+import logging
+import threading
+from collections.abc import Callable
+
+from lossd import Client, Credentials, errors, replicas
+from lossd._link import Busy, Unimplemented
+from lossd._threads import spawn
+
+log = logging.getLogger("lossd.worker")
+
+_LOOKUP_SECONDS = 3.0
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
+_UPLOAD_SECONDS = 1800.0
+
+_REFUSALS = (
+    *(errors.InvalidArgument, errors.NotFound, errors.FailedPrecondition, Unimplemented),
+    *(errors.ResourceExhausted, errors.Unauthenticated, errors.PermissionDenied),
+)
+
+
+class Replicas:
+    """Calls serve(client) for each, and again whenever that ends with an error that may pass.
+
+    A server that leaves DNS keeps its session, since the calls that it drains need their teacher.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        credentials: Credentials,
+        serve: Callable[[Client], None],
+        fail: Callable[[BaseException], None],
+    ) -> None:
+        # Each name is looked up alone, so that one that does not resolve holds up no other.
+        parts = [address] if address.startswith(("ipv4:", "ipv6:")) else address.split(",")
+        self._names = [part.strip() for part in parts if part.strip()] or [address]
+        self._credentials, self._serve, self._fail = credentials, serve, fail
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._found: dict[str, list[str]] = {}
+        self._dialled: set[str] = set()
+        self._clients: set[Client] = set()
+        self._complaints: dict[str, str] = {}
+
+    def start(self) -> None:
+        for name in self._names:
+            self._spawn(self._watch, name)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            for client in self._clients:
+                client.close()
+
+    def _spawn(self, work: Callable[..., None], *arguments: str) -> None:
+        def run() -> None:
+            try:
+                work(*arguments)
+            except BaseException as error:
+                self._fail(error)
+
+        spawn(run)
+
+    def _watch(self, name: str) -> None:
+        while not self._closed.is_set():
+            try:
+                servers = replicas(name)
+            except errors.Unavailable as error:
+                self._complain(name, error)
+            else:
+                with self._lock:
+                    self._found[name] = servers
+                    for server in set(servers) - self._dialled:
+                        self._dialled.add(server)
+                        self._spawn(self._dial, server, name)
+            self._closed.wait(_LOOKUP_SECONDS)
+
+    def _dial(self, server: str, name: str) -> None:
+        credentials = self._credentials
+        if credentials.tls and credentials.server_name is None and name != server:
+            credentials = dataclasses.replace(credentials, server_name=name)
+        pause = _FIRST_PAUSE_SECONDS
+        while client := self._open(server, credentials):
+            try:
+                client.server_info()
+                self._complaints.pop(server, None)
+                self._serve(client)
+            except (errors.Error, ValueError) as error:  # gRPC's ValueError: a closed channel.
+                if self._closed.is_set():
+                    return
+                if isinstance(error, _REFUSALS) and not isinstance(error, Busy):
+                    raise type(error)(f"{server} refuses this worker: {error}") from None
+                self._complain(server, error)
+            finally:
+                with self._lock:
+                    self._clients.remove(client)
+                client.close()
+            self._closed.wait(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _open(self, server: str, credentials: Credentials) -> Client | None:
+        """None if the server is no longer wanted."""
+        with self._lock:
+            if self._closed.is_set() or not any(server in each for each in self._found.values()):
+                self._dialled.remove(server)
+                self._complaints.pop(server, None)
+                return None
+            client = Client(server, timeout=_UPLOAD_SECONDS, credentials=credentials)
+            self._clients.add(client)
+            return client
+
+    def _complain(self, subject: str, error: Exception) -> None:
+        """Once, while the trouble stays the same."""
+        if self._complaints.get(subject) != str(error):
+            self._complaints[subject] = str(error)
+            log.warning("%s: %s; trying again", subject, error)
