@@ -1,0 +1,56 @@
+# The server, which is the default target, and the teacher worker (--target teacher).
+# See docs/operations.md.
+
+# Debian or Ubuntu. The server gets its CUDA back end if BUILD_IMAGE has nvcc, and RUNTIME_IMAGE
+# then needs cuBLAS. For the CPU alone, set both to ubuntu:24.04.
+ARG BUILD_IMAGE=nvidia/cuda:13.0.1-devel-ubuntu24.04
+ARG RUNTIME_IMAGE=nvidia/cuda:13.0.1-runtime-ubuntu24.04
+# Python 3.10 or later, with venv. PyTorch brings its own CUDA libraries.
+ARG PYTHON_IMAGE=python:3.12-slim
+
+
+FROM ${PYTHON_IMAGE} AS teacher
+RUN --mount=type=bind,target=/src --mount=type=cache,id=lossd-pip,target=/root/.cache/pip \
+    python3 -m venv /opt/lossd && /opt/lossd/bin/pip install --quiet '/src[teacher]'
+RUN useradd --uid 10001 --user-group --home-dir /tmp lossd && install -d -o lossd -g lossd /cache
+ENV PATH=/opt/lossd/bin:$PATH HF_HOME=/cache PYTHONUNBUFFERED=1 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+ENTRYPOINT ["lossd", "teacher"]
+
+
+FROM ${BUILD_IMAGE} AS toolchain
+RUN apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq --no-install-recommends binutils ca-certificates python3-pip >/dev/null
+WORKDIR /src
+COPY environment.yml ./
+COPY scripts/setup.sh scripts/get_micromamba.py scripts/
+# The linters are half of the environment, and the build has no use for them.
+RUN sed -i -E '/^  - (buf|clang|compiler-rt)/d' environment.yml && \
+    bash -euo pipefail -c 'source scripts/setup.sh; need_cpp_env'
+
+
+FROM toolchain AS build
+COPY CMakeLists.txt VERSION ./
+COPY cmake cmake
+COPY proto proto
+COPY client/cpp client/cpp
+COPY kernels kernels
+COPY server server
+COPY scripts/bundle.sh scripts/
+RUN --mount=type=cache,id=lossd-ccache,target=/ccache CCACHE_DIR=/ccache \
+    bash -euo pipefail -c 'source scripts/setup.sh; \
+      build build lossd-server -DLOSSD_BUILD_TESTS=OFF; \
+      scripts/bundle.sh /opt/lossd build/bin/lossd-server'
+
+
+FROM ${RUNTIME_IMAGE} AS server
+COPY --from=build /opt/lossd /opt/lossd
+ENV PATH=/opt/lossd/bin:$PATH
+USER 10001:10001
+# Fails here, and not in the cluster, if RUNTIME_IMAGE lacks a library.
+RUN lossd-server --version
+EXPOSE 50551 50552
+# On these addresses the server also needs --tenants_file, --tls_client_ca or
+# --allow_unauthenticated.
+ENTRYPOINT ["lossd-server", "--listen=0.0.0.0:50551", "--metrics_listen=0.0.0.0:50552"]
