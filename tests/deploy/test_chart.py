@@ -1,0 +1,142 @@
+"""What the Helm chart renders, and what it refuses to."""
+
+import json
+import re
+import subprocess
+
+import pytest
+
+from lossd.local import find_server
+from tests.deploy.kubelet import expand
+from tests.deploy.programs import CHART, EXAMPLE, OPEN, Refused, pod_of, render, training_job
+
+TEACHER = "lossd-teacher-qwen3-8b"
+
+
+def teacher(**settings):
+    return {"teachers": {"qwen3-8b": settings}}
+
+
+def container_of(deployment):
+    return pod_of(deployment)["containers"][0]
+
+
+def selects(labels, workload):
+    return labels.items() <= workload["spec"]["template"]["metadata"]["labels"].items()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"server": {"image": ""}}, "set server.image"),
+        ({"worker": {"image": ""}}, "needs worker.image"),
+        ({"security": {"tenantsSecret": ""}}, "whoever reaches the server"),
+        ({"security": {"allowUnauthenticated": True}}, "contradicts"),
+        ({"security": {"allowUnauthenticated": "false"}}, "allowUnauthenticated.*boolean"),
+        ({"security": {"clientCaSecret": "ca"}}, "needs worker.certSecret"),
+        ({"security": {"tenantSecret": "misspelt"}}, "tenantSecret"),
+        ({"worker": {"tokenSecret": ""}}, "needs worker.tokenSecret"),
+        ({"server": {"flags": {"allow_unauthenticated": True}}}, "allow_unauthenticated"),
+        ({"server": {"flags": {"workspace": "8GB"}}}, "workspace"),
+        ({"server": {"memory": "64"}}, "memory"),
+        ({"server": {"ports": {"health": 50551}}}, "must differ"),
+        ({"networkPolicy": {"clients": [{}]}}, "clients"),
+        ({"teachers": {"other": {"gpus": 2}}}, "model"),
+        (teacher(model="--help"), "model"),
+        (teacher(replica=2), "replica"),
+        (teacher(replicas=3, maxReplicas=2), "from 1 to its maxReplicas"),
+        (teacher(name="Qwen/Qwen3-8B", maxReplicas=2), "label value"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_unsafe_or_mistaken_values_are_refused_by_name(change, message):
+    with pytest.raises(Refused, match=message):
+        render(EXAMPLE, change)
+
+
+def test_every_flag_of_the_server_is_the_charts_or_can_be_set():
+    usage = subprocess.run([find_server(), "--help"], capture_output=True, text=True).stdout
+    flags = set(re.findall(r"^ +--(\w+) \(", usage, re.M))
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    tunable = set(schema["properties"]["server"]["properties"]["flags"]["properties"])
+    owned = set(re.findall(r'- "?--(\w+)', (CHART / "templates/server.yaml").read_text()))
+    assert not tunable & owned
+    assert tunable | owned == flags - {"exit_with_stdin"}
+
+
+def test_users_text_stays_text():
+    text = "a: b #c\n- {{ fail \"x\" }} $(HOME) $$ 'q' \\n <é>"
+    settings = teacher(model=text, name=text, revision=text, env={"NOTE": text})
+    deployment = render(EXAMPLE, settings, teacher(podAnnotations={"note": text}))[
+        "Deployment", TEACHER
+    ]
+    container = container_of(deployment)
+    arguments = {expand(word, {"HOME": "/tmp"}) for word in container["args"]}
+    assert {text, f"--name={text}", f"--revision={text}"} <= arguments
+    (note,) = (entry["value"] for entry in container["env"] if entry["name"] == "NOTE")
+    assert expand(note, {"HOME": "/tmp"}) == text
+    assert deployment["spec"]["template"]["metadata"]["annotations"] == {"note": text}
+
+
+@pytest.mark.parametrize(("device", "gpus"), [("cuda", 1), ("cpu", None)])
+def test_a_server_has_its_device_its_memory_and_time_to_drain(device, gpus):
+    values = {"server": {"device": device, "gracePeriodSeconds": 300, "memory": "10Gi"}}
+    server = render(OPEN, values)["Deployment", "lossd"]
+    container = container_of(server)
+    assert {f"--device={device}", "--grace_period=300s"} <= set(container["args"])
+    assert pod_of(server)["terminationGracePeriodSeconds"] > 300
+    assert container["resources"]["limits"].get("nvidia.com/gpu") == gpus
+    assert container["resources"]["limits"]["memory"] == "10Gi"
+
+
+def test_a_teacher_replaces_the_workers_settings_for_itself_alone():
+    small = {"teachers": {"a-small": {"model": "m", "gpus": 0, "maxReplicas": 3}}}
+    chart = render(EXAMPLE, small)
+    on_cpu, on_gpu = (chart["Deployment", name] for name in ("lossd-teacher-a-small", TEACHER))
+    assert "nvidia.com/gpu" not in container_of(on_cpu)["resources"]["limits"]
+    assert container_of(on_gpu)["resources"]["limits"]["nvidia.com/gpu"] == 1
+    (scaler,) = (found for (kind, _), found in chart.items() if kind == "HorizontalPodAutoscaler")
+    assert scaler["spec"]["scaleTargetRef"]["name"] == "lossd-teacher-a-small"
+    assert "replicas" not in on_cpu["spec"], "an upgrade would undo the autoscaler's work"
+
+
+def test_selectors_tell_servers_from_workers_whatever_their_own_labels():
+    labels = {"podLabels": {"app.kubernetes.io/component": "server"}}
+    chart = render(EXAMPLE, {"worker": labels, "monitoring": {"serviceMonitor": True}})
+    server, worker = chart["Deployment", "lossd"], chart["Deployment", TEACHER]
+    service = chart["Service", "lossd"]
+    assert service["spec"]["clusterIP"] == "None"
+    assert not service["spec"]["publishNotReadyAddresses"]
+    for selector, own, other in [
+        (service["spec"]["selector"], server, worker),
+        (chart["PodDisruptionBudget", "lossd"]["spec"]["selector"]["matchLabels"], server, worker),
+        (chart["PodDisruptionBudget", TEACHER]["spec"]["selector"]["matchLabels"], worker, server),
+    ]:
+        assert selects(selector, own) and not selects(selector, other)
+    monitor = chart["ServiceMonitor", "lossd"]["spec"]
+    assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    assert monitor["endpoints"][0]["port"] in [port["name"] for port in service["spec"]["ports"]]
+
+
+def test_the_network_policy_admits_the_workers_and_the_example_job_alone():
+    chart, job = render(EXAMPLE), training_job()["Job", "distill"]
+    calls, _ = chart["NetworkPolicy", "lossd"]["spec"]["ingress"]
+
+    def admits(workload):
+        return any(selects(peer["podSelector"]["matchLabels"], workload) for peer in calls["from"])
+
+    assert admits(chart["Deployment", TEACHER]) and admits(job)
+    assert not admits(render(EXAMPLE, release="other")["Deployment", f"other-{TEACHER}"])
+
+
+def test_an_empty_list_of_peers_admits_nobody():
+    chart = render(OPEN, {"networkPolicy": {"clients": [], "scrapers": []}})
+    (rule,) = chart["NetworkPolicy", "lossd"]["spec"]["ingress"]
+    assert rule["ports"] == [{"port": 50551}] and len(rule["from"]) == 1
+
+
+def test_a_worker_is_given_neither_the_servers_key_nor_the_tenants():
+    volumes = pod_of(render(EXAMPLE)["Deployment", TEACHER])["volumes"]
+    secrets = [source["secret"] for source in volumes[-1]["projected"]["sources"]]
+    given = {(secret["name"], item["key"]) for secret in secrets for item in secret["items"]}
+    assert given == {("lossd-token", "token"), ("lossd-tls", "ca.crt")}
