@@ -1,0 +1,172 @@
+"""Any objective as a differentiable function, and the per-token primitives."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from lossd import JSD, Client, Denominators, Head, InvalidArgument, LogProbs, Objective
+from lossd.arguments import Arguments
+from lossd.jax import _heads, _vjp
+from lossd.jax._call import GRADIENTS, Call
+from lossd.jax.states import TracedStates
+from lossd.objectives import Divergence
+from lossd.teacher_states import TeacherStates
+
+_HEAD_OPTIONS = ("logit_scale", "softcap", "teacher_logit_scale", "teacher_softcap")
+_NOT_TRACED = (*_HEAD_OPTIONS, "cut_vocab", "ignore_index")
+# Arguments of Client.compute that follow from the arrays and from what is differentiated.
+_DECIDED_HERE = {
+    *("head", "teacher_head", "accumulator", "dtype", "upstream_scale"),
+    *("grad_input_dtype", "grad_weight_dtype", *GRADIENTS.values()),
+}
+_KEYWORDS = {
+    *(Arguments.__annotations__.keys() - _DECIDED_HERE),
+    *("weight", "bias", "teacher_weight", "teacher_bias", *_HEAD_OPTIONS),
+}
+
+
+class Details(NamedTuple):
+    """Those that were asked for, by the names of docs/losses.md. None is differentiable."""
+
+    metrics: dict[str, jax.Array]
+    per_row: dict[str, jax.Array]
+    per_sequence: dict[str, jax.Array]
+
+
+class FusedOutput(NamedTuple):
+    """What jax.grad(..., has_aux=True) expects of a function."""
+
+    loss: jax.Array
+    """float32."""
+    details: Details
+
+
+class TokenValues(NamedTuple):
+    """Both are float32, differentiable, shaped like the rows, and 0 in ignored rows."""
+
+    values: jax.Array
+    entropy: jax.Array
+
+
+def _prepare(
+    objective: Objective,
+    arguments: dict[str, Any],
+    client: Client | None = None,
+    **names: Sequence[str],
+) -> tuple[Call, dict[str, Any], dict[str, Any]]:
+    """The call, the arrays that it can differentiate, and its other arrays."""
+    if not isinstance(objective, Objective):
+        raise InvalidArgument(f"the objective is {objective!r}; pass one like lossd.JSD()")
+    for name in arguments.keys() - _KEYWORDS:
+        raise InvalidArgument(f"lossd.jax has no argument {name}")
+    given = {name: value for name, value in arguments.items() if value is not None}
+    options = {name: given.pop(name) for name in _NOT_TRACED if name in given}
+    for name, value in options.items():
+        if isinstance(value, jax.core.Tracer):
+            raise InvalidArgument(f"{name} is traced, but must be a Python number")
+
+    if isinstance(states := given.get("teacher_hidden"), TracedStates | TeacherStates):
+        client = client or states.teachers[0].client
+    if isinstance(states, TeacherStates):
+        options["teacher_hidden"] = given.pop("teacher_hidden")
+    for prefix in ("", "teacher_"):
+        if isinstance(weight := given.get(f"{prefix}weight"), Head):
+            options[f"{prefix}head"] = given.pop(f"{prefix}weight")
+            client = client or weight.client
+        for name in (f"{prefix}bias", f"{prefix}logit_scale", f"{prefix}softcap"):
+            if name in given | options and f"{prefix}weight" not in given:
+                raise InvalidArgument(
+                    f"{name} needs {prefix}weight as an array; a lossd.Head and a teacher by name "
+                    "have their own"
+                )
+    if isinstance(denominators := given.get("denominator"), Denominators):
+        given["denominator"] = vars(denominators)
+
+    arrays = {
+        name: jax.tree.map(jnp.asarray, value)
+        if isinstance(value, dict | TracedStates)
+        else jnp.asarray(value)
+        for name, value in given.items()
+    }
+    leaves = {name: arrays.pop(name) for name in GRADIENTS if name in arrays}
+    asked = {
+        kind: (each,) if isinstance(each, str) else tuple(each) for kind, each in names.items()
+    }
+    asked = dict.fromkeys(Details._fields, ()) | asked
+    call = Call(client or _heads.default_client(), objective, options, asked)
+    return call, leaves, jax.lax.stop_gradient(arrays)
+
+
+def _token_values(series: str, call: Call, leaves: dict[str, Any], others: dict[str, Any]) -> Any:
+    if others.keys() & {"row_weights", "entropy_weights"}:
+        raise InvalidArgument("per-token values take no weights; multiply the result instead")
+    return _vjp.rows(call, series, leaves, others)
+
+
+def fused_loss(
+    objective: Objective,
+    hidden: jax.Array,
+    weight: jax.Array | Head,
+    bias: jax.Array | None = None,
+    *,
+    metrics: Sequence[str] = (),
+    per_row: Sequence[str] = (),
+    per_sequence: Sequence[str] = (),
+    client: Client | None = None,
+    **arguments: Any,
+) -> FusedOutput:
+    """The objective on softcap(logit_scale * (hidden weight^T + bias)).
+
+    It is differentiable by hidden, weight and bias. A frozen head is cheapest as a lossd.Head.
+    `metrics`, `per_row` and `per_sequence` name the details to return. Other keywords are those of
+    lossd.torch.fused_loss. With CrossEntropy(reduction="none") the loss has one entry for each row.
+    """
+    arguments |= {"hidden": hidden, "weight": weight, "bias": bias}
+    prepared = _prepare(
+        objective, arguments, client, metrics=metrics, per_row=per_row, per_sequence=per_sequence
+    )
+    if getattr(objective, "reduction", None) == "none":
+        loss, _, details = _token_values("loss", *prepared)
+    else:
+        loss, details = _vjp.loss(*prepared)
+    return FusedOutput(loss, Details(**details))
+
+
+def token_logprobs(
+    hidden: jax.Array,
+    weight: jax.Array | Head,
+    labels: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    temperature: float = 1.0,
+    client: Client | None = None,
+    **arguments: Any,
+) -> TokenValues:
+    """Each label's log-probability. Other keywords are those of fused_loss."""
+    arguments |= {"hidden": hidden, "weight": weight, "bias": bias, "labels": labels}
+    prepared = _prepare(LogProbs(temperature=temperature), arguments, client)
+    return TokenValues(*_token_values("log_prob", *prepared)[:2])
+
+
+def token_divergence(
+    hidden: jax.Array,
+    weight: jax.Array | Head,
+    teacher_hidden: jax.Array | TracedStates | TeacherStates | None = None,
+    teacher_weight: jax.Array | Head | None = None,
+    divergence: Divergence | None = None,
+    *,
+    client: Client | None = None,
+    **arguments: Any,
+) -> TokenValues:
+    """Each token's divergence from the teacher; by default lossd.JSD().
+
+    Other keywords are those of fused_loss, such as labels to leave rows out, and bias.
+    """
+    if "denominator" in arguments:
+        raise InvalidArgument("per-token values take no denominator; divide the result instead")
+    arguments |= {"hidden": hidden, "weight": weight, "denominator": 1}
+    arguments |= {"teacher_hidden": teacher_hidden, "teacher_weight": teacher_weight}
+    prepared = _prepare(divergence or JSD(), arguments, client)
+    return TokenValues(*_token_values("loss", *prepared)[:2])
