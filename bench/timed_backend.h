@@ -46,6 +46,12 @@ class TimedBackend final : public kernels::Backend {
     return inner_.Read(from, bytes);
   }
   absl::Status Zero(void* device, int64_t bytes) override { return inner_.Zero(device, bytes); }
+  absl::Status Normalize(const kernels::NormalizeArgs& args) override {
+    return inner_.Normalize(args);
+  }
+  absl::Status SpreadTail(const kernels::SpreadTailArgs& args) override {
+    return inner_.SpreadTail(args);
+  }
   absl::Status FindPeak(const kernels::PeakArgs& args) override { return inner_.FindPeak(args); }
   void WhenDone(absl::AnyInvocable<void(absl::Status) &&> done) override {
     inner_.WhenDone(std::move(done));

@@ -13,8 +13,10 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
+#include "lossd/kernels/final_norm.h"
 #include "lossd/kernels/losses/row.h"
 #include "lossd/kernels/losses/row_function.h"
+#include "lossd/kernels/losses/top_tokens.h"
 #include "lossd/kernels/operations.h"
 
 namespace lossd::kernels {
@@ -52,6 +54,8 @@ class Backend {
   virtual absl::Status Zero(void* device, int64_t bytes) = 0;
   virtual absl::Status Gemm(const GemmArgs& args) = 0;
   virtual absl::Status Score(const RowFunction& function, const ScoreArgs& args) = 0;
+  virtual absl::Status Normalize(const NormalizeArgs& args) = 0;
+  virtual absl::Status SpreadTail(const SpreadTailArgs& args) = 0;
   virtual absl::Status FindPeak(const PeakArgs& args) = 0;
   virtual absl::Status Gather(const GatherArgs& args) = 0;
   virtual absl::Status Combine(const CombineArgs& args) = 0;

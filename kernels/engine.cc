@@ -104,17 +104,22 @@ absl::Status Engine::ScoreChunk(const std::shared_ptr<Job>& job) {
   return wants_grad_input ? BackProject(*job, index, grad) : absl::OkStatus();
 }
 
-absl::StatusOr<float*> Engine::Logits(const Job& job, const Matrix& hidden, const Head& head,
-                                      Chunk slice, Scratch& scratch) {
+absl::StatusOr<float*> Engine::Logits(const Job& job, const Matrix& hidden, int64_t first_row,
+                                      const Head& head, Chunk slice, Scratch& scratch) {
   const std::vector<int32_t>& source = job.plan_.rows.source;
-  const int32_t first = source[slice.begin];
   const auto gap = std::adjacent_find(source.begin() + slice.begin, source.begin() + slice.end,
                                       [](int32_t a, int32_t b) { return b != a + 1; });
-  Matrix rows = hidden.Rows(first, slice.rows());
-  if (gap != source.begin() + slice.end) {
+  Matrix rows = hidden.Rows(source[slice.begin] - first_row, slice.rows());
+  const std::optional<FinalNorm>& norm = head.spec().norm;
+  if (norm || gap != source.begin() + slice.end) {
     rows = scratch.Take(hidden.dtype, slice.rows(), hidden.cols);
-    ABSL_RETURN_IF_ERROR(backend_.Gather(
-        {.in = hidden.data, .source = job.device_.source + slice.begin, .out = rows}));
+    ABSL_RETURN_IF_ERROR(backend_.Gather({.in = hidden.data,
+                                          .source = job.device_.source + slice.begin,
+                                          .out = rows,
+                                          .first = first_row}));
+  }
+  if (norm) {
+    ABSL_RETURN_IF_ERROR(backend_.Normalize({*norm, head.norm(), head.norm() + rows.cols, rows}));
   }
   const Matrix logits = scratch.Take(DType::kFloat32, slice.rows(), job.stride());
   ABSL_RETURN_IF_ERROR(backend_.Gemm({.a = rows,
@@ -126,44 +131,59 @@ absl::StatusOr<float*> Engine::Logits(const Job& job, const Matrix& hidden, cons
 }
 
 absl::Status Engine::Project(const Job& job, Chunk chunk, std::byte* grad, bool with_reference) {
-  const Request& request = job.request_;
-  const Job::Arrays& device = job.device_;
-  const DType dtype = request.hidden.dtype;
-  for (int64_t begin = chunk.begin; begin < chunk.end; begin += job.tiling_.slice_rows) {
-    const Chunk slice = {begin, std::min(begin + job.tiling_.slice_rows, chunk.end)};
-    Scratch scratch = workspace_.scratch();
-    ScoreArgs args = {.rows = slice.rows(),
-                      .vocab = static_cast<int>(job.vocab_),
-                      .stride = static_cast<int>(job.stride()),
-                      .labels = Advance(device.labels, begin)};
-
-    if (request.teacher_head && (with_reference || !job.plan_.reference)) {
-      const Head& teacher = *request.teacher_head;
-      ABSL_ASSIGN_OR_RETURN(float* logits,
-                            Logits(job, request.teacher_hidden, teacher, slice, scratch));
-      if (job.plan_.reference) {
-        ScoreArgs alone = args;
-        alone.student = logits;
-        alone.student_map = teacher.logit_map();
-        alone.stats = device.reference_stats + begin;
-        ABSL_RETURN_IF_ERROR(backend_.Score(*job.plan_.reference, alone));
-      } else {
-        args.teacher = logits;
-        args.teacher_map = teacher.logit_map();
-      }
-    }
-
-    ABSL_ASSIGN_OR_RETURN(args.student, Logits(job, request.hidden, *request.head, slice, scratch));
-    args.student_map = request.head->logit_map();
-    args.class_weights = device.class_weights;
-    args.value_weights = Advance(device.value_weights, begin);
-    args.entropy_weights = Advance(device.entropy_weights, begin);
-    args.grad = Advance(grad, (begin - chunk.begin) * job.stride() * SizeOf(dtype));
-    args.grad_dtype = dtype;
-    args.stats = device.stats + begin;
-    ABSL_RETURN_IF_ERROR(backend_.Score(job.plan_.function, args));
+  const int64_t grad_row_bytes = job.stride() * SizeOf(job.request_.hidden.dtype);
+  for (int64_t begin = chunk.begin; begin < chunk.end;) {
+    const Job::Teacher* teacher = job.TeacherOf(begin);
+    const int64_t end = std::min({begin + job.tiling_.slice_rows, chunk.end,
+                                  teacher != nullptr ? teacher->work_rows.end : chunk.end});
+    if (job.plan_.reference && !with_reference) teacher = nullptr;
+    ABSL_RETURN_IF_ERROR(ProjectSlice(job, {begin, end}, teacher,
+                                      Advance(grad, (begin - chunk.begin) * grad_row_bytes)));
+    begin = end;
   }
   return absl::OkStatus();
+}
+
+absl::Status Engine::ProjectSlice(const Job& job, Chunk slice, const Job::Teacher* teacher,
+                                  std::byte* grad) {
+  const Request& request = job.request_;
+  const Job::Arrays& device = job.device_;
+  const int64_t begin = slice.begin;
+  Scratch scratch = workspace_.scratch();
+  ScoreArgs args = {.rows = slice.rows(),
+                    .vocab = static_cast<int>(job.vocab_),
+                    .stride = static_cast<int>(job.stride()),
+                    .labels = Advance(device.labels, begin)};
+  if (teacher != nullptr) {
+    ABSL_ASSIGN_OR_RETURN(float* logits, Logits(job, teacher->hidden, teacher->first_input_row,
+                                                *teacher->head, slice, scratch));
+    if (job.plan_.reference) {
+      ScoreArgs alone = args;
+      alone.student = logits;
+      alone.student_map = teacher->head->logit_map();
+      alone.stats = device.reference_stats + begin;
+      ABSL_RETURN_IF_ERROR(backend_.Score(*job.plan_.reference, alone));
+    } else {
+      args.teacher = logits;
+      args.teacher_map = teacher->head->logit_map();
+    }
+  }
+  ABSL_ASSIGN_OR_RETURN(args.student,
+                        Logits(job, request.hidden, 0, *request.head, slice, scratch));
+  args.student_map = request.head->logit_map();
+  if (const std::optional<TopTokens>& top = job.plan_.top_tokens) {
+    args.teacher = static_cast<float*>(scratch.Take(DType::kFloat32, args.rows, args.stride).data);
+    ABSL_RETURN_IF_ERROR(
+        backend_.SpreadTail({args, top->k, top->temperature, device.top_ids + begin * top->k,
+                             device.top_logits + begin * top->k, device.top_log_tail + begin}));
+  }
+  args.class_weights = device.class_weights;
+  args.value_weights = Advance(device.value_weights, begin);
+  args.entropy_weights = Advance(device.entropy_weights, begin);
+  args.grad = grad;
+  args.grad_dtype = request.hidden.dtype;
+  args.stats = device.stats + begin;
+  return backend_.Score(job.plan_.function, args);
 }
 
 absl::Status Engine::BackProject(Job& job, int64_t index, std::byte* grad) {

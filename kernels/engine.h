@@ -95,8 +95,11 @@ class Engine {
 
   // Projects and scores a chunk, and writes G to `grad` unless that is null.
   absl::Status Project(const Job& job, Chunk chunk, std::byte* grad, bool with_reference);
-  absl::StatusOr<float*> Logits(const Job& job, const Matrix& hidden, const Head& head, Chunk slice,
-                                Scratch& scratch);
+  absl::Status ProjectSlice(const Job& job, Chunk slice, const Job::Teacher* teacher,
+                            std::byte* grad);
+  // `hidden` holds the input rows from `first_row` on.
+  absl::StatusOr<float*> Logits(const Job& job, const Matrix& hidden, int64_t first_row,
+                                const Head& head, Chunk slice, Scratch& scratch);
   absl::Status BackProject(Job& job, int64_t index, std::byte* grad);
   absl::Status WeighGradInput(Job& job, const float* unweighted, int64_t first_work_row,
                               int64_t input_rows);

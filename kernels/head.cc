@@ -20,10 +20,13 @@ absl::Status HeadSpec::Check() const {
         "the weight has shape [%d, %d], past the limit of [%d, %d] for [vocab, hidden]", vocab,
         hidden, kMaxVocab, kMaxHidden));
   }
+  const FinalNorm final = norm.value_or(FinalNorm{});
   const double cap = softcap.value_or(1);
   return FirstError({CheckNumber("logit_scale", logit_scale, static_cast<float>(logit_scale) != 0,
                                  "finite and not 0"),
-                     CheckNumber("softcap", cap, cap >= 1e-6, "finite and at least 1e-6")});
+                     CheckNumber("softcap", cap, cap >= 1e-6, "finite and at least 1e-6"),
+                     CheckNotNegative("the norm's eps", final.eps),
+                     CheckFinite("the norm's alpha", final.alpha)});
 }
 
 absl::StatusOr<std::unique_ptr<Head>> Head::Allocate(Backend& backend, const HeadSpec& spec) {
@@ -37,6 +40,11 @@ absl::StatusOr<std::unique_ptr<Head>> Head::Allocate(Backend& backend, const Hea
 
 float* Head::bias() const {
   return spec_.has_bias ? reinterpret_cast<float*>(memory_.get() + spec_.weight_bytes()) : nullptr;
+}
+
+float* Head::norm() const {
+  if (!spec_.norm) return nullptr;
+  return reinterpret_cast<float*>(memory_.get() + spec_.weight_bytes() + spec_.bias_bytes());
 }
 
 LogitMap Head::logit_map() const {

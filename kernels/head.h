@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "lossd/kernels/backend.h"
+#include "lossd/kernels/final_norm.h"
 #include "lossd/kernels/losses/row.h"
 #include "lossd/kernels/matrix.h"
 
@@ -21,7 +22,7 @@ inline constexpr int64_t kMaxRows = int64_t{1} << 21;
 // Rows of logits are padded to this, which keeps odd vocabularies on the fast GEMMs.
 constexpr int64_t PaddedVocab(int64_t vocab) { return RoundUp(vocab, 64); }
 
-// logits = softcap(logit_scale * (x weight^T + bias))
+// logits = softcap(logit_scale * (norm(x) weight^T + bias))
 struct HeadSpec {
   int64_t vocab = 0;
   int64_t hidden = 0;
@@ -29,6 +30,7 @@ struct HeadSpec {
   bool has_bias = false;
   double logit_scale = 1;
   std::optional<double> softcap;
+  std::optional<FinalNorm> norm;
 
   bool operator==(const HeadSpec&) const = default;
 
@@ -36,10 +38,14 @@ struct HeadSpec {
   absl::Status Check() const;
 
   int64_t weight_bytes() const { return PaddedVocab(vocab) * hidden * SizeOf(dtype); }
-  int64_t device_bytes() const { return weight_bytes() + (has_bias ? vocab * 4 : 0); }
+  int64_t bias_bytes() const { return has_bias ? vocab * 4 : 0; }
+  int64_t device_bytes() const {
+    return weight_bytes() + bias_bytes() + (norm ? 2 * hidden * 4 : 0);
+  }
 };
 
-// A head on the device. Fill weight() and bias() before its first use, and never change them.
+// A head on the device. Fill weight(), bias() and norm() before its first use, and never change
+// them.
 class Head {
  public:
   static absl::StatusOr<std::unique_ptr<Head>> Allocate(Backend& backend, const HeadSpec& spec);
@@ -51,6 +57,9 @@ class Head {
 
   // [vocab], or null.
   float* bias() const;
+
+  // [2, hidden]: the final norm's weight and then its bias. Null if there is none.
+  float* norm() const;
 
   LogitMap logit_map() const;
 

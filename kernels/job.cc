@@ -3,11 +3,9 @@
 #include <cstring>
 #include <numeric>
 #include <string>
-#include <string_view>
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_format.h"
 #include "lossd/kernels/losses/batch_reader.h"
 
 namespace lossd::kernels {
@@ -15,52 +13,7 @@ namespace {
 
 constexpr int64_t kArrayAlignment = 256;
 
-absl::Status CheckHidden(std::string_view name, const Matrix& hidden, const HeadSpec& head) {
-  if (hidden.cols != head.hidden) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "%s has size %d, but its head has shape [%d, %d]%s", name, hidden.cols, head.vocab,
-        head.hidden,
-        hidden.cols == head.vocab ? "; a weight must be [vocab, hidden], so transpose it" : ""));
-  }
-  if (hidden.dtype != head.dtype) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("%s is %s, but its head is %s; cast one to the other", name,
-                        NameOf(hidden.dtype), NameOf(head.dtype)));
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
-
-absl::StatusOr<int64_t> CheckShapes(const Request& request) {
-  if (request.head == nullptr) return absl::InvalidArgumentError("the request has no head");
-  const HeadSpec& student = request.head->spec();
-  const int64_t rows = request.hidden.rows;
-  if (rows < 0) return absl::InvalidArgumentError(absl::StrFormat("hidden has %d rows", rows));
-  if (rows > kMaxRows) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "hidden has %d rows, past the limit of %d; split the batch", rows, kMaxRows));
-  }
-  ABSL_RETURN_IF_ERROR(CheckHidden("hidden", request.hidden, student));
-  if (request.teacher_head == nullptr) {
-    if (!request.cut_vocab) return student.vocab;
-    return absl::InvalidArgumentError("cut_vocab has no meaning without a teacher_head");
-  }
-
-  const HeadSpec& teacher = request.teacher_head->spec();
-  ABSL_RETURN_IF_ERROR(CheckHidden("teacher_hidden", request.teacher_hidden, teacher));
-  if (request.teacher_hidden.rows != rows) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "teacher_hidden has %d rows, but hidden has %d", request.teacher_hidden.rows, rows));
-  }
-  if (teacher.vocab != student.vocab && !request.cut_vocab) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "the student's vocabulary has %d entries and the teacher's %d; if they share a tokenizer, "
-        "set cut_vocab to use the first %d of both",
-        student.vocab, teacher.vocab, std::min(student.vocab, teacher.vocab)));
-  }
-  return std::min(student.vocab, teacher.vocab);
-}
 
 int64_t Job::DeviceBytes(int64_t work_rows, const HeadSpec& head, bool late_grad_input) {
   constexpr int64_t kArrays = sizeof(Arrays) / sizeof(void*);
@@ -78,17 +31,42 @@ absl::StatusOr<std::shared_ptr<Job>> Job::Create(Backend& backend, const Workspa
       (asked.grad_input.rows != asked.hidden.rows || asked.grad_input.cols != asked.hidden.cols)) {
     return absl::InvalidArgumentError("grad_input must have the shape of hidden");
   }
-  const HeadSpec* teacher = asked.teacher_head ? &asked.teacher_head->spec() : nullptr;
-  BatchReader reader(asked.batch, asked.hidden.rows, job->vocab_, teacher != nullptr);
+  if (asked.grad_input.data != nullptr || asked.head_gradient) {
+    ABSL_RETURN_IF_ERROR(CheckTrainable(asked.head->spec()));
+  }
+  const std::vector<TeacherSpan> spans = TeachersOf(asked);
+  BatchReader reader(asked.batch, asked.hidden.rows, job->vocab_, !spans.empty());
   ABSL_ASSIGN_OR_RETURN(job->plan_, PlanLoss(asked.objective, reader));
 
   const int64_t rows = job->plan_.rows.size();
+  job->PlaceTeachers(spans);
+  const auto widest = std::ranges::max_element(
+      spans, {}, [](const TeacherSpan& span) { return span.hidden.row_bytes(); });
+  const HeadSpec* teacher = spans.empty() ? nullptr : &widest->head->spec();
+  if (job->plan_.top_tokens) teacher = &asked.head->spec();  // They too become a row of logits.
   ABSL_ASSIGN_OR_RETURN(
       job->tiling_, workspace.Tile(rows, max_chunk_rows, job->vocab_, asked.head->spec(), teacher));
   job->chunks_ = std::max<int64_t>(CeilDiv(rows, job->tiling_.chunk_rows), 1);
   job->weights_ = job->plan_.weights.value_or(std::vector<float>(rows));
   ABSL_RETURN_IF_ERROR(job->PlaceArrays(backend));
   return job;
+}
+
+void Job::PlaceTeachers(const std::vector<TeacherSpan>& spans) {
+  const std::vector<int32_t>& source = plan_.rows.source;
+  int64_t input_row = 0;
+  int64_t work_row = 0;
+  for (const TeacherSpan& span : spans) {
+    const int64_t first = std::exchange(input_row, input_row + span.hidden.rows);
+    const int64_t end = std::ranges::lower_bound(source, input_row) - source.begin();
+    teachers_.push_back({span, first, {std::exchange(work_row, end), end}});
+  }
+}
+
+const Job::Teacher* Job::TeacherOf(int64_t work_row) const {
+  const auto found = std::ranges::upper_bound(
+      teachers_, work_row, {}, [](const Teacher& teacher) { return teacher.work_rows.end; });
+  return found == teachers_.end() ? nullptr : &*found;
 }
 
 // Lays all the arrays out in one allocation, those with contents first, and sends them in one copy.
@@ -118,6 +96,11 @@ absl::Status Job::PlaceArrays(Backend& backend) {
   fill(device_.value_weights, plan_.value_weights);
   fill(device_.entropy_weights, plan_.entropy_weights);
   fill(device_.class_weights, plan_.class_weights);
+  if (plan_.top_tokens) {
+    fill(device_.top_ids, plan_.top_tokens->ids);
+    fill(device_.top_logits, plan_.top_tokens->logits);
+    fill(device_.top_log_tail, plan_.top_tokens->log_tail);
+  }
   fill(device_.weights, weights_);
   reserve(device_.scaled_weights, rows);
   reserve(device_.stats, rows);
@@ -132,8 +115,10 @@ absl::Status Job::PlaceArrays(Backend& backend) {
 
 double Job::flops() const {
   const int gemms = 1 + int{request_.grad_input.data != nullptr} + int{request_.head_gradient};
-  const int64_t depth = gemms * request_.hidden.cols + request_.teacher_hidden.cols;
-  return 2.0 * static_cast<double>(plan_.rows.size() * vocab_) * static_cast<double>(depth);
+  int64_t products = gemms * request_.hidden.cols * plan_.rows.size();
+  for (const Teacher& teacher : teachers_)
+    products += teacher.hidden.cols * teacher.work_rows.rows();
+  return 2.0 * static_cast<double>(vocab_) * static_cast<double>(products);
 }
 
 }  // namespace lossd::kernels

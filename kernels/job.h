@@ -16,29 +16,10 @@
 #include "lossd/kernels/head_gradient.h"
 #include "lossd/kernels/losses/plan.h"
 #include "lossd/kernels/matrix.h"
-#include "lossd/kernels/objective.h"
+#include "lossd/kernels/request.h"
 #include "lossd/kernels/workspace.h"
 
 namespace lossd::kernels {
-
-// One loss to compute. Matrices are on the device.
-struct Request {
-  Objective objective;
-  Batch batch;
-  std::shared_ptr<const Head> head;
-  std::shared_ptr<const Head> teacher_head;  // Or null.
-  Matrix hidden;                             // [rows, hidden], in the head's dtype.
-  Matrix teacher_hidden;
-  bool cut_vocab = false;       // Cuts vocabularies that differ to their shared prefix.
-  Matrix grad_input;            // [rows, hidden] in any dtype; not computed if its data is null.
-  bool head_gradient = false;   // Whether the job will be committed to a HeadGradient.
-  double upstream_scale = 1;    // Multiplies the gradients.
-  std::shared_ptr<void> owner;  // Kept until the job has no more use for the matrices.
-};
-
-// Checks the shapes and dtypes of a request's heads and hidden states, and returns the size of the
-// vocabulary. Does not look at the batch or at any data pointer.
-absl::StatusOr<int64_t> CheckShapes(const Request& request);
 
 // Work rows [begin, end).
 struct Chunk {
@@ -52,7 +33,8 @@ struct Chunk {
 // thread from its first step on.
 class Job {
  public:
-  // A bound on what Create allocates, for that many work rows. `late` is for losses on sequences.
+  // A bound on what Create allocates, for that many work rows, top tokens aside. `late` is for
+  // losses on sequences.
   static int64_t DeviceBytes(int64_t work_rows, const HeadSpec& head, bool late_grad_input);
 
   // Blocks briefly, and may run on any thread. The hidden states need not be there yet.
@@ -91,6 +73,9 @@ class Job {
     float* value_weights = nullptr;
     float* entropy_weights = nullptr;
     float* class_weights = nullptr;  // [vocab]
+    int32_t* top_ids = nullptr;      // See TopTokens.
+    float* top_logits = nullptr;
+    float* top_log_tail = nullptr;
     float* weights = nullptr;
     float* scaled_weights = nullptr;  // Room for the weights times an upstream gradient per row.
     RowStats* stats = nullptr;
@@ -98,14 +83,24 @@ class Job {
     float* unweighted_grad_input = nullptr;  // [work rows, hidden], if the weights come late.
   };
 
+  // A teacher's span, and where it lies.
+  struct Teacher : TeacherSpan {
+    int64_t first_input_row = 0;
+    Chunk work_rows;
+  };
+
   explicit Job(Request request) : request_(std::move(request)) {}
 
+  void PlaceTeachers(const std::vector<TeacherSpan>& spans);
   absl::Status PlaceArrays(Backend& backend);
 
   Chunk chunk(int64_t index) const {
     return {index * tiling_.chunk_rows,
             std::min((index + 1) * tiling_.chunk_rows, plan_.rows.size())};
   }
+
+  // Null if there are no teacher heads.
+  const Teacher* TeacherOf(int64_t work_row) const;
 
   // The input rows that chunks [0, index] cover, with the ignored ones among and after them.
   int64_t InputRowsThrough(int64_t index) const {
@@ -119,6 +114,7 @@ class Job {
 
   Request request_;
   Plan plan_;
+  std::vector<Teacher> teachers_;
   int64_t vocab_ = 0;
   Tiling tiling_;
   int64_t chunks_ = 0;  // At least one, which is empty if no row is live.

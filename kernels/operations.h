@@ -45,13 +45,14 @@ struct PeakArgs {
   float* peak = nullptr;
 };
 
-// out[i] = in[source[i]], times weights[i] / *peak if there is a peak (0 if that is 0).
+// out[i] = in[source[i] - first], times weights[i] / *peak if there is a peak (0 if that is 0).
 struct GatherArgs {
   const void* in = nullptr;  // As wide as out, and of its dtype. Null stands for all ones.
   const int32_t* source = nullptr;
   RowWeights weights;
   const float* peak = nullptr;
   Matrix out;
+  int64_t first = 0;
 
   LOSSD_INLINE float Factor(int64_t row) const {
     if (peak == nullptr) return 1;

@@ -38,7 +38,8 @@ create_env() {
   fi
   say "installing ${prefix#"$PWD"/} from conda-forge"
   rm -rf "$prefix"
-  "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@"
+  "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@" ||
+    die "$conda could not install from conda-forge; check the network and its certificates"
 }
 
 find_nvcc() { PATH=$PATH:/usr/local/cuda/bin type -P "${CUDACXX:-nvcc}"; }

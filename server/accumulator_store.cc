@@ -11,6 +11,8 @@
 namespace lossd::server {
 namespace {
 
+constexpr int64_t kBytesPerId = 192;  // Besides its text.
+
 struct Reserved {
   Reservation reservation;
   std::unique_ptr<kernels::HeadGradient> gradient;
@@ -69,6 +71,9 @@ absl::Status AccumulatorStore::Record(const std::string& name, const Sum& sum,
     return absl::ResourceExhaustedError(absl::StrFormat(
         "the accumulator %s has %d contributions, the limit", Quote(name), kMaxContributions));
   }
+  ABSL_ASSIGN_OR_RETURN(Reservation room,
+                        host_.ReserveOrBusy(kBytesPerId + std::ssize(id), "the contribution's id"));
+  entry.of_ids.push_back(std::move(room));
   entry.ids.insert(id);
   entry.kept = sum;
   add();

@@ -6,6 +6,7 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/functional/function_ref.h"
@@ -24,8 +25,9 @@ class AccumulatorStore {
   // A sum. Holding it keeps its memory.
   using Sum = std::shared_ptr<kernels::HeadGradient>;
 
-  AccumulatorStore(kernels::Backend& backend, MemoryBudget& budget)
-      : backend_(backend), budget_(budget) {}
+  // Sums draw on `budget`, and the record of their contributions on `host`.
+  AccumulatorStore(kernels::Backend& backend, MemoryBudget& budget, MemoryBudget& host)
+      : backend_(backend), budget_(budget), host_(host) {}
 
   // The sum that a call will contribute to. A new one lasts only as long as the result, until it
   // has its first contribution.
@@ -56,12 +58,14 @@ class AccumulatorStore {
     std::weak_ptr<kernels::HeadGradient> sum;
     Sum kept;  // From the first contribution on.
     std::set<std::string> ids;
+    std::vector<Reservation> of_ids;
     bool sealed = false;
     absl::Time last_used;
   };
 
   kernels::Backend& backend_;
   MemoryBudget& budget_;
+  MemoryBudget& host_;
   mutable absl::Mutex mu_;
   std::map<std::string, Entry> entries_ ABSL_GUARDED_BY(mu_);
 };

@@ -12,6 +12,13 @@
 namespace lossd::server {
 namespace {
 
+constexpr int64_t kRangesPerReservation = 64;
+constexpr int64_t kBytesPerRange = 128;
+
+std::string_view Describe(const CallSpec& spec) {
+  return spec.await_backward ? "a call that awaits its backward message" : "the call";
+}
+
 std::string NewCallId() {
   thread_local absl::BitGen random;
   return absl::StrFormat("%016x%016x", random(), random());
@@ -47,22 +54,76 @@ absl::StatusOr<std::shared_ptr<Call>> Call::Open(State& state, Tenant& tenant, C
       !(spec.contribution && tenant.accumulators.Contains(spec.contribution->accumulator))) {
     return absl::UnavailableError("the server is shutting down");
   }
-  const int64_t bytes = spec.Bytes();
-  const bool stays_open = spec.await_backward;
   std::shared_ptr<Call> call(new Call(state, tenant, std::move(spec)));
-  const auto admit = call->Callback([](Call& self) { return self.Admit(); });
   {
-    const absl::MutexLock lock(call->mu_);  // Admission waits until the reservation is in place.
+    const absl::MutexLock lock(call->mu_);  // What follows a wait finds the call in order.
     call->wakes_.push_back(std::move(wake));
+    const MemoryBudget& budget = call->spec_.await_backward ? state.open_calls : state.calls;
+    ABSL_RETURN_IF_ERROR(budget.CheckLimit(call->spec_.Bytes(), Describe(call->spec_)));
     ABSL_ASSIGN_OR_RETURN(
-        call->memory_->reservation,
-        stays_open ? state.open_calls.Reserve(bytes, "a call that awaits its backward message")
-                   : state.calls.Enqueue(bytes, "the call",
-                                         [&state, admit] { state.workers.Post(admit); }));
+        call->memory_->on_host.emplace_back(),
+        state.host.ReserveOrBusy(call->spec_.HostBytes(), "on the host, the call"));
+    ABSL_RETURN_IF_ERROR(call->spec_.teacher_rows ? call->AwaitTeachers() : call->Reserve());
   }
   tenant.calls.Add(call->id_, call);
-  if (stays_open) admit();
   return call;
+}
+
+// Until its teachers have answered, a call holds no device memory and stands in no queue for it.
+absl::Status Call::AwaitTeachers() {
+  const auto answered = Callback<absl::Status>([](Call& self, const absl::Status& status) {
+    self.teacher_time_ = absl::Now() - self.opened_at_;
+    return status.ok() ? self.Reserve() : status;
+  });
+  const auto post = [&workers = state_.workers, answered](const absl::Status& status) {
+    workers.Post([answered, status] { answered(status); });
+  };
+  ABSL_ASSIGN_OR_RETURN(ticket_, state_.teachers.Await(std::move(spec_.lessons), post));
+  return absl::OkStatus();
+}
+
+absl::Status Call::Reserve() {
+  const auto admit = [&workers = state_.workers, admit = Callback([](Call& self) {
+                                                   return self.Admit();
+                                                 })] { workers.Post(admit); };
+  ABSL_ASSIGN_OR_RETURN(memory_->reservation,
+                        spec_.await_backward
+                            ? state_.open_calls.Reserve(spec_.Bytes(), Describe(spec_))
+                            : state_.calls.Enqueue(spec_.Bytes(), Describe(spec_), admit));
+  if (spec_.await_backward) admit();
+  return absl::OkStatus();
+}
+
+// The workers copy the blocks from the cache while the client sends its own rows.
+absl::Status Call::FetchTeacherRows() {
+  const std::shared_ptr<const TeacherRows> rows = spec_.teacher_rows;
+  ABSL_ASSIGN_OR_RETURN(kernels::Buffer memory, state_.backend->Allocate(rows->device_bytes()));
+  std::byte* const buffer = memory_->buffers.emplace_back(std::move(memory)).get();
+  spec_.request.teachers = rows->Spans(buffer);
+  const auto ticket = std::make_shared<TeacherStore::Ticket>(std::move(ticket_));
+  for (const TeacherRows::Block& block : rows->Blocks()) {
+    state_.workers.Post([weak = weak_from_this(), rows, ticket, block, buffer] {
+      const std::shared_ptr<Call> call = weak.lock();
+      if (!call) return;
+      const absl::Status copied =
+          rows->Copy(block, ticket->sequences, *call->state_.backend, buffer);
+      call->Update([&] {
+        call->teacher_rows_arrived_.Add(block.begin, block.end);
+        return copied;
+      });
+    });
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Call::PayForGaps() {
+  if (inputs_.ranges() < std::ssize(memory_->on_host) * kRangesPerReservation)
+    return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(Reservation more,
+                        state_.host.ReserveOrBusy(kRangesPerReservation * kBytesPerRange,
+                                                  "the record of the pieces"));
+  memory_->on_host.push_back(std::move(more));
+  return absl::OkStatus();
 }
 
 void Call::Update(absl::FunctionRef<absl::Status()> change) {
@@ -96,6 +157,7 @@ absl::Status Call::Admit() {
     ABSL_RETURN_IF_ERROR(allocate(request.teacher_hidden));
     inputs_.AddHidden("teacher_hidden", request.teacher_hidden);
   }
+  if (spec_.teacher_rows) ABSL_RETURN_IF_ERROR(FetchTeacherRows());
   for (const auto& [name, input] : spec_.small_inputs) {
     kernels::Values& values = request.batch.inputs[name];
     if (input.integers) values.emplace<std::vector<int64_t>>();
@@ -138,11 +200,13 @@ absl::Status Call::Advance() {
 
   const bool row_weights_known = job_->weights_known_early() || outcome_;
   // A sum that others share takes nothing from a call that might yet break off.
-  const bool rows_certain = !spec_.contribution || inputs_.complete();
+  const int64_t rows = std::min(inputs_.rows_arrived(),
+                                spec_.teacher_rows ? teacher_rows_arrived_.Prefix() : INT64_MAX);
+  const bool rows_certain = !spec_.contribution || rows == job_->request().hidden.rows;
   if (target_ && !committed_ && upstream_ && row_weights_known && rows_certain) {
     ABSL_RETURN_IF_ERROR(Commit());
   }
-  if (const int64_t rows = inputs_.rows_arrived(); rows > rows_announced_) {
+  if (rows > rows_announced_) {
     state_.scheduler.SetRowsArrived(job_, rows_announced_ = rows);
   }
   return absl::OkStatus();
@@ -161,7 +225,7 @@ absl::Status Call::StartJob() {
   const auto reduced = [](Call& self, kernels::LossResult result) {
     self.outcome_ = std::make_shared<const Outcome>(
         std::move(result), self.job_->flops(), *self.admitted_at_ - self.opened_at_,
-        self.received_at_ - *self.admitted_at_, absl::Now() - self.started_at_);
+        self.received_at_ - *self.admitted_at_, absl::Now() - self.started_at_, self.teacher_time_);
     return absl::OkStatus();
   };
   const auto failed = [](Call&, absl::Status status) { return status; };
@@ -219,6 +283,7 @@ absl::Status Call::Receive(std::string_view input, int64_t offset, const absl::C
     const absl::MutexLock lock(mu_);
     ABSL_RETURN_IF_ERROR(status_);
     ABSL_ASSIGN_OR_RETURN(to, inputs_.Claim(input, offset, size));
+    ABSL_RETURN_IF_ERROR(PayForGaps());
   }
   if (size == 0) return absl::OkStatus();
   if (to.on_device) {

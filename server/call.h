@@ -19,21 +19,23 @@
 #include "lossd/server/call_inputs.h"
 #include "lossd/server/call_spec.h"
 #include "lossd/server/download.h"
+#include "lossd/server/range_set.h"
 #include "lossd/server/state.h"
 
 namespace lossd::server {
 
 enum class Gradient : uint8_t { kInput, kWeight, kBias };
 
-// One Compute call, shared by its streams. It is admitted, takes in pieces, runs as a job while
-// they still arrive, and hands out gradients as they become final. Thread-safe. Destroying it
-// cancels the job, unless its contribution is on record.
+// One Compute call, shared by its streams. It waits for its teachers, is admitted, takes in pieces,
+// runs as a job while they still arrive, and hands out gradients as they become final. Thread-safe.
+// Destroying it cancels the job, unless its contribution is on record.
 class Call : public std::enable_shared_from_this<Call> {
  public:
   struct Outcome {
     kernels::LossResult result;
     double flops = 0;
     absl::Duration queue_time, receive_time, compute_time;
+    std::optional<absl::Duration> teacher_time;  // For teachers by name.
   };
 
   struct Piece {
@@ -49,8 +51,8 @@ class Call : public std::enable_shared_from_this<Call> {
     bool finished = false;  // The client has sent all, and there is nothing left to hand out.
   };
 
-  // Checks the spec and queues the call for its memory. `wake`, here and in Join, is called after
-  // each change that its stream should look at, in any thread, and must not block.
+  // Checks the spec and queues the call for its teachers and memory. `wake`, here and in Join, is
+  // called after each change that its stream should look at, in any thread, and must not block.
   static absl::StatusOr<std::shared_ptr<Call>> Open(State& state, Tenant& tenant, CallSpec spec,
                                                     std::function<void()> wake);
   ~Call();
@@ -82,6 +84,7 @@ class Call : public std::enable_shared_from_this<Call> {
  private:
   struct Memory {
     Reservation reservation;
+    std::vector<Reservation> on_host;
     std::vector<kernels::Buffer> buffers;
   };
 
@@ -102,6 +105,10 @@ class Call : public std::enable_shared_from_this<Call> {
   // Wakes the streams, and stops the job if the call has failed.
   void Announce() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
+  absl::Status AwaitTeachers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status Reserve() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status FetchTeacherRows() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status PayForGaps() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status Admit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status StartJob() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -121,6 +128,9 @@ class Call : public std::enable_shared_from_this<Call> {
   int inputs_ended_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Status status_ ABSL_GUARDED_BY(mu_);
   CallInputs inputs_ ABSL_GUARDED_BY(mu_);
+  TeacherStore::Ticket ticket_ ABSL_GUARDED_BY(mu_);
+  RangeSet teacher_rows_arrived_ ABSL_GUARDED_BY(mu_);
+  std::optional<absl::Duration> teacher_time_ ABSL_GUARDED_BY(mu_);
   Scheduler::JobPtr job_ ABSL_GUARDED_BY(mu_);
   int64_t rows_announced_ ABSL_GUARDED_BY(mu_) = 0;
   std::optional<Upstream> upstream_ ABSL_GUARDED_BY(mu_);

@@ -48,6 +48,12 @@ void CallInputs::MarkArrived(std::string_view name, int64_t offset, int64_t byte
   inputs_.find(name)->second.arrived.Add(offset, offset + bytes);
 }
 
+int64_t CallInputs::ranges() const {
+  int64_t ranges = 0;
+  for (const Input& input : std::views::values(inputs_)) ranges += input.claimed.ranges();
+  return ranges;
+}
+
 bool CallInputs::small_complete() const {
   return std::ranges::all_of(std::views::values(inputs_), [](const Input& input) {
     return input.row_bytes > 0 || input.complete();

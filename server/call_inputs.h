@@ -29,6 +29,9 @@ class CallInputs {
   absl::StatusOr<Destination> Claim(std::string_view name, int64_t offset, int64_t bytes);
   void MarkArrived(std::string_view name, int64_t offset, int64_t bytes);
 
+  // The separate ranges of bytes that have been claimed, over all inputs.
+  int64_t ranges() const;
+
   bool small_complete() const;
 
   // The leading rows that are whole in every hidden input.

@@ -11,6 +11,7 @@ namespace {
 
 // The plan, the row statistics and the series, for each row and each sequence.
 constexpr int64_t kHostBytesPerRow = 192;
+constexpr int64_t kHostBytesPerLesson = 512;  // With its spans.
 constexpr int64_t kHostBytesPerCall = 16 << 10;
 
 }  // namespace
@@ -21,7 +22,8 @@ absl::Status CallSpec::Check() const {
     if (input.count < 0) {
       return absl::InvalidArgumentError(absl::StrFormat("%s has size %d", name, input.count));
     }
-    const int64_t limit = name == "class_weights" ? kernels::kMaxVocab : kernels::kMaxRows + 1;
+    int64_t limit = name == "class_weights" ? kernels::kMaxVocab : kernels::kMaxRows + 1;
+    if (name.starts_with("teacher_top_")) limit = kMaxTopTokens;
     if (input.count > limit) {
       return absl::ResourceExhaustedError(
           absl::StrFormat("%s has %d entries, past the limit of %d", name, input.count, limit));
@@ -31,6 +33,8 @@ absl::Status CallSpec::Check() const {
     return absl::InvalidArgumentError(
         absl::StrFormat("lanes is %d, but must be in [0, %d]", lanes, kMaxLanes));
   }
+  if (grad_input || wants_head_gradient())
+    ABSL_RETURN_IF_ERROR(kernels::CheckTrainable(request.head->spec()));
   if (grad_bias && !request.head->spec().has_bias) {
     return absl::InvalidArgumentError("grad_bias was asked for, but the head has no bias");
   }
@@ -54,16 +58,31 @@ kernels::Matrix CallSpec::grad_input_shape() const {
   return {nullptr, *grad_input, request.hidden.rows, request.hidden.cols};
 }
 
-int64_t CallSpec::Bytes() const {
-  const int64_t work_rows = request.hidden.rows * (small_inputs.contains("nll_labels") ? 2 : 1);
+int64_t CallSpec::WorkRows() const {
+  return request.hidden.rows * (small_inputs.contains("nll_labels") ? 2 : 1);
+}
+
+int64_t CallSpec::TopTokens() const {
+  const auto ids = small_inputs.find("teacher_top_ids");
+  return ids == small_inputs.end() ? 0 : ids->second.count;
+}
+
+int64_t CallSpec::HostBytes() const {
   const auto offsets = small_inputs.find("sequence_offsets");
-  const bool on_sequences = offsets != small_inputs.end();
-  int64_t bytes = request.hidden.bytes() + request.teacher_hidden.bytes() +
-                  grad_input_shape().bytes() + kHostBytesPerCall +
-                  (work_rows + (on_sequences ? offsets->second.count : 0)) * kHostBytesPerRow +
-                  kernels::Job::DeviceBytes(work_rows, request.head->spec(),
-                                            on_sequences && grad_input.has_value());
+  const int64_t sequences = offsets == small_inputs.end() ? 0 : offsets->second.count;
+  // Top tokens are in the plan too, and in the growing buffer that takes them to the device.
+  int64_t bytes =
+      kHostBytesPerCall + (WorkRows() + sequences) * kHostBytesPerRow + TopTokens() * 32;
   for (const auto& [name, input] : small_inputs) bytes += input.bytes();
+  return bytes + std::max(std::ssize(lessons), std::ssize(request.teachers)) * kHostBytesPerLesson;
+}
+
+int64_t CallSpec::Bytes() const {
+  const bool late_grad_input = small_inputs.contains("sequence_offsets") && grad_input;
+  int64_t bytes = HostBytes() + request.hidden.bytes() + request.teacher_hidden.bytes() +
+                  grad_input_shape().bytes() + TopTokens() * 8 +
+                  kernels::Job::DeviceBytes(WorkRows(), request.head->spec(), late_grad_input);
+  if (teacher_rows) bytes += teacher_rows->device_bytes();
   if (wants_head_gradient() && !contribution) bytes += head_gradient().device_bytes();
   return bytes;
 }

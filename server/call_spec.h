@@ -3,14 +3,18 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "lossd/kernels/head_gradient.h"
 #include "lossd/kernels/job.h"
 #include "lossd/kernels/matrix.h"
 #include "lossd/server/limits.h"
+#include "lossd/server/teacher.h"
+#include "lossd/server/teacher_rows.h"
 
 namespace lossd::server {
 
@@ -39,6 +43,10 @@ struct CallSpec {
   int lanes = 0;
   int64_t piece_bytes = kPieceBytes;
 
+  // For teachers by name.
+  std::vector<Lesson> lessons;
+  std::shared_ptr<const TeacherRows> teacher_rows;
+
   // All that can be checked before the inputs arrive. Sizes are safe to multiply after this.
   absl::Status Check() const;
 
@@ -48,6 +56,13 @@ struct CallSpec {
 
   // A bound on the memory that the call takes, on the device and on the host together.
   int64_t Bytes() const;
+
+  // A bound on the host's part of that.
+  int64_t HostBytes() const;
+
+ private:
+  int64_t WorkRows() const;
+  int64_t TopTokens() const;
 };
 
 }  // namespace lossd::server

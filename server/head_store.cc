@@ -9,6 +9,12 @@
 
 namespace lossd::server {
 
+namespace {
+
+constexpr absl::Duration kClaimLasts = absl::Seconds(10);
+
+}  // namespace
+
 struct HeadStore::Entry {
   Reservation reservation;
   std::unique_ptr<kernels::Head> head;
@@ -18,6 +24,7 @@ struct HeadStore::Entry {
   RangeSet rows ABSL_GUARDED_BY(writing);
   // Under the store's lock.
   int uploads = 0;
+  bool keep = false;
   absl::Time last_used;
 };
 
@@ -36,6 +43,7 @@ HeadStore::Upload::Upload(HeadStore& store, HeadKey key, std::shared_ptr<Entry> 
 HeadStore::Upload::~Upload() {
   const absl::MutexLock lock(store_.mu_);
   entry_->last_used = absl::Now();
+  if (complete() || !finished_) store_.claims_.erase(key_);
   if (--entry_->uploads > 0 || finished_ || complete()) return;
   const auto found = store_.entries_.find(key_);
   if (found != store_.entries_.end() && found->second == entry_) store_.entries_.erase(found);
@@ -78,8 +86,21 @@ absl::Status HeadStore::Upload::Finish() {
   return absl::OkStatus();
 }
 
+HeadStore::Claim HeadStore::ClaimUpload(const HeadKey& key) {
+  const absl::MutexLock lock(mu_);
+  if (const auto found = entries_.find(key); found != entries_.end()) {
+    found->second->last_used = absl::Now();
+    if (found->second->complete) return Claim::kComplete;
+    if (found->second->uploads > 0) return Claim::kAnothers;
+  }
+  if (claims_.contains(key)) return Claim::kAnothers;
+  if (std::ssize(claims_) < kMaxHeads) claims_[key] = absl::Now();
+  return Claim::kGranted;
+}
+
 absl::StatusOr<std::unique_ptr<HeadStore::Upload>> HeadStore::BeginUpload(
-    const HeadKey& key, const kernels::HeadSpec& spec, int64_t begin, int64_t end) {
+    const HeadKey& key, const kernels::HeadSpec& spec, int64_t begin, int64_t end,
+    const UploadOptions& options) {
   ABSL_RETURN_IF_ERROR(spec.Check());
   if (begin < 0 || begin >= end || end > spec.vocab) {
     return absl::InvalidArgumentError(absl::StrFormat(
@@ -88,6 +109,7 @@ absl::StatusOr<std::unique_ptr<HeadStore::Upload>> HeadStore::BeginUpload(
   const absl::MutexLock lock(mu_);
   auto found = entries_.find(key);
   if (found == entries_.end()) {
+    auto claim = claims_.extract(key);  // A refusal ends it.
     if (std::ssize(entries_) >= kMaxHeads) {
       return absl::ResourceExhaustedError(
           absl::StrFormat("there are %d heads, which is the limit; release some", kMaxHeads));
@@ -96,6 +118,9 @@ absl::StatusOr<std::unique_ptr<HeadStore::Upload>> HeadStore::BeginUpload(
     ABSL_ASSIGN_OR_RETURN(entry->reservation, budget_.Reserve(spec.device_bytes(), "the head"),
                           _ << "release the versions that are no longer needed");
     ABSL_ASSIGN_OR_RETURN(entry->head, kernels::Head::Allocate(backend_, spec));
+    if (spec.norm)
+      ABSL_RETURN_IF_ERROR(backend_.Write(entry->head->norm(), absl::Cord(options.norm)));
+    claims_.insert(std::move(claim));
     found = entries_.emplace(key, std::move(entry)).first;
   } else if (found->second->head->spec() != spec) {
     return absl::InvalidArgumentError(
@@ -103,6 +128,7 @@ absl::StatusOr<std::unique_ptr<HeadStore::Upload>> HeadStore::BeginUpload(
                         Quote(key.name)));
   }
   ++found->second->uploads;
+  found->second->keep |= options.keep;
   return std::unique_ptr<Upload>(new Upload(*this, key, found->second, begin, end));
 }
 
@@ -144,8 +170,11 @@ void HeadStore::Expire(absl::Time heads, absl::Time uploads) {
   const absl::MutexLock lock(mu_);
   std::erase_if(entries_, [&](const auto& item) {
     const std::shared_ptr<Entry>& entry = item.second;
+    if (entry->keep && entry->complete) return false;
     return entry.use_count() == 1 && entry->last_used < (entry->complete ? heads : uploads);
   });
+  const absl::Time lapsed = absl::Now() - kClaimLasts;
+  std::erase_if(claims_, [&](const auto& claim) { return claim.second < lapsed; });
 }
 
 }  // namespace lossd::server

@@ -74,12 +74,24 @@ class HeadStore {
     bool finished_ = false;
   };
 
+  enum class Claim : uint8_t { kComplete, kGranted, kAnothers };
+
+  struct UploadOptions {
+    std::string norm;  // As Head::norm(), if the spec has one.
+    bool keep;         // Exempts the head from Expire.
+  };
+
   HeadStore(kernels::Backend& backend, MemoryBudget& budget) : backend_(backend), budget_(budget) {}
+
+  // Of the callers that lack a version, picks one to upload it.
+  Claim ClaimUpload(const HeadKey& key) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Starts or joins the upload of a version, to send its rows [begin, end).
   absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(const HeadKey& key,
                                                       const kernels::HeadSpec& spec, int64_t begin,
-                                                      int64_t end) ABSL_LOCKS_EXCLUDED(mu_);
+                                                      int64_t end,
+                                                      const UploadOptions& options = {})
+      ABSL_LOCKS_EXCLUDED(mu_);
 
   // The result keeps the head in memory, dropped or not. NOT_FOUND if the name is unknown, and
   // FAILED_PRECONDITION if only the version is.
@@ -101,6 +113,7 @@ class HeadStore {
   MemoryBudget& budget_;
   mutable absl::Mutex mu_;
   std::map<HeadKey, std::shared_ptr<Entry>> entries_ ABSL_GUARDED_BY(mu_);
+  std::map<HeadKey, absl::Time> claims_ ABSL_GUARDED_BY(mu_);  // When each was granted.
 };
 
 }  // namespace lossd::server

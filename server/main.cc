@@ -20,10 +20,11 @@
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
+#include "absl/time/time.h"
 #include "lossd/server/byte_size.h"
 #include "lossd/server/metrics.h"
 #include "lossd/server/rpc/server.h"
+#include "lossd/server/rpc/supervisor.h"
 #include "lossd/server/state.h"
 #include "prometheus/exposer.h"
 
@@ -32,7 +33,16 @@ const lossd::server::Options kDefaults;
 }  // namespace
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50551", "HOST:PORT for gRPC. Port 0 picks a free one.");
-ABSL_FLAG(bool, allow_unauthenticated, false, "Allow --listen beyond loopback.");
+ABSL_FLAG(bool, allow_unauthenticated, false,
+          "Allow --listen beyond loopback without --tenants_file or --tls_client_ca.");
+ABSL_FLAG(std::string, tls_cert, "", "The server's certificate chain, in PEM. Turns on TLS.");
+ABSL_FLAG(std::string, tls_key, "", "Its private key, in PEM.");
+ABSL_FLAG(std::string, tls_client_ca, "",
+          "The authorities, in PEM, one of which must have signed a client's certificate.");
+ABSL_FLAG(std::string, tenants_file, "",
+          "YAML with each tenant's tokens, quota and shared teachers.");
+ABSL_FLAG(std::string, health_listen, "",
+          "HOST:PORT for gRPC's health service alone, without TLS, for probes.");
 ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:50552",
           "HOST:PORT for Prometheus's /metrics; empty for none.");
 ABSL_FLAG(std::string, device, "auto", "auto, cpu, cuda or cuda:N.");
@@ -43,6 +53,11 @@ ABSL_FLAG(lossd::server::ByteSize, resident_memory, {}, "Memory for heads and ac
 ABSL_FLAG(lossd::server::ByteSize, call_memory, {}, "Memory for calls' inputs and outputs.");
 ABSL_FLAG(lossd::server::ByteSize, open_call_memory, {},
           "Memory for calls that await a backward message.");
+ABSL_FLAG(lossd::server::ByteSize, host_memory, {},
+          "Host memory for messages and for calls' own records.");
+ABSL_FLAG(lossd::server::ByteSize, teacher_cache, {}, "Host memory for teachers' hidden states.");
+ABSL_FLAG(absl::Duration, teacher_timeout, kDefaults.teacher_timeout,
+          "How long a worker may be silent over its work, or a teacher be without one.");
 ABSL_FLAG(int, max_queued_calls, kDefaults.max_queued_calls, "Calls that may wait for memory.");
 ABSL_FLAG(int, max_streams, kDefaults.max_streams, "Streams that may be open at once.");
 ABSL_FLAG(absl::Duration, idle_timeout, kDefaults.idle_timeout,
@@ -50,7 +65,7 @@ ABSL_FLAG(absl::Duration, idle_timeout, kDefaults.idle_timeout,
 ABSL_FLAG(absl::Duration, open_call_timeout, kDefaults.open_call_timeout,
           "How long a call may await its backward message.");
 ABSL_FLAG(absl::Duration, lease, kDefaults.lease,
-          "How long an unused head or accumulator is kept.");
+          "How long an unused head, accumulator or teacher is kept.");
 ABSL_FLAG(absl::Duration, grace_period, absl::Seconds(25),
           "How long calls and accumulators may take to finish after SIGTERM.");
 ABSL_FLAG(bool, exit_with_stdin, false, "Exit when standard input closes, as with a parent's end.");
@@ -66,11 +81,23 @@ Options OptionsFromFlags() {
           .resident_bytes = absl::GetFlag(FLAGS_resident_memory).bytes,
           .call_bytes = absl::GetFlag(FLAGS_call_memory).bytes,
           .open_call_bytes = absl::GetFlag(FLAGS_open_call_memory).bytes,
+          .host_bytes = absl::GetFlag(FLAGS_host_memory).bytes,
+          .teacher_cache_bytes = absl::GetFlag(FLAGS_teacher_cache).bytes,
           .max_queued_calls = absl::GetFlag(FLAGS_max_queued_calls),
           .max_streams = absl::GetFlag(FLAGS_max_streams),
           .idle_timeout = absl::GetFlag(FLAGS_idle_timeout),
           .open_call_timeout = absl::GetFlag(FLAGS_open_call_timeout),
-          .lease = absl::GetFlag(FLAGS_lease)};
+          .lease = absl::GetFlag(FLAGS_lease),
+          .teacher_timeout = absl::GetFlag(FLAGS_teacher_timeout),
+          .tenants_file = absl::GetFlag(FLAGS_tenants_file)};
+}
+
+RpcServer::Options RpcOptionsFromFlags() {
+  return {.listen = absl::GetFlag(FLAGS_listen),
+          .allow_unauthenticated = absl::GetFlag(FLAGS_allow_unauthenticated),
+          .tls = {absl::GetFlag(FLAGS_tls_cert), absl::GetFlag(FLAGS_tls_key),
+                  absl::GetFlag(FLAGS_tls_client_ca)},
+          .health_listen = absl::GetFlag(FLAGS_health_listen)};
 }
 
 absl::StatusOr<std::unique_ptr<prometheus::Exposer>> Expose(
@@ -89,28 +116,6 @@ absl::StatusOr<std::unique_ptr<prometheus::Exposer>> Expose(
   }
 }
 
-// Looks after the server until a signal's grace period is over, or nothing is left to wait for.
-absl::Status Supervise(State& state, RpcServer& server, const sigset_t& signals) {
-  absl::Time stop_at = absl::InfiniteFuture();
-  while (absl::Now() < stop_at) {
-    const timespec tick = absl::ToTimespec(absl::Milliseconds(100));
-    if (const int signal = sigtimedwait(&signals, nullptr, &tick); signal > 0) {
-      if (signal == SIGINT || state.draining.exchange(true)) break;
-      LOG(INFO) << "draining, for at most " << absl::GetFlag(FLAGS_grace_period);
-      server.StopServing();
-      stop_at = absl::Now() + absl::GetFlag(FLAGS_grace_period);
-    }
-    if (const absl::Status health = state.backend->health(); !health.ok()) {
-      server.StopServing();
-      return health;
-    }
-    server.Tick();
-    state.Expire(absl::Now());
-    if (state.draining && server.open_streams() == 0 && state.CountAccumulators() == 0) break;
-  }
-  return absl::OkStatus();
-}
-
 absl::Status Serve(const sigset_t& signals) {
   const Options options = OptionsFromFlags();
   ABSL_ASSIGN_OR_RETURN(auto backend, kernels::OpenBackend(options.backend));
@@ -118,13 +123,15 @@ absl::Status Serve(const sigset_t& signals) {
   LOG(INFO) << "lossd " << LOSSD_VERSION << " on " << state->backend->description() << ", with "
             << (state->options.workspace_bytes >> 20) << " MiB of workspace";
   const auto metrics = std::make_shared<Metrics>(*state);
-  ABSL_ASSIGN_OR_RETURN(
-      const auto server,
-      RpcServer::Start({absl::GetFlag(FLAGS_listen), absl::GetFlag(FLAGS_allow_unauthenticated)},
-                       *state, *metrics));
+  ABSL_ASSIGN_OR_RETURN(const auto server,
+                        RpcServer::Start(RpcOptionsFromFlags(), *state, *metrics));
   ABSL_ASSIGN_OR_RETURN(const auto exposer, Expose(absl::GetFlag(FLAGS_metrics_listen), metrics));
   std::cout << "listening on " << server->address() << '\n' << std::flush;
-  return Supervise(*state, *server, signals);
+  return Supervise(*state, *server, absl::GetFlag(FLAGS_grace_period),
+                   [&](absl::Duration patience) {
+                     const timespec timeout = absl::ToTimespec(patience);
+                     return sigtimedwait(&signals, nullptr, &timeout);
+                   });
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "lossd/server/memory_budget.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -25,7 +26,7 @@ MemoryBudget::MemoryBudget(std::string limit_name, int64_t bytes, int max_waitin
 absl::Status MemoryBudget::NoRoom(int64_t bytes, std::string_view what, int64_t free_bytes) const {
   return absl::ResourceExhaustedError(
       absl::StrFormat("%s needs %d bytes, but only %d are free of the %d that %s allows", what,
-                      bytes, free_bytes, limit_bytes_, limit_name_));
+                      bytes, std::max<int64_t>(free_bytes, 0), limit_bytes(), limit_name_));
 }
 
 absl::StatusOr<Reservation> MemoryBudget::Reserve(int64_t bytes, std::string_view what) {
@@ -43,9 +44,20 @@ absl::StatusOr<Reservation> MemoryBudget::Reserve(int64_t bytes, std::string_vie
   return reservation;
 }
 
+absl::StatusOr<Reservation> MemoryBudget::ReserveOrBusy(int64_t bytes, std::string_view what) {
+  ABSL_RETURN_IF_ERROR(CheckLimit(bytes, what));
+  absl::StatusOr<std::unique_ptr<Reservation>> reservation = Reserve(bytes, what);
+  if (!reservation.ok()) return BusyError(reservation.status().message());
+  return reservation;
+}
+
+absl::Status MemoryBudget::CheckLimit(int64_t bytes, std::string_view what) const {
+  return bytes > limit_bytes_ ? NoRoom(bytes, what, limit_bytes_) : absl::OkStatus();
+}
+
 absl::StatusOr<Reservation> MemoryBudget::Enqueue(int64_t bytes, std::string_view what,
                                                   std::function<void()> on_granted) {
-  if (bytes > limit_bytes_) return NoRoom(bytes, what, limit_bytes_);
+  ABSL_RETURN_IF_ERROR(CheckLimit(bytes, what));
   std::unique_ptr<Reservation> reservation;
   {
     const absl::MutexLock lock(mu_);

@@ -1,6 +1,7 @@
 #ifndef LOSSD_SERVER_MEMORY_BUDGET_H_
 #define LOSSD_SERVER_MEMORY_BUDGET_H_
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <list>
@@ -48,12 +49,22 @@ class MemoryBudget {
   absl::StatusOr<std::unique_ptr<Reservation>> Reserve(int64_t bytes, std::string_view what)
       ABSL_LOCKS_EXCLUDED(mu_);
 
+  // The same, but BusyError if they may fit later.
+  absl::StatusOr<std::unique_ptr<Reservation>> ReserveOrBusy(int64_t bytes, std::string_view what)
+      ABSL_LOCKS_EXCLUDED(mu_);
+
+  // RESOURCE_EXHAUSTED if the bytes can never fit.
+  absl::Status CheckLimit(int64_t bytes, std::string_view what) const;
+
   // First come, first served. Calls `on_granted`, which must not block, once the bytes are held:
   // perhaps before it returns, and perhaps in another thread. RESOURCE_EXHAUSTED if they can never
   // fit; BusyError if the queue is full.
   absl::StatusOr<std::unique_ptr<Reservation>> Enqueue(int64_t bytes, std::string_view what,
                                                        std::function<void()> on_granted)
       ABSL_LOCKS_EXCLUDED(mu_);
+
+  // For a budget without a queue. What is reserved stays so, even past a lower limit.
+  void set_limit_bytes(int64_t bytes) { limit_bytes_ = bytes; }
 
   int64_t limit_bytes() const { return limit_bytes_; }
   int64_t reserved_bytes() const ABSL_LOCKS_EXCLUDED(mu_);
@@ -65,7 +76,7 @@ class MemoryBudget {
   absl::Status NoRoom(int64_t bytes, std::string_view what, int64_t free_bytes) const;
 
   const std::string limit_name_;
-  const int64_t limit_bytes_;
+  std::atomic<int64_t> limit_bytes_;
   const int max_waiting_;
   MemoryBudget* const parent_;
   mutable absl::Mutex mu_;

@@ -40,7 +40,14 @@ Metrics::Metrics(State& state)
       queue_seconds_(Seconds(registry_, "queue", "From a call's header to its admission.")),
       receive_seconds_(Seconds(registry_, "receive", "From admission to the last input.")),
       compute_seconds_(Seconds(registry_, "compute", "From the first chunk to the loss.")),
-      send_seconds_(Seconds(registry_, "send", "From the last result or input to the end.")) {
+      send_seconds_(Seconds(registry_, "send", "From the last result or input to the end.")),
+      teacher_wait_seconds_(
+          Seconds(registry_, "teacher_wait", "From a call's header to its teachers' states.")),
+      unauthenticated_(
+          Counters(registry_, "unauthenticated_total", "RPCs with a missing or wrong token.")
+              .Add({})),
+      open_streams_(
+          Gauges(registry_, "open_streams", "Streams that are open, workers' included.").Add({})) {
   Gauges(registry_, "build_info", "Always 1.")
       .Add({{"version", LOSSD_VERSION}, {"device", state.backend->description()}})
       .Set(1);
@@ -57,31 +64,45 @@ void Metrics::CountOutcome(const std::string& loss, const Call::Outcome& outcome
   queue_seconds_.Observe(absl::ToDoubleSeconds(outcome.queue_time));
   receive_seconds_.Observe(absl::ToDoubleSeconds(outcome.receive_time));
   compute_seconds_.Observe(absl::ToDoubleSeconds(outcome.compute_time));
+  if (outcome.teacher_time)
+    teacher_wait_seconds_.Observe(absl::ToDoubleSeconds(*outcome.teacher_time));
 }
 
 void Metrics::ObserveSend(absl::Duration time) {
   send_seconds_.Observe(absl::ToDoubleSeconds(time));
 }
 
-// The gauges are read from the state at each scrape.
+// The rest is read from the state at each scrape.
 std::vector<prometheus::MetricFamily> Metrics::Collect() const {
   Registry now;
-  const auto set = [&](const std::string& name, const std::string& help, int64_t value,
+  const auto add = [&](const std::string& name, const std::string& help, int64_t value,
                        const prometheus::Labels& labels = {}) {
-    Gauges(now, name, help).Add(labels).Set(static_cast<double>(value));
+    Gauges(now, name, help).Add(labels).Increment(static_cast<double>(value));
   };
   const auto set_memory = [&](const std::string& use, int64_t reserved, int64_t limit) {
-    set("memory_bytes", "Memory reserved, by use.", reserved, {{"use", use}});
-    set("memory_limit_bytes", "Memory that may be reserved, by use.", limit, {{"use", use}});
+    add("memory_bytes", "Memory reserved, by use.", reserved, {{"use", use}});
+    add("memory_limit_bytes", "Memory that may be reserved, by use.", limit, {{"use", use}});
   };
   set_memory("workspace", state_.options.workspace_bytes, state_.options.workspace_bytes);
   for (const auto& [use, budget] : state_.budgets()) {
     set_memory(use, budget->reserved_bytes(), budget->limit_bytes());
   }
-  set("queued_calls", "Calls that wait for memory.", state_.calls.waiting());
-  set("heads", "Versions of heads that are held.", state_.CountHeads());
-  set("accumulators", "Accumulators that are held.", state_.CountAccumulators());
+  add("queued_calls", "Calls that wait for memory.", state_.calls.waiting());
+  add("heads", "Versions of heads that are held.", state_.CountHeads());
+  add("accumulators", "Accumulators that are held.", state_.CountAccumulators());
 
+  for (const TeacherStore::Listing& listing : state_.teachers.List()) {
+    const prometheus::Labels labels = {{"teacher", listing.teacher->name}};
+    add("teacher_workers", "Workers that are connected.", listing.workers, labels);
+    add("teacher_queued_tokens", "Tokens that wait for a worker.", listing.queued_tokens, labels);
+  }
+  const auto count = [&](const std::string& name, const std::string& help, int64_t value) {
+    Counters(now, name, help).Add({}).Increment(static_cast<double>(value));
+  };
+  const TeacherStore::Counts counts = state_.teachers.counts();
+  count("teacher_cache_hits_total", "Sequences that were cached or on their way.", counts.hits);
+  count("teacher_cache_misses_total", "Sequences that had to be queued.", counts.misses);
+  count("teacher_tokens_total", "Tokens whose states have been delivered.", counts.tokens);
   std::vector<prometheus::MetricFamily> families = registry_.Collect();
   std::ranges::move(now.Collect(), std::back_inserter(families));
   return families;

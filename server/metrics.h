@@ -19,7 +19,8 @@
 
 namespace lossd::server {
 
-// The server's Prometheus metrics. No label value is a client's text. Thread-safe.
+// The server's Prometheus metrics. The only label value that a client chooses is the name of a
+// teacher, and it lasts no longer than the teacher. Thread-safe.
 class Metrics : public prometheus::Collectable {
  public:
   explicit Metrics(State& state);
@@ -30,6 +31,9 @@ class Metrics : public prometheus::Collectable {
   void ObserveSend(absl::Duration time);
   void CountReceived(size_t bytes) { received_bytes_.Increment(static_cast<double>(bytes)); }
   void CountSent(size_t bytes) { sent_bytes_.Increment(static_cast<double>(bytes)); }
+
+  void CountUnauthenticated() { unauthenticated_.Increment(); }
+  void SetOpenStreams(int64_t streams) { open_streams_.Set(static_cast<double>(streams)); }
 
   std::vector<prometheus::MetricFamily> Collect() const override;
 
@@ -46,6 +50,9 @@ class Metrics : public prometheus::Collectable {
   prometheus::Histogram& receive_seconds_;
   prometheus::Histogram& compute_seconds_;
   prometheus::Histogram& send_seconds_;
+  prometheus::Histogram& teacher_wait_seconds_;
+  prometheus::Counter& unauthenticated_;
+  prometheus::Gauge& open_streams_;
 };
 
 }  // namespace lossd::server

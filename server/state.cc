@@ -6,6 +6,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "lossd/kernels/cpu/cpu_backend.h"
 
 namespace lossd::server {
 namespace {
@@ -18,6 +19,14 @@ absl::StatusOr<Options> FillInSizes(Options options, const kernels::Backend& bac
   if (options.chunk_rows == 0) options.chunk_rows = on_cpu ? 512 : 1024;
   if (options.workspace_bytes == 0) {
     options.workspace_bytes = std::min(memory / 4, on_cpu ? kGiB : 16 * kGiB);
+  }
+  const int64_t host = kernels::HostMemoryBytes() - (on_cpu ? memory : 0);
+  if (options.host_bytes == 0) options.host_bytes = host / 4;
+  if (options.teacher_cache_bytes == 0) options.teacher_cache_bytes = host / 5 * 2;
+  if (options.host_bytes + options.teacher_cache_bytes > host) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "--host_memory and --teacher_cache come to %d bytes, but the host has %d for them",
+        options.host_bytes + options.teacher_cache_bytes, host));
   }
   // The budgets that were not set share what is left, less a twentieth for the libraries' own use.
   const std::pair<int64_t*, int64_t> shares[] = {
@@ -59,12 +68,12 @@ absl::StatusOr<std::shared_ptr<Call>> CallRegistry::Find(const std::string& id) 
   return absl::NotFoundError("there is no call with that id to join");
 }
 
-Tenant::Tenant(std::string name, kernels::Backend& backend, int64_t quota_bytes,
-               MemoryBudget& resident)
+Tenant::Tenant(std::string name, kernels::Backend& backend, MemoryBudget& resident,
+               MemoryBudget& host)
     : name(std::move(name)),
-      quota("the tenant's quota", quota_bytes == 0 ? INT64_MAX : quota_bytes, 0, &resident),
+      quota("the tenant's quota", INT64_MAX, 0, &resident),
       heads(backend, quota),
-      accumulators(backend, quota) {}
+      accumulators(backend, quota, host) {}
 
 absl::StatusOr<std::unique_ptr<State>> State::Create(Options options,
                                                      std::unique_ptr<kernels::Backend> backend) {
@@ -72,8 +81,10 @@ absl::StatusOr<std::unique_ptr<State>> State::Create(Options options,
   ABSL_ASSIGN_OR_RETURN(
       std::unique_ptr<kernels::Engine> engine,
       kernels::Engine::Create(*backend, {options.workspace_bytes, options.chunk_rows}));
-  return std::unique_ptr<State>(
+  std::unique_ptr<State> state(
       new State(std::move(options), std::move(backend), std::move(engine)));
+  ABSL_RETURN_IF_ERROR(state->access.Reload());
+  return state;
 }
 
 State::State(Options options_in, std::unique_ptr<kernels::Backend> backend,
@@ -83,13 +94,19 @@ State::State(Options options_in, std::unique_ptr<kernels::Backend> backend,
       resident("--resident_memory", options.resident_bytes),
       calls("--call_memory", options.call_bytes, options.max_queued_calls),
       open_calls("--open_call_memory", options.open_call_bytes),
+      host("half of --host_memory", options.host_bytes - options.message_bytes()),
+      teacher_cache("--teacher_cache", options.teacher_cache_bytes),
+      access(options.tenants_file),
+      teachers(teacher_cache),
       engine(std::move(engine)),
       workers(std::clamp<int>(static_cast<int>(std::thread::hardware_concurrency()), 4, 16)),
       scheduler(*this->engine) {}
 
 Tenant& State::GetTenant(const std::string& name, int64_t quota_bytes) {
   const absl::MutexLock lock(mu_);
-  return tenants_.try_emplace(name, name, *backend, quota_bytes, resident).first->second;
+  Tenant& tenant = tenants_.try_emplace(name, name, *backend, resident, host).first->second;
+  tenant.quota.set_limit_bytes(quota_bytes == 0 ? INT64_MAX : quota_bytes);
+  return tenant;
 }
 
 std::vector<Tenant*> State::AllTenants() {
@@ -100,6 +117,7 @@ std::vector<Tenant*> State::AllTenants() {
 }
 
 void State::Expire(absl::Time now) {
+  teachers.Expire(now - options.lease, now - options.teacher_timeout);
   for (Tenant* tenant : AllTenants()) {
     tenant->heads.Expire(now - options.lease, now - options.idle_timeout);
     tenant->accumulators.Expire(now - options.lease);

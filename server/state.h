@@ -12,11 +12,13 @@
 #include "absl/synchronization/mutex.h"
 #include "lossd/kernels/backend.h"
 #include "lossd/kernels/engine.h"
+#include "lossd/server/access.h"
 #include "lossd/server/accumulator_store.h"
 #include "lossd/server/head_store.h"
 #include "lossd/server/memory_budget.h"
 #include "lossd/server/options.h"
 #include "lossd/server/scheduler.h"
+#include "lossd/server/teacher_store.h"
 #include "lossd/server/worker_pool.h"
 
 namespace lossd::server {
@@ -37,7 +39,7 @@ class CallRegistry {
 
 // What one tenant can name. A request is handed its own tenant's and no other.
 struct Tenant {
-  Tenant(std::string name, kernels::Backend& backend, int64_t quota_bytes, MemoryBudget& resident);
+  Tenant(std::string name, kernels::Backend& backend, MemoryBudget& resident, MemoryBudget& host);
 
   const std::string name;
   MemoryBudget quota;
@@ -51,13 +53,14 @@ struct Tenant {
 //
 // Device memory is divided once, so that no use can starve another: the workspace; resident heads
 // and accumulators; calls, which queue for theirs; and open calls, which wait on a client for as
-// long as it likes and so are refused rather than queued.
+// long as it likes and so are refused rather than queued. Host memory has two budgets more: the
+// teachers' cached states, and all else that grows with what clients send.
 class State {
  public:
   static absl::StatusOr<std::unique_ptr<State>> Create(Options options,
                                                        std::unique_ptr<kernels::Backend> backend);
 
-  // Makes the tenant if it is new.
+  // Makes the tenant if it is new, and sets its quota; 0 for none.
   Tenant& GetTenant(const std::string& name, int64_t quota_bytes = 0) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Frees what has outlived its lease.
@@ -68,7 +71,11 @@ class State {
 
   // By the use's public name.
   std::map<std::string, const MemoryBudget*> budgets() const {
-    return {{"resident", &resident}, {"calls", &calls}, {"open_calls", &open_calls}};
+    return {{"resident", &resident},
+            {"calls", &calls},
+            {"open_calls", &open_calls},
+            {"host", &host},
+            {"teacher_cache", &teacher_cache}};
   }
 
   const Options options;  // With every size filled in.
@@ -76,6 +83,9 @@ class State {
   MemoryBudget resident;
   MemoryBudget calls;
   MemoryBudget open_calls;
+  MemoryBudget host;
+  MemoryBudget teacher_cache;
+  Access access;
   std::atomic<bool> draining = false;
 
  private:
@@ -89,6 +99,7 @@ class State {
   std::map<std::string, Tenant> tenants_ ABSL_GUARDED_BY(mu_);
 
  public:
+  TeacherStore teachers;
   const std::unique_ptr<kernels::Engine> engine;
   WorkerPool workers;
   Scheduler scheduler;

@@ -149,7 +149,8 @@ def cross_entropy(o, rows):
 
 def log_probs(o, rows):
     log_prob = pick((rows.z / o.temperature).log_softmax(1), rows.labels)
-    out = Expected(weighted_sum(rows, log_prob, o.temperature), per_row={"log_prob": log_prob})
+    per_row = {"log_prob": log_prob, "mean_logit": rows.z.mean(1)}
+    out = Expected(weighted_sum(rows, log_prob, o.temperature), per_row=per_row)
     return describe(out, rows, rows.labels, o.temperature)
 
 
@@ -241,6 +242,8 @@ def grpo(o, rows):
         n = rows.denominator("sequences", rows.sequences) * (o.max_completion_length or 1)
     totals = {"kl": total(penalty), "clip_ratio": total(clipped)}
     out = Expected(h.sum() / n, totals, {"log_prob": log_prob})
+    if reference is not None:
+        out.per_row["reference_log_prob"] = reference
     return describe(out, rows, rows.labels, o.temperature)
 
 

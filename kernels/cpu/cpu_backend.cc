@@ -13,6 +13,7 @@
 #include "lossd/kernels/cpu/convert.h"
 #include "lossd/kernels/cpu/gemm.h"
 #include "lossd/kernels/cpu/score.h"
+#include "lossd/kernels/cpu/teacher_rows.h"
 #include "lossd/kernels/usage.h"
 
 namespace lossd::kernels {
@@ -82,6 +83,16 @@ class CpuBackend final : public Backend {
     return absl::OkStatus();
   }
 
+  absl::Status Normalize(const NormalizeArgs& args) override {
+    CpuNormalize(args);
+    return absl::OkStatus();
+  }
+
+  absl::Status SpreadTail(const SpreadTailArgs& args) override {
+    CpuSpreadTail(args);
+    return absl::OkStatus();
+  }
+
   absl::Status FindPeak(const PeakArgs& args) override {
     for (int64_t row = 0; row < args.rows; ++row) {
       const float weight = std::abs(args.weights[row]);
@@ -96,7 +107,8 @@ class CpuBackend final : public Backend {
       if (args.in == nullptr) {
         std::ranges::fill(values, 1.f);
       } else {
-        ToFloat(static_cast<const std::byte*>(args.in) + args.source[row] * out.row_bytes(),
+        ToFloat(static_cast<const std::byte*>(args.in) +
+                    (args.source[row] - args.first) * out.row_bytes(),
                 out.cols, out.dtype, values.data());
       }
       const float factor = args.Factor(row);

@@ -101,6 +101,14 @@ class CudaBackend final : public Backend {
                                                  : ScorePortable(function, args, queue()));
   }
 
+  absl::Status Normalize(const NormalizeArgs& args) override {
+    return Launched(kernels::Normalize(args, queue()));
+  }
+
+  absl::Status SpreadTail(const SpreadTailArgs& args) override {
+    return Launched(kernels::SpreadTail(args, queue()));
+  }
+
   absl::Status FindPeak(const PeakArgs& args) override {
     return Launched(kernels::FindPeak(args, queue()));
   }

@@ -5,8 +5,10 @@
 
 #include <cuda_runtime_api.h>
 
+#include "lossd/kernels/final_norm.h"
 #include "lossd/kernels/losses/row.h"
 #include "lossd/kernels/losses/row_function.h"
+#include "lossd/kernels/losses/top_tokens.h"
 #include "lossd/kernels/operations.h"
 
 namespace lossd::kernels {
@@ -19,6 +21,9 @@ bool FitsCluster(const ScoreArgs& args);
 
 // For compute capability 9.0, if FitsCluster(args).
 cudaError_t ScoreHopper(const RowFunction& function, const ScoreArgs& args, cudaStream_t stream);
+
+cudaError_t Normalize(const NormalizeArgs& args, cudaStream_t stream);
+cudaError_t SpreadTail(const SpreadTailArgs& args, cudaStream_t stream);
 
 cudaError_t FindPeak(const PeakArgs& args, cudaStream_t stream);
 cudaError_t Gather(const GatherArgs& args, cudaStream_t stream);

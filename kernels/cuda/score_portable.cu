@@ -3,43 +3,26 @@
 #include <variant>
 
 #include "lossd/kernels/cuda/block_row.cuh"
+#include "lossd/kernels/cuda/block_team.cuh"
 #include "lossd/kernels/cuda/launchers.h"
 
 namespace lossd::kernels {
 namespace {
 
 constexpr int kThreads = 1024;
-constexpr int kWarps = kThreads / kWarpSize;
-
-class BlockTeam {
- public:
-  __device__ explicit BlockTeam(Partial* of_warps) : of_warps_(of_warps) {}
-
-  template <typename Accumulator>
-  __device__ Accumulator Merge(Accumulator mine) {
-    const int lane = threadIdx.x % kWarpSize;
-    mine = MergeLanes(mine, kWarpSize);
-    __syncthreads();  // The previous merge's partials have been read.
-    if (lane == 0) of_warps_[threadIdx.x / kWarpSize].As<Accumulator>() = mine;
-    __syncthreads();  // Every warp's partial is written.
-    return MergeLanes(of_warps_[lane % kWarps].As<Accumulator>(), kWarps);
-  }
-
- private:
-  Partial* of_warps_;
-};
+using Team = BlockTeam<kThreads>;
 
 template <typename Function>
 __global__ void __launch_bounds__(kThreads)
     ScorePortableKernel(const Function function, const __grid_constant__ ScoreArgs args) {
-  __shared__ Partial of_warps[kWarps];
+  __shared__ Partial of_warps[Team::kWarps];
   const int64_t index = blockIdx.x;
   const RowInputs in = ReadRowInputs(args, index);
   __syncthreads();  // The label's logit is read before its owner maps it in place.
 
-  BlockTeam team(of_warps);
+  Team team(of_warps);
   const int64_t offset = index * args.stride;
-  BlockRow<kThreads, Function::kUsesTeacher, BlockTeam> row(
+  BlockRow<kThreads, Function::kUsesTeacher, Team> row(
       args, index, 0, args.stride, args.student + offset, args.teacher + offset, team);
   const RowStats stats = ScoreRow(function, args, in, row);
   if (threadIdx.x == 0) args.stats[index] = stats;

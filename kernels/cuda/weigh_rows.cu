@@ -1,8 +1,6 @@
 // The small kernels that apply row weights on the hidden side of the GEMMs; see operations.h.
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
+#include "lossd/kernels/cuda/element_type.cuh"
 #include "lossd/kernels/cuda/launchers.h"
 
 namespace lossd::kernels {
@@ -23,7 +21,8 @@ template <typename T>
 __global__ void GatherKernel(GatherArgs args) {
   const int64_t row = blockIdx.x;
   const int64_t cols = args.out.cols;
-  const T* __restrict__ in = static_cast<const T*>(args.in) + args.source[row] * cols;
+  const T* __restrict__ in =
+      static_cast<const T*>(args.in) + (args.source[row] - args.first) * cols;
   T* __restrict__ out = static_cast<T*>(args.out.data) + row * cols;
   const float factor = args.Factor(row);
 #pragma unroll 8
@@ -47,19 +46,6 @@ __global__ void CombineKernel(CombineArgs args) {
     }
     out[col] = static_cast<T>(sum);
   }
-}
-
-// Calls launch(T{}) with the element type of `dtype`.
-template <typename Launch>
-cudaError_t WithType(DType dtype, Launch launch) {
-  if (dtype == DType::kBFloat16) {
-    launch(__nv_bfloat16{});
-  } else if (dtype == DType::kFloat16) {
-    launch(__half{});
-  } else {
-    launch(float{});
-  }
-  return cudaGetLastError();
 }
 
 }  // namespace

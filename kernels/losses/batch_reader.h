@@ -38,7 +38,18 @@ class BatchReader {
     return has_teacher_;
   }
 
-  // The input, if given. It must have `size` entries, one for each `unit`.
+  // The input, if given.
+  template <typename T>
+  absl::StatusOr<OptionalSpan<T>> TakeAnySize(std::string_view name) {
+    const auto found = batch_.inputs.find(name);
+    if (found == batch_.inputs.end()) return std::nullopt;
+    inputs_taken_.insert(found->first);
+    if (const auto* values = std::get_if<std::vector<T>>(&found->second)) return *values;
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s must be %s", name, std::is_integral_v<T> ? "int64" : "float32"));
+  }
+
+  // The same, and it must have `size` entries, one for each `unit`.
   template <typename T>
   absl::StatusOr<OptionalSpan<T>> Take(std::string_view name, int64_t size, std::string_view unit) {
     ABSL_ASSIGN_OR_RETURN(const OptionalSpan<T> values, TakeAnySize<T>(name));
@@ -64,16 +75,6 @@ class BatchReader {
   absl::Status CheckAllTaken() const;
 
  private:
-  template <typename T>
-  absl::StatusOr<OptionalSpan<T>> TakeAnySize(std::string_view name) {
-    const auto found = batch_.inputs.find(name);
-    if (found == batch_.inputs.end()) return std::nullopt;
-    inputs_taken_.insert(found->first);
-    if (const auto* values = std::get_if<std::vector<T>>(&found->second)) return *values;
-    return absl::InvalidArgumentError(
-        absl::StrFormat("%s must be %s", name, std::is_integral_v<T> ? "int64" : "float32"));
-  }
-
   const Batch& batch_;
   int64_t rows_;
   int64_t vocab_;

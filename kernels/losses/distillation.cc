@@ -1,6 +1,7 @@
 // Losses against a teacher: the mean of soft_weight * divergence + hard_weight * NLL.
 
-#include <utility>
+#include <type_traits>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "lossd/kernels/losses/options.h"
@@ -10,8 +11,9 @@
 namespace lossd::kernels {
 namespace {
 
-void Report(const Distillation& options, bool labelled, const RowSum& sum, const Scores& scores,
-            LossResult& result) {
+// `teacher_best` is empty unless the teacher gave top tokens.
+void Report(const Distillation& options, bool labelled, std::span<const int32_t> teacher_best,
+            const RowSum& sum, const Scores& scores, LossResult& result) {
   const std::span<const RowStats> stats = scores.student;
   const auto soft = [&](int64_t i) -> double { return stats[i].value; };
   const auto hard = [&](int64_t i) -> double { return -stats[i].log_prob; };
@@ -22,11 +24,13 @@ void Report(const Distillation& options, bool labelled, const RowSum& sum, const
   result.metrics["soft_loss"] = sum.Total(scores, soft);
   if (labelled) result.metrics["hard_loss"] = sum.Total(scores, hard);
   Metric& agreement = result.metrics["top1_agreement"];
-  for (const RowStats& row : stats) agreement.Add(row.prediction == row.teacher_prediction);
+  const auto teachers = [&](int64_t i) {
+    return teacher_best.empty() ? stats[i].teacher_prediction : static_cast<float>(teacher_best[i]);
+  };
+  for (int64_t i = 0; i < std::ssize(stats); ++i) agreement.Add(stats[i].prediction == teachers(i));
   result.per_row["loss"] = scores.rows.Series(both);
   result.per_row["divergence"] = scores.rows.Series(soft);
-  result.per_row["teacher_prediction"] =
-      scores.rows.Series<int64_t>([&](int64_t i) { return stats[i].teacher_prediction; });
+  result.per_row["teacher_prediction"] = scores.rows.Series<int64_t>(teachers);
 }
 
 template <typename Measure>
@@ -35,9 +39,6 @@ absl::StatusOr<Plan> PlanDistillation(const Distillation& options, Measure measu
   ABSL_RETURN_IF_ERROR(FirstError({CheckTemperature(options.temperature),
                                    CheckFinite("soft_weight", options.soft_weight),
                                    CheckFinite("hard_weight", options.hard_weight)}));
-  if (!batch.TakeTeacher()) {
-    return absl::InvalidArgumentError("a divergence needs teacher_hidden and teacher_head");
-  }
   ABSL_ASSIGN_OR_RETURN(const OptionalSpan<int64_t> labels, batch.TakeLabels());
   if (!labels && options.hard_weight != 0) {
     return absl::InvalidArgumentError("a hard_weight other than 0 needs labels");
@@ -50,10 +51,22 @@ absl::StatusOr<Plan> PlanDistillation(const Distillation& options, Measure measu
                                            .sharpness = static_cast<float>(1 / options.temperature),
                                            .soft_weight = static_cast<float>(options.soft_weight),
                                            .hard_weight = static_cast<float>(options.hard_weight)}};
+  ABSL_ASSIGN_OR_RETURN(plan.top_tokens,
+                        TakeTopTokens(batch, plan.rows.source, options.temperature));
+  if (batch.TakeTeacher() == plan.top_tokens.has_value()) {
+    return absl::InvalidArgumentError(
+        "a divergence needs teacher_hidden and teacher_head, a teacher by name, or teacher_top_ids "
+        "and teacher_top_log_probs: one of the three");
+  }
+  if (plan.top_tokens && std::is_same_v<Measure, CosineDistance>) {
+    return absl::InvalidArgumentError(
+        "the cosine needs all the teacher's logits, and not only its top tokens");
+  }
   ABSL_ASSIGN_OR_RETURN(const double tokens, batch.TakeDenominator("tokens", plan.rows.size()));
   ABSL_ASSIGN_OR_RETURN(const RowSum sum, RowSum::Take(batch, tokens, /*with_entropy=*/true, plan));
-  plan.reduce = [=](const Scores& scores, LossResult& result, std::span<float>) {
-    Report(options, labels.has_value(), sum, scores, result);
+  plan.reduce = [=, best = plan.top_tokens ? plan.top_tokens->best : std::vector<int32_t>()](
+                    const Scores& scores, LossResult& result, std::span<float>) {
+    Report(options, labels.has_value(), best, sum, scores, result);
   };
   return plan;
 }

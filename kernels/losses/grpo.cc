@@ -120,6 +120,9 @@ struct GrpoReducer {
       }
       for (const int32_t row : sequences[s]) weights[row] += static_cast<float>(shared_slope);
     }
+    if (!reference.has_rows()) return;
+    result.per_row["reference_log_prob"] =
+        scores.rows.Series([&](int64_t i) { return reference.OfRow(scores, i); });
   }
 };
 

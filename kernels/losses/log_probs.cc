@@ -16,6 +16,8 @@ absl::StatusOr<Plan> PlanFor(const LogProbs& options, BatchReader& batch) {
   ABSL_ASSIGN_OR_RETURN(const RowSum sum, RowSum::Take(batch, 1, /*with_entropy=*/true, plan));
   plan.reduce = [sum](const Scores& scores, LossResult& result, std::span<float>) {
     result.loss = sum.Loss(scores, [&](int64_t i) { return scores.student[i].log_prob; });
+    result.per_row["mean_logit"] =
+        scores.rows.Series([&](int64_t i) { return scores.student[i].mean_logit; });
   };
   return plan;
 }

@@ -14,6 +14,7 @@
 #include "lossd/kernels/losses/batch_reader.h"
 #include "lossd/kernels/losses/row.h"
 #include "lossd/kernels/losses/row_function.h"
+#include "lossd/kernels/losses/top_tokens.h"
 #include "lossd/kernels/objective.h"
 
 namespace lossd::kernels {
@@ -48,6 +49,8 @@ struct Plan {
   RowFunction function;
   // If set, the teacher head is scored on its own, by this.
   std::optional<LogProbRow> reference;
+  // If set, these stand in for a teacher head.
+  std::optional<TopTokens> top_tokens;
   // See ScoreArgs. Empty for none.
   std::vector<float> value_weights;
   std::vector<float> entropy_weights;

@@ -55,6 +55,8 @@ void EncodeOutcome(const Call::Outcome& outcome, Responses& out) {
   summary.mutable_timings()->set_queue_seconds(absl::ToDoubleSeconds(outcome.queue_time));
   summary.mutable_timings()->set_receive_seconds(absl::ToDoubleSeconds(outcome.receive_time));
   summary.mutable_timings()->set_compute_seconds(absl::ToDoubleSeconds(outcome.compute_time));
+  summary.mutable_timings()->set_teacher_seconds(
+      absl::ToDoubleSeconds(outcome.teacher_time.value_or(absl::ZeroDuration())));
 }
 
 v1::Output EncodeGradient(Gradient gradient) {
@@ -131,6 +133,7 @@ class ComputeStream final : public ComputeHandler {
     const bool failed = !status.ok() && !absl::IsCancelled(status);
     LOG_IF(INFO, failed || VLOG_IS_ON(1))
         << "call " << (call_ ? call_->id() : "(not admitted)") << " (" << loss_
+        << (context_.tenant.name.empty() ? "" : ", of " + Quote(context_.tenant.name))
         << "): " << status.ToString(absl::StatusToStringMode::kWithNoExtraData);
   }
 
@@ -148,7 +151,8 @@ class ComputeStream final : public ComputeHandler {
       return absl::InvalidArgumentError("a stream's first message must be a header or a join");
     }
     loss_ = LossName(request.header().objective());
-    ABSL_ASSIGN_OR_RETURN(CallSpec spec, DecodeHeader(request.header(), context_.tenant.heads));
+    ABSL_ASSIGN_OR_RETURN(CallSpec spec,
+                          DecodeHeader(request.header(), context_.state, context_.tenant));
     ABSL_ASSIGN_OR_RETURN(
         call_, Call::Open(context_.state, context_.tenant, std::move(spec), context_.wake));
     return absl::OkStatus();

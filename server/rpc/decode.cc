@@ -1,5 +1,7 @@
 #include "lossd/server/rpc/decode.h"
 
+#include <algorithm>
+#include <map>
 #include <set>
 #include <vector>
 
@@ -8,11 +10,10 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "lossd/server/limits.h"
+#include "lossd/server/rpc/decode_teachers.h"
 
 namespace lossd::server {
 namespace {
-
-constexpr size_t kVersionBytes = 16;
 
 absl::Status CheckRank(std::string_view what, const v1::TensorSpec& tensor, int rank,
                        std::string_view axes) {
@@ -21,35 +22,49 @@ absl::Status CheckRank(std::string_view what, const v1::TensorSpec& tensor, int 
       absl::StrFormat("%s has %d axes, but must be %s", what, tensor.shape_size(), axes));
 }
 
-absl::StatusOr<kernels::Matrix> DecodeMatrix(std::string_view what, const v1::TensorSpec& tensor,
-                                             std::string_view axes) {
-  ABSL_RETURN_IF_ERROR(CheckRank(what, tensor, 2, axes));
-  ABSL_ASSIGN_OR_RETURN(const kernels::DType dtype, DecodeFloatType(what, tensor.dtype()));
-  return kernels::Matrix{nullptr, dtype, tensor.shape(0), tensor.shape(1)};
+// The entries of an input that is not hidden states.
+absl::StatusOr<int64_t> CountEntries(const std::string& name, const v1::TensorSpec& tensor,
+                                     int64_t rows) {
+  if (!name.starts_with("teacher_top_")) {
+    ABSL_RETURN_IF_ERROR(CheckRank(name, tensor, 1, "a vector"));
+    return tensor.shape(0);
+  }
+  ABSL_RETURN_IF_ERROR(CheckRank(name, tensor, 2, "[rows, k]"));
+  const int64_t k = tensor.shape(1);
+  if (tensor.shape(0) != rows || k < 1 || k > kernels::kMaxVocab) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s has shape [%d, %d], but must be [%d, k], with k from 1 to %d", name,
+                        tensor.shape(0), k, rows, kernels::kMaxVocab));
+  }
+  return std::clamp<int64_t>(rows, 0, kernels::kMaxRows) * k;  // Other rows are refused later.
 }
 
 absl::Status DecodeInputs(const v1::ComputeHeader& header, CallSpec& spec) {
   std::set<std::string> names;
+  std::map<std::string, const v1::TensorSpec*> small;
   for (const v1::InputSpec& input : header.inputs()) {
     ABSL_ASSIGN_OR_RETURN(const std::string name, DecodeInputName(input.input()));
     if (!names.insert(name).second) {
       return absl::InvalidArgumentError(absl::StrFormat("%s is declared twice", name));
     }
-    const v1::TensorSpec& tensor = input.tensor();
     if (input.input() == v1::INPUT_HIDDEN || input.input() == v1::INPUT_TEACHER_HIDDEN) {
       kernels::Matrix& matrix =
           input.input() == v1::INPUT_HIDDEN ? spec.request.hidden : spec.request.teacher_hidden;
-      ABSL_ASSIGN_OR_RETURN(matrix, DecodeMatrix(name, tensor, "[rows, hidden]"));
-      continue;
+      ABSL_ASSIGN_OR_RETURN(matrix, DecodeMatrix(name, input.tensor(), "[rows, hidden]"));
+    } else {
+      small[name] = &input.tensor();
     }
-    ABSL_RETURN_IF_ERROR(CheckRank(name, tensor, 1, "a vector"));
-    if (tensor.dtype() != v1::D_TYPE_INT64 && tensor.dtype() != v1::D_TYPE_FLOAT32) {
-      return absl::InvalidArgumentError(absl::StrFormat(
-          "%s has dtype %d, but integers must be int64 and reals float32", name, tensor.dtype()));
-    }
-    spec.small_inputs[name] = {tensor.dtype() == v1::D_TYPE_INT64, tensor.shape(0)};
   }
   if (!names.contains("hidden")) return absl::InvalidArgumentError("hidden is required");
+  for (const auto& [name, tensor] : small) {
+    ABSL_ASSIGN_OR_RETURN(const int64_t count,
+                          CountEntries(name, *tensor, spec.request.hidden.rows));
+    if (tensor->dtype() != v1::D_TYPE_INT64 && tensor->dtype() != v1::D_TYPE_FLOAT32) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "%s has dtype %d, but integers must be int64 and reals float32", name, tensor->dtype()));
+    }
+    spec.small_inputs[name] = {tensor->dtype() == v1::D_TYPE_INT64, count};
+  }
   if (names.contains("teacher_hidden") != header.has_teacher_head()) {
     return absl::InvalidArgumentError("teacher_hidden and teacher_head must be given together");
   }
@@ -114,26 +129,11 @@ v1::DType EncodeType(kernels::DType dtype) {
   return dtype == kernels::DType::kFloat16 ? v1::D_TYPE_FLOAT16 : v1::D_TYPE_FLOAT32;
 }
 
-absl::StatusOr<HeadKey> DecodeHeadRef(std::string_view what, const v1::HeadRef& ref) {
-  ABSL_RETURN_IF_ERROR(CheckName(absl::StrFormat("the name of the %s", what), ref.name()));
-  if (ref.version().size() != kVersionBytes) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("the version of the %s has %d bytes, but must have %d", what,
-                        ref.version().size(), kVersionBytes));
-  }
-  return HeadKey{ref.name(), ref.version()};
-}
-
-absl::StatusOr<kernels::HeadSpec> DecodeHeadSpec(const v1::HeadSpec& spec) {
-  ABSL_ASSIGN_OR_RETURN(const kernels::Matrix weight,
-                        DecodeMatrix("the weight", spec.weight(), "[vocab, hidden]"));
-  return kernels::HeadSpec{
-      .vocab = weight.rows,
-      .hidden = weight.cols,
-      .dtype = weight.dtype,
-      .has_bias = spec.has_bias(),
-      .logit_scale = spec.has_logit_scale() ? spec.logit_scale() : 1,
-      .softcap = spec.has_softcap() ? std::optional(spec.softcap()) : std::nullopt};
+absl::StatusOr<kernels::Matrix> DecodeMatrix(std::string_view what, const v1::TensorSpec& tensor,
+                                             std::string_view axes) {
+  ABSL_RETURN_IF_ERROR(CheckRank(what, tensor, 2, axes));
+  ABSL_ASSIGN_OR_RETURN(const kernels::DType dtype, DecodeFloatType(what, tensor.dtype()));
+  return kernels::Matrix{nullptr, dtype, tensor.shape(0), tensor.shape(1)};
 }
 
 absl::StatusOr<std::string> DecodeInputName(v1::Input input) {
@@ -143,7 +143,8 @@ absl::StatusOr<std::string> DecodeInputName(v1::Input input) {
   return absl::AsciiStrToLower(absl::StripPrefix(v1::Input_Name(input), "INPUT_"));
 }
 
-absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, HeadStore& heads) {
+absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, State& state,
+                                      Tenant& tenant) {
   CallSpec spec = {.await_backward = header.await_backward(), .lanes = header.lanes()};
   kernels::Request& request = spec.request;
   ABSL_ASSIGN_OR_RETURN(request.objective, DecodeObjective(header.objective()));
@@ -170,11 +171,14 @@ absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, HeadStore
   }
 
   ABSL_ASSIGN_OR_RETURN(const HeadKey key, DecodeHeadRef("head", header.head()));
-  ABSL_ASSIGN_OR_RETURN(request.head, heads.Find(key));
+  ABSL_ASSIGN_OR_RETURN(request.head, tenant.heads.Find(key));
   if (header.has_teacher_head()) {
     ABSL_ASSIGN_OR_RETURN(const HeadKey teacher,
                           DecodeHeadRef("teacher_head", header.teacher_head()));
-    ABSL_ASSIGN_OR_RETURN(request.teacher_head, heads.Find(teacher));
+    ABSL_ASSIGN_OR_RETURN(request.teacher_head, tenant.heads.Find(teacher));
+  }
+  if (header.has_teacher_states()) {
+    ABSL_RETURN_IF_ERROR(DecodeTeacherStates(header.teacher_states(), state, tenant, spec));
   }
   return spec;
 }

@@ -11,6 +11,7 @@
 #include "lossd/kernels/objective.h"
 #include "lossd/server/call_spec.h"
 #include "lossd/server/head_store.h"
+#include "lossd/server/state.h"
 #include "lossd/v1/compute.pb.h"
 #include "lossd/v1/head.pb.h"
 
@@ -22,8 +23,18 @@ absl::Status RefuseUnknownFields(const google::protobuf::Message& message);
 absl::StatusOr<kernels::DType> DecodeFloatType(std::string_view what, v1::DType dtype);
 v1::DType EncodeType(kernels::DType dtype);
 
+// Its data is null. `axes` names its two, for a message.
+absl::StatusOr<kernels::Matrix> DecodeMatrix(std::string_view what, const v1::TensorSpec& tensor,
+                                             std::string_view axes);
+
 absl::StatusOr<HeadKey> DecodeHeadRef(std::string_view what, const v1::HeadRef& ref);
 absl::StatusOr<kernels::HeadSpec> DecodeHeadSpec(const v1::HeadSpec& spec);
+
+v1::NormSpec EncodeNorm(const kernels::FinalNorm& norm);
+
+// The bytes for Head::norm(); empty if the head has no norm.
+absl::StatusOr<std::string> DecodeNormParameters(const v1::PutHeadHeader& header,
+                                                 const kernels::HeadSpec& spec);
 
 // For a message that has the field piece_bytes.
 absl::StatusOr<int64_t> DecodePieceBytes(const auto& message) {
@@ -42,8 +53,9 @@ std::string LossName(const v1::Objective& objective);
 
 absl::StatusOr<kernels::Objective> DecodeObjective(const v1::Objective& objective);
 
-// Finds the heads in `heads`.
-absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, HeadStore& heads);
+// Finds the heads and teachers among those that the tenant may use.
+absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, State& state,
+                                      Tenant& tenant);
 
 }  // namespace lossd::server
 

@@ -42,9 +42,11 @@ class PutHeadStream final : public PutHeadHandler {
     if (context_.state.draining) return absl::UnavailableError("the server is shutting down");
     ABSL_ASSIGN_OR_RETURN(const HeadKey key, DecodeHeadRef("head", header.spec().ref()));
     ABSL_ASSIGN_OR_RETURN(const kernels::HeadSpec spec, DecodeHeadSpec(header.spec()));
+    ABSL_ASSIGN_OR_RETURN(std::string norm, DecodeNormParameters(header, spec));
     ABSL_ASSIGN_OR_RETURN(upload_, context_.tenant.heads.BeginUpload(
                                        key, spec, header.rows().begin(),
-                                       header.has_rows() ? header.rows().end() : spec.vocab));
+                                       header.has_rows() ? header.rows().end() : spec.vocab,
+                                       {std::move(norm), header.keep()}));
     return absl::OkStatus();
   }
 

@@ -6,16 +6,19 @@
 
 #include "absl/status/statusor.h"
 #include "lossd/server/metrics.h"
+#include "lossd/server/rpc/tls.h"
 #include "lossd/server/state.h"
 
 namespace lossd::server {
 
-// LossService, with gRPC's health and reflection services, on one port.
+// LossService, with gRPC's health and reflection services.
 class RpcServer {
  public:
   struct Options {
     std::string listen;                  // HOST:PORT
-    bool allow_unauthenticated = false;  // Needed unless HOST is a loopback address.
+    bool allow_unauthenticated = false;  // Needed beyond loopback without tokens or a client CA.
+    TlsFiles tls;
+    std::string health_listen;  // HOST:PORT for the health service alone, without TLS; or empty.
   };
 
   // Fails if the port is taken. `state` and `metrics` outlive the server.

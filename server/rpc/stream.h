@@ -5,6 +5,7 @@
 #ifndef LOSSD_SERVER_RPC_STREAM_H_
 #define LOSSD_SERVER_RPC_STREAM_H_
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <set>
@@ -90,9 +91,11 @@ class Stream final : public Reactor,
     if (request != nullptr) request_ = *request;
   }
 
-  // make_handler(wake) returns the handler, or the reason to refuse the RPC.
+  // make_handler(wake) returns the handler, or the reason to refuse the RPC. still_allowed() is
+  // asked at each tick, so that a token that is withdrawn ends its streams.
   template <typename MakeHandler>
-  Reactor* Start(MakeHandler make_handler) {
+  Reactor* Start(MakeHandler make_handler, std::function<absl::Status()> still_allowed) {
+    still_allowed_ = std::move(still_allowed);
     const bool too_many = open_.Add(this->shared_from_this()) > state_.options.max_streams;
     Post([this, too_many, make_handler] {
       const auto wake = [weak = this->weak_from_this()] {
@@ -101,8 +104,9 @@ class Stream final : public Reactor,
       absl::StatusOr<std::unique_ptr<Handler>> handler = make_handler(wake);
       if (!handler.ok()) return Check(handler.status());
       handler_ = *std::move(handler);
-      if (too_many)
+      if (too_many) {
         return Check(BusyError("the server has as many streams as --max_streams allows"));
+      }
       if constexpr (kReads) {
         Read();
       } else {
@@ -145,6 +149,7 @@ class Stream final : public Reactor,
   void Tick() override {
     Post([this] {
       if (finished_) return;
+      if (handler_) Check(still_allowed_());
       const absl::Time now = absl::Now();
       const absl::Duration patience = state_.options.idle_timeout;
       const bool not_reading = writing_since_ && now > *writing_since_ + patience;
@@ -220,6 +225,7 @@ class Stream final : public Reactor,
   OpenStreams& open_;
   const std::shared_ptr<Strand> strand_;
   Response* const only_response_;
+  std::function<absl::Status()> still_allowed_;
   std::unique_ptr<Handler> handler_;  // Null once the RPC's end is decided.
   Request request_;
   Response response_;

@@ -1,0 +1,83 @@
+#include "lossd/kernels/request.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+
+namespace lossd::kernels {
+namespace {
+
+absl::Status CheckHidden(std::string_view name, const Matrix& hidden, const HeadSpec& head) {
+  if (hidden.cols != head.hidden) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s has size %d, but its head has shape [%d, %d]%s", name, hidden.cols, head.vocab,
+        head.hidden,
+        hidden.cols == head.vocab ? "; a weight must be [vocab, hidden], so transpose it" : ""));
+  }
+  if (hidden.dtype != head.dtype) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s is %s, but its head is %s; cast one to the other", name,
+                        NameOf(hidden.dtype), NameOf(head.dtype)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WrongTeacherRows(int64_t teacher_rows, int64_t rows) {
+  return absl::InvalidArgumentError(
+      absl::StrFormat("teacher_hidden has %d rows, but hidden has %d", teacher_rows, rows));
+}
+
+}  // namespace
+
+std::vector<TeacherSpan> TeachersOf(const Request& request) {
+  if (request.teacher_head == nullptr) return request.teachers;
+  return {{request.teacher_head, request.teacher_hidden}};
+}
+
+absl::StatusOr<int64_t> CheckShapes(const Request& request) {
+  if (request.head == nullptr) return absl::InvalidArgumentError("the request has no head");
+  const HeadSpec& student = request.head->spec();
+  const int64_t rows = request.hidden.rows;
+  if (rows < 0) return absl::InvalidArgumentError(absl::StrFormat("hidden has %d rows", rows));
+  if (rows > kMaxRows) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "hidden has %d rows, past the limit of %d; split the batch", rows, kMaxRows));
+  }
+  ABSL_RETURN_IF_ERROR(CheckHidden("hidden", request.hidden, student));
+  if (request.teacher_head != nullptr && !request.teachers.empty()) {
+    return absl::InvalidArgumentError("a teacher_head and teachers by name exclude each other");
+  }
+  const std::vector<TeacherSpan> teachers = TeachersOf(request);
+  if (teachers.empty()) {
+    if (!request.cut_vocab) return student.vocab;
+    return absl::InvalidArgumentError("cut_vocab has no meaning without a teacher_head");
+  }
+
+  int64_t vocab = student.vocab;
+  int64_t teacher_rows = 0;
+  for (const auto& [head, hidden] : teachers) {
+    if (head == nullptr) return absl::InvalidArgumentError("a teacher has no head");
+    ABSL_RETURN_IF_ERROR(CheckHidden("teacher_hidden", hidden, head->spec()));
+    if (hidden.rows < 0 || hidden.rows > rows) return WrongTeacherRows(hidden.rows, rows);
+    teacher_rows += hidden.rows;
+    vocab = std::min(vocab, head->spec().vocab);
+    if (head->spec().vocab != student.vocab && !request.cut_vocab) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "the student's vocabulary has %d entries and the teacher's %d; if they share a "
+          "tokenizer, set cut_vocab to use the first %d of both",
+          student.vocab, head->spec().vocab, vocab));
+    }
+  }
+  if (teacher_rows != rows) return WrongTeacherRows(teacher_rows, rows);
+  return vocab;
+}
+
+absl::Status CheckTrainable(const HeadSpec& head) {
+  if (!head.norm) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "no gradient passes a head with a final norm; use it as the teacher's, or ask for none");
+}
+
+}  // namespace lossd::kernels

@@ -1,0 +1,52 @@
+#ifndef LOSSD_KERNELS_REQUEST_H_
+#define LOSSD_KERNELS_REQUEST_H_
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "lossd/kernels/batch.h"
+#include "lossd/kernels/head.h"
+#include "lossd/kernels/matrix.h"
+#include "lossd/kernels/objective.h"
+
+namespace lossd::kernels {
+
+// Consecutive rows that have the same teacher.
+struct TeacherSpan {
+  std::shared_ptr<const Head> head;
+  Matrix hidden;  // [its rows, hidden], in the head's dtype.
+};
+
+// One loss to compute. Matrices are on the device.
+struct Request {
+  Objective objective;
+  Batch batch;
+  std::shared_ptr<const Head> head;
+  std::shared_ptr<const Head> teacher_head;  // Or null.
+  Matrix hidden;                             // [rows, hidden], in the head's dtype.
+  Matrix teacher_hidden;
+  bool cut_vocab = false;       // Cuts vocabularies that differ to their shared prefix.
+  Matrix grad_input;            // [rows, hidden] in any dtype; not computed if its data is null.
+  bool head_gradient = false;   // Whether the job will be committed to a HeadGradient.
+  double upstream_scale = 1;    // Multiplies the gradients.
+  std::shared_ptr<void> owner;  // Kept until the job has no more use for the matrices.
+  // In place of teacher_head and teacher_hidden, where rows differ in their teacher: all the rows,
+  // in order.
+  std::vector<TeacherSpan> teachers;
+};
+
+// The request's teachers, whichever way they were given.
+std::vector<TeacherSpan> TeachersOf(const Request& request);
+
+// Checks the shapes and dtypes of a request's heads and hidden states, and returns the size of the
+// vocabulary. Does not look at the batch or at any data pointer.
+absl::StatusOr<int64_t> CheckShapes(const Request& request);
+
+// INVALID_ARGUMENT if no gradient can pass that head.
+absl::Status CheckTrainable(const HeadSpec& head);
+
+}  // namespace lossd::kernels
+
+#endif  // LOSSD_KERNELS_REQUEST_H_
