@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from tqdm import tqdm
 
 import lossd
 import lossd.torch
@@ -109,6 +111,7 @@ def serve_teacher(pipe: Connection, args: argparse.Namespace, address: str, toke
     def count(_: object, __: object, keywords: dict[str, Tensor]) -> None:
         tokens.value += keywords["input_ids"].numel()
 
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process would leak.
     model = random_model("teacher", args)
     model.model.register_forward_pre_hook(count, with_kwargs=True)
     batch_tokens = args.batch * args.length

@@ -4,25 +4,29 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
+import lossd
 from lossd import operation
+from tests.client.python.worker_support import random_tokens, save, tiny, tokenizer
 
 ROOT = Path(__file__).parents[2]
+
+
+def blocks_of(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
 BLOCKS = {
     f"{page}-{number}": code
     for page in ("README.md", "docs/python.md")
-    for number, code in enumerate(
-        re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    )
+    for number, code in enumerate(blocks_of(page))
 }
 
 
-def test_the_pages_have_examples():
-    assert len(BLOCKS) >= 3
-
-
-@pytest.mark.parametrize("code", BLOCKS.values(), ids=BLOCKS)
-def test_an_example_runs_and_calls_a_server(code, monkeypatch):
+@pytest.fixture
+def results(monkeypatch):
+    """Those of every call to a server."""
     results = []
     assemble = operation.assemble
 
@@ -31,5 +35,51 @@ def test_an_example_runs_and_calls_a_server(code, monkeypatch):
         return results[-1]
 
     monkeypatch.setattr(operation, "assemble", record)
+    return results
+
+
+def test_the_pages_have_examples():
+    assert len(BLOCKS) >= 3
+
+
+@pytest.mark.parametrize("code", BLOCKS.values(), ids=BLOCKS)
+def test_an_example_runs_and_calls_a_server(code, results):
     exec(code, {})
     assert results and all(0 < result.loss < float("inf") for result in results)
+
+
+@torch.no_grad()
+def states_before_the_norm(model, batch):
+    sequences = [ids[mask == 1] for ids, mask in zip(*batch.values(), strict=True)]
+    states = []
+    with model.model.norm.register_forward_pre_hook(lambda _, x: states.append(x[0][0])):
+        for ids in sequences:
+            model(ids[None])
+    return list(zip(sequences, states, strict=True))
+
+
+def test_the_distillation_guide_runs_as_one_program(results, tmp_path, monkeypatch):
+    teacher = tiny(seed=1)
+    mask = (torch.arange(8) < torch.tensor([[8], [5]])).long()
+    batches = [{"input_ids": ids, "attention_mask": mask} for ids in random_tokens(2, 2, 8)]
+    given = {
+        "student": tiny(seed=0),
+        "teacher_model": teacher,
+        "other_teacher_model": tiny("gemma2", seed=2),
+        "teacher_folder": save(teacher, tmp_path),
+        "stored_states": states_before_the_norm(teacher, batches[0]),
+        "tokenizer": tokenizer(),
+        "batches": batches,
+    }
+    starts_worker, *others = blocks_of("docs/distillation.md")
+    with lossd.local_server(device="cpu", workspace="64MiB") as address:
+        monkeypatch.setenv("LOSSD_ADDRESS", address)
+        exec(starts_worker, given)
+        try:
+            for code in others:
+                results.clear()
+                exec(code, given)
+                assert results and all(0 < each.loss < float("inf") for each in results), code
+        finally:
+            given["worker"].stop()
+    assert len(others) >= 5

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -102,11 +103,10 @@ def need_teacher_extra() -> None:
 
 def import_worker() -> Any:
     """lossd.worker, which takes seconds to import, with its libraries' chatter turned down."""
-    import huggingface_hub
     import transformers
 
     from lossd import worker
 
     transformers.logging.set_verbosity_error()
-    huggingface_hub.logging.set_verbosity_error()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     return worker

@@ -67,7 +67,7 @@ def _try_heads(client: lossd.Client, shapes: Shapes, vocab: int) -> tuple[float,
     x, teacher_x = (_noise(rows, size, 1) for size in sizes)
     up, teacher_head = _timed(lambda: client.put_head(scratch_name(), teacher_weight))
     with teacher_head, client.put_head(scratch_name(), weight) as head:
-        call = {"hidden": x, "head": head, "teacher_hidden": teacher_x}
+        call: Any = {"hidden": x, "head": head, "teacher_hidden": teacher_x}
         call |= {"teacher_head": teacher_head, "grad_input": False}
         results = [client.compute(lossd.JSD(), **call) for _ in range(2)]
         device = min(result.timings["compute_seconds"] for result in results)

@@ -38,7 +38,7 @@ class _Checkpoint:
         self._files = _files_by_key(source)
         rules = conversion_mapping.get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
-        context = (renamings, [], model.base_model_prefix, model.state_dict())
+        context: Any = (renamings, [], model.base_model_prefix, model.state_dict())
         self.keys = {core_model_loading.rename_source_key(k, *context)[0]: k for k in self._files}
 
     def read(self, name: str) -> torch.Tensor:
@@ -93,7 +93,8 @@ def _refuse_layers_before_the_head(model: Any) -> None:
 
 def _read_norm(model: Any, checkpoint: _Checkpoint, hidden: int) -> Norm:
     """Tells the formula by running the model's own module, since class names do not say."""
-    children = dict(model.get_decoder().named_children())
+    parents = (_head.backbone(model), model.get_decoder())
+    children = {name: child for parent in parents for name, child in parent.named_children()}
     module = next((children[name] for name in _NORM_NAMES if name in children), None)
     if module is None:
         raise InvalidArgument(f"found no final norm in {model.config.name_or_path}")
@@ -108,6 +109,7 @@ def _read_norm(model: Any, checkpoint: _Checkpoint, hidden: int) -> Norm:
         x[1] *= eps**0.5  # Where a wrong eps shows.
         rms = torch.nn.functional.rms_norm(x, [hidden], eps=eps)
         layer = torch.nn.functional.layer_norm(x, [hidden], eps=eps)
+        formulas: dict[Any, torch.Tensor]
         formulas = {"rms": weight * rms, "gemma_rms": (1 + weight) * rms, "layer": weight * layer}
         own = module(x).detach() - (0 if bias is None else bias)
         for kind, value in formulas.items():

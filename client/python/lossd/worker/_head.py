@@ -60,7 +60,7 @@ def refuse_quantised(name: str, weight: torch.Tensor) -> None:
 
 
 def module_name(model: torch.nn.Module, module: torch.nn.Module) -> str:
-    return next(name for name, each in model.named_modules() if each is module)
+    return next(str(name) for name, each in model.named_modules() if each is module)
 
 
 def output_layer(model: Any) -> torch.nn.Linear:
@@ -81,7 +81,7 @@ def output_layer(model: Any) -> torch.nn.Linear:
 
 def backbone(model: Any) -> Any:
     """The module that turns token ids into last hidden states."""
-    return model.get_decoder() if model.base_model is model else model.base_model
+    return model.model if model.base_model is model else model.base_model
 
 
 def head_of(model: Any) -> ModelHead:

@@ -65,9 +65,10 @@ class Source:
 
     def config(self) -> Any:
         if (fields := self.json("config.json")) is None:
+            at = f" at the revision {self.revision}" if self.revision else ""
             raise NotFound(
-                f"found no config.json for {self.name}; give a model's folder, or its name on the "
-                "Hub if that is in reach"
+                f"found no config.json for {self.name}{at}; give a model's folder, or its name on "
+                "the Hub if that is in reach"
             )
         # By way of a copy, since transformers refuses the encodings that Windows saves.
         with reading(f"config.json of {self.name}"), tempfile.TemporaryDirectory() as folder:

@@ -1,0 +1,192 @@
+"""What a worker makes of a model, before any server is involved."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import lossd
+from lossd.worker import Worker, load_model, load_tokenizer
+from lossd.worker._runner import Job, Runner, count_for_batch
+from tests.bounds import assert_within
+from tests.client.python.worker_support import random_tokens, save, tiny, tokenizer
+
+SMALL_LOGITS = {"initializer_range": 0.02}
+
+
+def version(model, words=None):
+    return Worker("teacher", model, words or tokenizer()).version
+
+
+def with_logits(model, change):
+    def alter(_, __, output):
+        output.logits = change(output.logits)
+
+    model.register_forward_hook(alter)
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "change",
+    [lambda z: 30 * torch.tanh(z / 30), lambda z: 1.05 * z, lambda z: z[..., :-1]],
+    ids=["softcap", "scale", "cut"],
+)
+def test_logits_that_the_config_does_not_explain_are_refused_even_if_small(
+    change, dtype, tensor_device
+):
+    model = tiny(**SMALL_LOGITS).to(tensor_device, dtype)
+    assert len(version(model)) == 16
+    with pytest.raises(lossd.InvalidArgument, match="does not reproduce its logits"):
+        version(with_logits(model, change))
+
+
+def test_a_softcap_that_the_model_does_not_apply_is_refused():
+    with pytest.raises(lossd.InvalidArgument, match=r"softcap 30\.0, does not reproduce"):
+        version(tiny(final_logit_softcapping=30.0, **SMALL_LOGITS))
+
+
+@pytest.mark.parametrize(
+    "make, words",
+    [
+        (lambda: tiny("bert"), "not causal"),
+        (lambda: tiny("bert", is_decoder=True), "changes its last hidden states"),
+        (lambda: tiny().model, "no language-model head"),
+    ],
+)
+def test_a_model_of_another_form_is_refused(make, words):
+    with pytest.raises(lossd.InvalidArgument, match=words):
+        version(make())
+
+
+def test_a_quantised_head_is_refused_by_name():
+    model = tiny()
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.char(), requires_grad=False)
+    with pytest.raises(lossd.InvalidArgument, match=r"lm_head\.weight, is quantised.*int8"):
+        version(model)
+
+
+def test_the_version_follows_all_that_decides_the_logits(tensor_device):
+    model = tiny().to(tensor_device)
+    nudged = copy.deepcopy(model)
+    nudged.model.layers[1].mlp.up_proj.weight.data[7, 3] += 1e-6
+    others = [nudged, tiny(rms_norm_eps=1e-3).to(tensor_device), copy.deepcopy(model).bfloat16()]
+    versions = [version(model), *map(version, others), version(model, tokenizer("u"))]
+    assert len(set(versions)) == len(versions)
+
+
+def test_the_version_does_not_follow_where_or_how_the_model_was_saved(tmp_path):
+    model = tiny()
+    folders = [save(model, tmp_path / "one"), save(model, tmp_path / "many", max_shard_size="20KB")]
+    config = tmp_path / "many" / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "many" / "generation_config.json").unlink()
+    loaded = {version(load_model(each, device="cpu"), load_tokenizer(each)) for each in folders}
+    assert loaded == {version(model)}
+
+
+def test_a_checkpoint_without_a_head_is_refused_and_not_given_a_random_one(tmp_path):
+    with pytest.raises(lossd.InvalidArgument, match=r"lacks 1 of its weights.*lm_head\.weight"):
+        load_model(save(tiny().model, tmp_path))
+
+
+def test_a_folder_without_a_tokenizer_has_none(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    assert load_tokenizer(str(tmp_path)) is None
+
+
+def test_mistakes_in_loading_name_their_cause(tmp_path):
+    with pytest.raises(lossd.NotFound, match="neither a folder nor a model"):
+        load_model(str(tmp_path / "mistyped"))
+    with pytest.raises(lossd.NotFound, match=r"no config\.json"):
+        load_model(str(tmp_path))
+    with pytest.raises(lossd.InvalidArgument, match="must be cpu, cuda"):
+        load_model(str(tmp_path), device="gpu")
+    with pytest.raises(lossd.InvalidArgument, match="PyTorch sees"):
+        load_model(str(tmp_path), device="cuda:99")
+    transformers.T5Config().save_pretrained(tmp_path)
+    with pytest.raises(lossd.InvalidArgument, match="t5 model, and not a causal"):
+        load_model(str(tmp_path))
+    save(tiny(), tmp_path)
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(lossd.InvalidArgument, match="cannot read the model"):
+        load_model(str(tmp_path))
+
+
+def test_batches_stay_within_their_size_and_hold_little_padding():
+    lengths = sorted(np.random.default_rng(0).integers(20, 2000, 200).tolist(), reverse=True)
+    total, padded, passes = sum(lengths), 0, 0
+    while lengths:
+        count = count_for_batch(lengths, 8192)
+        assert count * lengths[0] <= 8192
+        padded, passes, lengths = padded + count * lengths[0], passes + 1, lengths[count:]
+    assert padded < 1.06 * total and passes < 1.5 * total / 8192
+    assert count_for_batch([9000, 9000], 8192) == 1
+
+
+def run(model, sequences, batch_tokens=1024):
+    """For each sequence, its states or the reason for its failure."""
+    outcomes = {}
+    jobs = [Job(s.int().numpy(), lambda job, o: outcomes.update({id(job): o})) for s in sequences]
+    Runner(model, torch.float32, batch_tokens).run(jobs, stopping=lambda: False)
+    results = []
+    for job in jobs:
+        states = outcomes[id(job)]
+        if not isinstance(states, str):
+            states = states[0].read(states[1], len(job.tokens))
+        if not isinstance(states, str):
+            states = torch.from_numpy(states.view(np.float32)).view(len(job.tokens), -1)
+        results.append(states)
+    return results
+
+
+def assert_as_if_alone(model, sequences, results):
+    for tokens, states in zip(sequences, results, strict=True):
+        alone = model.model(input_ids=tokens[None].to(model.device)).last_hidden_state[0]
+        assert_within(states, alone, 1e-4)
+
+
+def test_long_rope_gives_a_short_sequence_the_same_states_beside_a_long_one():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    model = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=16)
+    sequences = [random_tokens(length, seed=length) for length in (18, 16, 14)]
+    assert_as_if_alone(model, sequences, run(model, sequences))
+
+
+def fail_if(model, condition, error):
+    shapes = []
+
+    def check(_, __, keywords):
+        shapes.append(tuple(keywords["input_ids"].shape))
+        if condition(keywords["input_ids"]):
+            raise error
+
+    model.model.register_forward_pre_hook(check, with_kwargs=True)
+    return shapes
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved_and_later_ones_are_smaller(tensor_device):
+    model, sequences = tiny().to(tensor_device), list(random_tokens(12, 10))
+    shapes = fail_if(model, lambda ids: ids.numel() > 45, torch.OutOfMemoryError("no memory"))
+    results = run(model, sequences, batch_tokens=80)
+    assert shapes == [(8, 10), (4, 10), (4, 10), (4, 10)]
+    assert_as_if_alone(model, sequences, results)
+
+
+def test_a_sequence_that_fails_takes_no_other_with_it():
+    model, sequences = tiny(), [random_tokens(n, seed=n) % 50 for n in (9, 10, 11, 12)]
+    sequences[1][3], sequences[2][5] = 60, 70
+    fail_if(model, lambda ids: (ids == 60).any(), RuntimeError("cannot run 60"))
+    model.model.embed_tokens.weight.data[70] = torch.inf
+    results = run(model, sequences)
+    assert results[1] == "cannot run 60" and "not finite" in results[2]
+    assert_as_if_alone(model, sequences[::3], results[::3])
+
+
+def test_a_model_that_no_longer_runs_ends_the_worker_and_blames_no_sequence():
+    model = tiny()
+    fail_if(model, lambda ids: True, RuntimeError("the device is lost"))
+    with pytest.raises(lossd.Unavailable, match="no longer runs: the device is lost"):
+        run(model, list(random_tokens(2, 5)))
