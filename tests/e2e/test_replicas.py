@@ -2,6 +2,8 @@
 
 import contextlib
 import socket
+import ssl
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -113,3 +115,21 @@ def test_tls_checks_the_name_that_was_given_and_not_the_ip(tmp_path, dns):
             pytest.raises(lossd.Unavailable, match="another name"),
         ):
             client.list_heads()
+
+
+def test_a_tls_gateway_is_told_the_host_name_without_the_port(tmp_path, dns):
+    names, context = [], ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(*Authority(tmp_path / "ca.pem").issue(tmp_path / "a.pem", "lossd.test"))
+    context.sni_callback = lambda _, name, __: names.append(name)
+    dns["lossd.test"] = ["127.0.0.1"]
+    credentials = lossd.Credentials(ca_file=Authority(tmp_path / "other.pem").file)
+    with socket.create_server(("127.0.0.1", 0)) as gateway, ThreadPoolExecutor() as threads:
+        gateway.settimeout(30)
+        threads.submit(lambda: context.wrap_socket(gateway.accept()[0], server_side=True))
+        address = f"lossd.test:{gateway.getsockname()[1]}"
+        with (
+            lossd.Client(address, credentials=credentials) as client,
+            pytest.raises(lossd.Unavailable, match="not trusted"),
+        ):
+            client.list_heads()
+    assert names == ["lossd.test"]

@@ -11,7 +11,7 @@ import grpc
 from google.protobuf.message import Message
 
 from lossd import errors
-from lossd._pool import Pool
+from lossd._pool import Pool, tls_mistake
 from lossd.credentials import Credentials
 
 Value = TypeVar("Value")
@@ -143,12 +143,13 @@ class Link:
                 if deadline.remaining() < pause:
                     raise
             except errors.Unavailable as error:
-                if deadline.remaining() < pause or not (self._reached or patience.remaining()):
+                self._pool.reconsider()
+                may_be_starting = patience.remaining() and not tls_mistake(str(error))
+                if deadline.remaining() < pause or not (self._reached or may_be_starting):
                     raise errors.Unavailable(
                         f"no lossd server answers at {self.address}; "
                         f"{self._pool.advice(str(error))} ({error})"
                     ) from None
-                self._pool.reconsider()
             else:
                 self._reached = True
                 return value

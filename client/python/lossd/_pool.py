@@ -22,6 +22,20 @@ _CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
 ]
 
 
+def tls_mistake(failure: str) -> str | None:
+    """What to check, if gRPC's words for why it could not connect leave no doubt."""
+    words = failure.lower()
+    if "wrong_version_number" in words:
+        return "it does not speak TLS; give it --tls_cert, or turn off TLS here"
+    if "certificate_verify_failed" in words:
+        return "its certificate has expired or is not trusted; check ca_file ($LOSSD_CA_FILE)"
+    if "peer certificate" in words or "hostname verification" in words:
+        return "its certificate is for another name; check server_name ($LOSSD_SERVER_NAME)"
+    if "failed to create secur" in words:
+        return "ca_file, cert_file or key_file is damaged, or the key is not the certificate's"
+    return None
+
+
 class _Bearer(
     grpc.UnaryUnaryClientInterceptor,  # type: ignore[misc]
     grpc.UnaryStreamClientInterceptor,  # type: ignore[misc]
@@ -89,15 +103,9 @@ class Pool:
 
     def advice(self, failure: str) -> str:
         """What to check, given gRPC's words for why it could not connect."""
+        if (advice := tls_mistake(failure)) is not None:
+            return advice
         words = failure.lower()
-        if "wrong_version_number" in words:
-            return "it does not speak TLS; give it --tls_cert, or turn off TLS here"
-        if "certificate_verify_failed" in words:
-            return "its certificate has expired or is not trusted; check ca_file ($LOSSD_CA_FILE)"
-        if "peer certificate" in words or "hostname verification" in words:
-            return "its certificate is for another name; check server_name ($LOSSD_SERVER_NAME)"
-        if "failed to create security" in words or "failed to create secure" in words:
-            return "ca_file, cert_file or key_file is damaged, or the key is not the certificate's"
         if any(sign in words for sign in ("closed", "reset", "broken pipe", "alert", "tsi_")):
             if self._credentials.tls:
                 return (
@@ -123,9 +131,11 @@ class Pool:
 
     def _open(self, bearer: _Bearer) -> grpc.Channel:
         server, options = self.server(), list(_CHANNEL_OPTIONS)
-        name = self._credentials.server_name or (self._named if self._named != server else None)
-        if name is not None:
-            options += [("grpc.default_authority", name), ("grpc.ssl_target_name_override", name)]
+        if name := self._credentials.server_name:
+            options.append(("grpc.ssl_target_name_override", name))
+        elif self._named != server:
+            options.append(("grpc.default_authority", self._named))
+            options.append(("grpc.ssl_target_name_override", self._named.rpartition(":")[0]))
         if self._certificates is None:
             channel = grpc.insecure_channel(server, options)
         else:
