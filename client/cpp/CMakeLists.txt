@@ -4,15 +4,18 @@ lossd_library(client
   client.cc
   internal/batch.cc
   internal/connections.cc
+  internal/credentials.cc
   internal/exchange.cc
   internal/fingerprint.cc
   internal/head_source.cc
   internal/ledger.cc
   internal/operation.cc
   internal/packed_rows.cc
+  internal/replicas.cc
   internal/request_checks.cc
   internal/retry.cc
   internal/rpc.cc
+  internal/sequences.cc
   internal/views.cc)
 target_include_directories(lossd_client SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(lossd_client

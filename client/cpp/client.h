@@ -6,6 +6,7 @@
 #include <future>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -16,6 +17,7 @@
 #include "lossd/client/open_call.h"
 #include "lossd/client/options.h"
 #include "lossd/client/request.h"
+#include "lossd/client/teacher.h"
 #include "lossd/client/tensor.h"
 #include "lossd/v1/service.pb.h"
 
@@ -24,6 +26,9 @@ namespace lossd::client {
 namespace internal {
 class Connections;
 }  // namespace internal
+
+// The HOST:PORT of every server at an address, sorted. Options::rank i takes entry i.
+absl::StatusOr<std::vector<std::string>> Replicas(std::string_view address);
 
 // A client of one server. Thread-safe. Copies share their connections, which close once the last
 // copy, and everything that came from one, is gone.
@@ -36,16 +41,41 @@ class Client {
   // Checks the options. Connects on first use.
   static absl::StatusOr<Client> Create(Options options = {});
 
+  // The HOST:PORT of the replica that this client has taken.
+  absl::StatusOr<std::string> Server() const;
+
   // Uploads a [vocab, hidden] weight, unless the server has this very version. Earlier versions of
   // the name stay until they are released. See Head for how long `weight` must stay readable.
+  // Of several clients that put the same head at once, one sends it and the others wait.
   absl::StatusOr<Head> PutHead(std::string_view name, const TensorView& weight,
                                const HeadOptions& options = {}) const;
+
+  // A head that somebody else uploaded, and that cannot be uploaded again. FAILED_PRECONDITION if
+  // the name has several versions and none is given.
+  absl::StatusOr<Head> GetHead(std::string_view name,
+                               std::optional<std::string_view> version = std::nullopt) const;
 
   absl::StatusOr<std::vector<v1::HeadSpec>> ListHeads() const;
 
   // Frees one version of a name, or all. Returns how many there were.
   absl::StatusOr<int> DropHead(std::string_view name,
                                std::optional<std::string_view> version = std::nullopt) const;
+
+  // The teacher's current version, to which the result stays pinned. `tokenizer` is the student's
+  // TokenizerFingerprint, and INVALID_ARGUMENT unless it is the teacher's; nullopt skips that
+  // check.
+  absl::StatusOr<Teacher> GetTeacher(std::string_view name,
+                                     std::optional<std::string_view> tokenizer,
+                                     const TeacherOptions& options = {}) const;
+
+  // Has the teachers start, ahead of the call that names the same tokens. Takes one round trip, and
+  // is not retried. A failure may be ignored, since the call asks for the states in any case.
+  absl::Status Prefetch(const TeacherTokens& tokens) const;
+
+  absl::StatusOr<std::vector<v1::TeacherInfo>> ListTeachers() const;
+
+  // Frees a teacher and its cached states. Returns how many versions there were.
+  absl::StatusOr<int> DropTeacher(std::string_view name) const;
 
   // The server's version, its device and the memory in use.
   absl::StatusOr<v1::GetServerInfoResponse> ServerInfo() const;

@@ -16,14 +16,25 @@ class HeadSource;
 class Operation;
 }  // namespace internal
 
-// A head turns a hidden row x into logits: softcap(logit_scale * (x weight^T + bias)).
+// A model's final norm, for hidden states taken before it. head.proto has the formulas.
+struct Norm {
+  v1::NormKind kind = v1::NORM_KIND_UNSPECIFIED;
+  TensorView weight;               // [hidden], in any floating-point type. It is copied.
+  std::optional<TensorView> bias;  // Likewise.
+  std::optional<double> eps;       // Required, but for DYT.
+  std::optional<double> alpha;     // Required by DYT.
+};
+
+// A head turns a hidden row x into logits: softcap(logit_scale * (norm(x) weight^T + bias)).
 struct HeadOptions {
   std::optional<TensorView> bias;  // [vocab], in any floating-point type. It is copied.
   double logit_scale = 1;
   std::optional<double> softcap;
+  std::optional<Norm> norm;  // No gradient passes a head that has one.
+  bool keep = false;         // Until it is dropped, where it would expire if unused.
 };
 
-// One version of a head, from Client::PutHead. Cheap to copy, and thread-safe.
+// One version of a head, from Client::PutHead or GetHead. Cheap to copy, and thread-safe.
 //
 // It remembers where the weight lies, to upload it again should the server lose it. So that memory
 // must stay readable while calls name the head. If its contents have changed by the time they are

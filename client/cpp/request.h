@@ -13,6 +13,7 @@
 #include "absl/time/time.h"
 #include "lossd/client/accumulator.h"
 #include "lossd/client/head.h"
+#include "lossd/client/teacher.h"
 #include "lossd/client/tensor.h"
 #include "lossd/v1/compute.pb.h"
 #include "lossd/v1/objective.pb.h"
@@ -65,6 +66,17 @@ struct Request {
   std::optional<Accumulator> accumulator;
 
   std::optional<absl::Duration> timeout;  // Default: the client's.
+
+  // Teachers by name, in place of teacher_hidden and teacher_head.
+  std::optional<TeacherTokens> teacher_tokens;
+  // For each row, the entry of input_ids, taken end to end, whose state it takes. Default: row i
+  // takes entry i. A row at a padded entry must be ignored.
+  std::optional<TensorView> teacher_positions;
+
+  // Or a teacher's top k, [rows, k] or [sequences, length, k]: its tokens, with -1 to fill a row,
+  // and their log-probabilities at the loss's temperature. All other tokens count as one class.
+  std::optional<TensorView> teacher_top_ids;
+  std::optional<TensorView> teacher_top_log_probs;
 };
 
 // A mean, in a form that adds up over calls.

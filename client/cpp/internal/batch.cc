@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -10,6 +11,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "lossd/client/internal/request_checks.h"
+#include "lossd/client/internal/sequences.h"
 #include "lossd/client/internal/views.h"
 
 namespace lossd::client::internal {
@@ -44,6 +46,16 @@ constexpr Field kFields[] = {
      v1::INPUT_SEQUENCE_SAMPLING_RATIOS},
     {"class_weights", &Request::class_weights, v1::INPUT_CLASS_WEIGHTS},
 };
+
+constexpr Field kTopKFields[] = {
+    {"teacher_top_ids", &Request::teacher_top_ids, v1::INPUT_TEACHER_TOP_IDS, false, true},
+    {"teacher_top_log_probs", &Request::teacher_top_log_probs, v1::INPUT_TEACHER_TOP_LOG_PROBS},
+};
+
+absl::StatusOr<Values> CopyField(const Field& field, const TensorView& view) {
+  if (field.integers) return CopyIntegers(field.name, view);
+  return CopyFloats(field.name, view);
+}
 
 bool TakesSequences(const v1::Objective& objective) {
   return objective.has_dpo() || objective.has_orpo() || objective.has_simpo() ||
@@ -88,6 +100,8 @@ absl::StatusOr<Batch> Batch::Pack(const Request& request) {
                batch.inputs_[field.input]);
   }
   ABSL_RETURN_IF_ERROR(batch.AddSequenceOffsets(request));
+  ABSL_RETURN_IF_ERROR(batch.AddTopK(request));
+  if (request.teacher_tokens) ABSL_RETURN_IF_ERROR(batch.AddTeacherStates(request));
   return batch;
 }
 
@@ -96,11 +110,7 @@ absl::Status Batch::CopyInputs(const Request& request) {
     const std::optional<TensorView>& view = request.*field.view;
     if (!view) continue;
     Values& values = inputs_[field.input];
-    if (field.integers) {
-      ABSL_ASSIGN_OR_RETURN(values, CopyIntegers(field.name, *view));
-    } else {
-      ABSL_ASSIGN_OR_RETURN(values, CopyFloats(field.name, *view));
-    }
+    ABSL_ASSIGN_OR_RETURN(values, CopyField(field, *view));
     if (!field.per_row) continue;
     ABSL_RETURN_IF_ERROR(CheckOnePerRow(field.name, CountOf(values), CountRows(request.hidden)));
     if (field.integers) {
@@ -128,12 +138,41 @@ absl::Status Batch::AddSequenceOffsets(const Request& request) {
   return absl::OkStatus();
 }
 
+absl::Status Batch::AddTopK(const Request& request) {
+  for (const Field& field : kTopKFields) {
+    const std::optional<TensorView>& view = request.*field.view;
+    if (!view) continue;
+    ABSL_ASSIGN_OR_RETURN(Values values, CopyField(field, *view));
+    if (view->shape.size() < 2 || view->shape.back() == 0 || CountRows(*view) != live_.all_rows()) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "%s must be [rows, k], with %d rows and k above 0", field.name, live_.all_rows()));
+    }
+    top_k_[field.input] = {std::move(values), view->shape.back()};
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Batch::AddTeacherStates(const Request& request) {
+  ABSL_ASSIGN_OR_RETURN(const Sequences sequences, Sequences::Pack(*request.teacher_tokens));
+  Integers entries(sequences.entries());
+  std::iota(entries.begin(), entries.end(), 0);
+  std::string_view name = "input_ids";
+  if (request.teacher_positions) {
+    name = "teacher_positions";
+    ABSL_ASSIGN_OR_RETURN(entries, CopyIntegers(name, *request.teacher_positions));
+  }
+  ABSL_RETURN_IF_ERROR(CheckOnePerRow(name, std::ssize(entries), live_.all_rows()));
+  ABSL_ASSIGN_OR_RETURN(teacher_states_, sequences.Select(entries, live_));
+  return absl::OkStatus();
+}
+
 Call Batch::ToCall(const Request& request) const {
   Call call;
   v1::ComputeHeader& header = call.header;
   *header.mutable_objective() = request.objective;
   *header.mutable_head() = request.head->spec().ref();
   if (request.teacher_head) *header.mutable_teacher_head() = request.teacher_head->spec().ref();
+  if (teacher_states_) *header.mutable_teacher_states() = *teacher_states_;
   *header.mutable_denominators() = request.denominators;
   header.set_ignore_index(request.ignore_index);
   header.set_cut_vocab(request.cut_vocab);
@@ -150,6 +189,11 @@ Call Batch::ToCall(const Request& request) const {
   };
   send_live_rows(v1::INPUT_HIDDEN, request.hidden);
   if (request.teacher_hidden) send_live_rows(v1::INPUT_TEACHER_HIDDEN, *request.teacher_hidden);
+  for (const auto& [input, top] : top_k_) {
+    TensorView view = ViewOf(top.first);
+    view.shape = {live_.all_rows(), top.second};
+    send_live_rows(input, view);
+  }
   for (const auto& [input, values] : inputs_) {
     const TensorView view = ViewOf(values);
     send(input, WireSpec(view.dtype, view.shape), PackedRows(view));

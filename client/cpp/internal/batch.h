@@ -2,7 +2,9 @@
 #define LOSSD_CLIENT_INTERNAL_BATCH_H_
 
 #include <map>
+#include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -37,9 +39,13 @@ class Batch {
  private:
   absl::Status CopyInputs(const Request& request);
   absl::Status AddSequenceOffsets(const Request& request);
+  absl::Status AddTopK(const Request& request);
+  absl::Status AddTeacherStates(const Request& request);
 
   RowSelection live_;
   std::map<v1::Input, Values> inputs_;
+  std::map<v1::Input, std::pair<Values, int64_t>> top_k_;  // All the rows, and k.
+  std::optional<v1::TeacherStates> teacher_states_;
 };
 
 }  // namespace lossd::client::internal

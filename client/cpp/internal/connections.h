@@ -5,12 +5,17 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
-#include "absl/base/call_once.h"
+#include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "lossd/client/internal/credentials.h"
+#include "lossd/client/internal/replicas.h"
 #include "lossd/client/options.h"
 
 namespace grpc {
@@ -27,25 +32,41 @@ inline constexpr int kMaxConnections = 16;
 // A pool of connections to one server, opened on first use. Thread-safe.
 class Connections {
  public:
+  // The credentials must be complete.
   explicit Connections(Options options);
 
   // Begins an operation, and returns its deadline. Blocks until the server has been reached for
   // the first time: UNAVAILABLE if it cannot be, FAILED_PRECONDITION in a forked child.
   absl::StatusOr<absl::Time> Begin(std::optional<absl::Duration> timeout = std::nullopt);
 
+  // The replica's HOST:PORT.
+  absl::StatusOr<std::string> Server() ABSL_LOCKS_EXCLUDED(mu_);
+
+  // As in retry.h. After a failure to connect, it replaces the connections if the replica has left
+  // DNS or the certificates have changed, so each attempt must Take its own.
+  absl::Status Retry(absl::Time deadline, absl::FunctionRef<absl::Status()> attempt);
+
   // How many streams it pays to move that many bytes over.
   int StreamsFor(int64_t bytes) const;
 
   // The next `count` connections in turn, all different. Only after Begin has succeeded.
-  std::vector<std::shared_ptr<grpc::Channel>> Take(int count);
+  std::vector<std::shared_ptr<grpc::Channel>> Take(int count) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Every RPC's context comes from here.
-  std::unique_ptr<grpc::ClientContext> NewContext(absl::Time deadline) const;
+  std::unique_ptr<grpc::ClientContext> NewContext(absl::Time deadline) ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
+  // Resolves the address, reads the credentials, and opens new channels if they call for that.
+  absl::Status Refresh() ABSL_LOCKS_EXCLUDED(mu_);
+
+  absl::Status Reach(absl::Duration patience);
+
   const Options options_;
-  absl::once_flag opened_;
-  std::vector<std::shared_ptr<grpc::Channel>> channels_;
+  absl::Mutex mu_;
+  std::string server_ ABSL_GUARDED_BY(mu_);
+  std::string token_ ABSL_GUARDED_BY(mu_);
+  Certificates certificates_ ABSL_GUARDED_BY(mu_);
+  std::vector<std::shared_ptr<grpc::Channel>> channels_ ABSL_GUARDED_BY(mu_);
   std::atomic<bool> reached_ = false;
   std::atomic<uint64_t> next_ = 0;
 };

@@ -166,6 +166,12 @@ void Exchange::Fail(absl::Status status) {
     absl::MutexLock lock(mu_);
     if (!status_.ok()) return;
     status_ = std::move(status);
+    if (absl::IsDeadlineExceeded(status_) && !accepted_) {
+      for (const v1::TeacherRef& teacher : call_.header.teacher_states().tokens().teachers()) {
+        status_ = absl::DeadlineExceededError(absl::StrFormat(
+            "%s; the call was waiting for the teacher \"%s\"", status_.message(), teacher.name()));
+      }
+    }
   }
   for (const auto& stream : streams_) stream->Cancel();
 }

@@ -4,9 +4,12 @@
 #include <cstdint>
 #include <span>
 #include <thread>
+#include <tuple>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "lossd/client/internal/parallel.h"
+#include "lossd/client/teacher.h"
 
 #define XXH_INLINE_ALL
 #include "xxhash.h"
@@ -46,14 +49,27 @@ void AppendBlockHashes(const PackedRows& tensor, std::string& hashes) {
 
 }  // namespace
 
-std::string Fingerprint(const v1::HeadSpec& spec, const PackedRows& weight,
+std::string Fingerprint(const v1::PutHeadHeader& header, const PackedRows& weight,
                         const PackedRows& bias) {
-  v1::HeadSpec options = spec;
+  v1::HeadSpec options = header.spec();
   options.clear_ref();
   std::string summary = options.SerializeAsString();
   AppendBlockHashes(weight, summary);
   AppendBlockHashes(bias, summary);
+  absl::StrAppend(&summary, header.norm_weight(), header.norm_bias());
   return ToBytes(XXH3_128bits(summary.data(), summary.size()));
 }
 
 }  // namespace lossd::client::internal
+
+namespace lossd::client {
+
+std::string TokenizerFingerprint(std::vector<std::pair<std::string, int64_t>> vocab) {
+  std::ranges::sort(vocab, {},
+                    [](const auto& entry) { return std::tie(entry.second, entry.first); });
+  std::string text;
+  for (const auto& [token, id] : vocab) absl::StrAppend(&text, id, ":", token.size(), ":", token);
+  return internal::ToBytes(XXH3_128bits(text.data(), text.size()));
+}
+
+}  // namespace lossd::client

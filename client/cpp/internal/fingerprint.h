@@ -8,9 +8,10 @@
 
 namespace lossd::client::internal {
 
-// A head's version: 16 bytes of XXH3 over its contents and over all of `spec` but the ref. It does
+// A head's version: 16 bytes of XXH3 over its contents and all of its spec but the ref. It does
 // not depend on the weight's row stride. A large weight is hashed by several threads.
-std::string Fingerprint(const v1::HeadSpec& spec, const PackedRows& weight, const PackedRows& bias);
+std::string Fingerprint(const v1::PutHeadHeader& header, const PackedRows& weight,
+                        const PackedRows& bias);
 
 }  // namespace lossd::client::internal
 

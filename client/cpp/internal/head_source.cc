@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -12,6 +13,30 @@
 #include "lossd/client/internal/views.h"
 
 namespace lossd::client::internal {
+namespace {
+
+absl::StatusOr<std::string> Float32Bytes(std::string_view name, const TensorView& view,
+                                         int64_t size) {
+  ABSL_RETURN_IF_ERROR(CheckFloats(name, view, {&size, 1}));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<float> values, CopyFloats(name, view));
+  return std::string(reinterpret_cast<const char*>(values.data()), size * sizeof(float));
+}
+
+absl::Status AddNorm(const Norm& norm, int64_t hidden, v1::PutHeadHeader& header) {
+  v1::NormSpec& spec = *header.mutable_spec()->mutable_norm();
+  spec.set_kind(norm.kind);
+  if (norm.eps) spec.set_eps(*norm.eps);
+  if (norm.alpha) spec.set_alpha(*norm.alpha);
+  ABSL_ASSIGN_OR_RETURN(*header.mutable_norm_weight(),
+                        Float32Bytes("the norm's weight", norm.weight, hidden));
+  if (norm.bias) {
+    ABSL_ASSIGN_OR_RETURN(*header.mutable_norm_bias(),
+                          Float32Bytes("the norm's bias", *norm.bias, hidden));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 absl::StatusOr<std::shared_ptr<HeadSource>> HeadSource::Put(
     std::shared_ptr<Connections> connections, std::string_view name, const TensorView& weight,
@@ -30,23 +55,48 @@ absl::StatusOr<std::shared_ptr<HeadSource>> HeadSource::Put(
     ABSL_ASSIGN_OR_RETURN(head->bias_values_, CopyFloats("bias", *options.bias));
     head->bias_ = PackedRows({head->bias_values_.data(), DType::kFloat32, shape});
   }
+  v1::PutHeadHeader& header = head->header_;
+  header.set_keep(options.keep);
+  if (options.norm) ABSL_RETURN_IF_ERROR(AddNorm(*options.norm, weight.shape[1], header));
 
   ABSL_ASSIGN_OR_RETURN(const absl::Time deadline, connections->Begin());
-  v1::HeadSpec& spec = head->spec_;
+  v1::HeadSpec& spec = *header.mutable_spec();
   *spec.mutable_weight() = WireSpec(weight.dtype, weight.shape);
   spec.set_has_bias(options.bias.has_value());
   spec.set_logit_scale(options.logit_scale);
   if (options.softcap) spec.set_softcap(*options.softcap);
   spec.mutable_ref()->set_name(name);
-  spec.mutable_ref()->set_version(Fingerprint(spec, head->weight_, head->bias_));
-  ABSL_RETURN_IF_ERROR(PutHead(*connections, spec, head->weight_, head->bias_, deadline));
+  spec.mutable_ref()->set_version(Fingerprint(header, head->weight_, head->bias_));
+  ABSL_RETURN_IF_ERROR(PutHead(*connections, header, head->weight_, head->bias_, deadline));
   head->connections_ = std::move(connections);
   return head;
 }
 
+absl::StatusOr<std::shared_ptr<HeadSource>> HeadSource::Get(
+    std::shared_ptr<Connections> connections, std::string_view name,
+    std::optional<std::string_view> version) {
+  ABSL_ASSIGN_OR_RETURN(const absl::Time deadline, connections->Begin());
+  v1::ListHeadsRequest request;
+  request.set_name(name);
+  ABSL_ASSIGN_OR_RETURN(const auto held, ListHeads(*connections, request, deadline));
+  if (held.heads().empty()) {
+    return absl::NotFoundError(absl::StrFormat("the server holds no head \"%s\"", name));
+  }
+  for (const v1::HeadSpec& spec : held.heads()) {
+    if (version ? spec.ref().version() != *version : held.heads_size() > 1) continue;
+    std::shared_ptr<HeadSource> head(new HeadSource);
+    *head->header_.mutable_spec() = spec;
+    head->connections_ = std::move(connections);
+    return head;
+  }
+  return absl::FailedPreconditionError(
+      absl::StrFormat("the head \"%s\" has %d versions; name one of those that ListHeads gives",
+                      name, held.heads_size()));
+}
+
 absl::StatusOr<bool> HeadSource::Restore(Connections& connections, absl::Time deadline) {
   absl::MutexLock lock(mu_);
-  const v1::HeadRef& ref = spec_.ref();
+  const v1::HeadRef& ref = spec().ref();
   v1::ListHeadsRequest request;
   request.set_name(ref.name());
   ABSL_ASSIGN_OR_RETURN(const v1::ListHeadsResponse held,
@@ -58,13 +108,17 @@ absl::StatusOr<bool> HeadSource::Restore(Connections& connections, absl::Time de
     return absl::FailedPreconditionError(absl::StrFormat(
         "the head \"%s\" has been released; call PutHead to use it again", ref.name()));
   }
-  if (Fingerprint(spec_, weight_, bias_) != ref.version()) {
+  if (weight_.bytes() == 0) {
+    return absl::NotFoundError(absl::StrFormat(
+        "the server has lost the head \"%s\", which only its owner can upload again", ref.name()));
+  }
+  if (Fingerprint(header_, weight_, bias_) != ref.version()) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "the server has lost the head \"%s\", and its weight has changed since PutHead, so it "
         "cannot be uploaded again; call PutHead after every change",
         ref.name()));
   }
-  ABSL_RETURN_IF_ERROR(PutHead(connections, spec_, weight_, bias_, deadline));
+  ABSL_RETURN_IF_ERROR(PutHead(connections, header_, weight_, bias_, deadline));
   return true;
 }
 
@@ -73,8 +127,8 @@ absl::Status HeadSource::Release() {
   absl::MutexLock lock(mu_);
   released_ = true;
   v1::DropHeadRequest request;
-  request.set_name(spec_.ref().name());
-  request.set_version(spec_.ref().version());
+  request.set_name(spec().ref().name());
+  request.set_version(spec().ref().version());
   return DropHead(*connections_, request, deadline).status();
 }
 

@@ -2,6 +2,7 @@
 #define LOSSD_CLIENT_INTERNAL_HEAD_SOURCE_H_
 
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -27,7 +28,12 @@ class HeadSource {
                                                          const TensorView& weight,
                                                          const HeadOptions& options);
 
-  const v1::HeadSpec& spec() const { return spec_; }
+  // Finds one that the server holds. There is then nothing to upload it from.
+  static absl::StatusOr<std::shared_ptr<HeadSource>> Get(std::shared_ptr<Connections> connections,
+                                                         std::string_view name,
+                                                         std::optional<std::string_view> version);
+
+  const v1::HeadSpec& spec() const { return header_.spec(); }
 
   // Uploads the head if the server lacks it, and says whether it did. Of the threads that miss it
   // together, one uploads and the others wait. FAILED_PRECONDITION if the weight has changed, or
@@ -42,8 +48,8 @@ class HeadSource {
   HeadSource() = default;
 
   std::shared_ptr<Connections> connections_;
-  v1::HeadSpec spec_;
-  PackedRows weight_;
+  v1::PutHeadHeader header_;
+  PackedRows weight_;  // Empty if it is somebody else's.
   std::vector<float> bias_values_;
   PackedRows bias_;
 

@@ -9,6 +9,7 @@
 #include "lossd/client/internal/head_source.h"
 #include "lossd/client/internal/ledger.h"
 #include "lossd/client/internal/retry.h"
+#include "lossd/client/internal/rpc.h"
 
 namespace lossd::client::internal {
 namespace {
@@ -136,7 +137,7 @@ absl::StatusOr<Reply> Operation::Send(Call call, absl::Time deadline) {
     if (!reply.ok() || !call_.header.await_backward()) open_.reset();
     return reply.status();
   };
-  absl::Status status = Retry(deadline, attempt);
+  absl::Status status = connections_->Retry(deadline, attempt);
   for (int restores = 0; IsMissing(status) && restores < kMaxRestores; ++restores) {
     bool uploaded = false;
     for (const std::optional<Head>& head : {request_.head, request_.teacher_head}) {
@@ -145,10 +146,14 @@ absl::StatusOr<Reply> Operation::Send(Call call, absl::Time deadline) {
                             head->source_->Restore(*connections_, deadline));
       uploaded |= was_missing;
     }
+    const auto& teachers = call_.header.teacher_states().tokens().teachers();
+    for (const v1::TeacherRef& teacher : teachers) {
+      ABSL_RETURN_IF_ERROR(FindTeacher(*connections_, teacher, deadline, deadline).status());
+    }
     // If the heads are all there, another caller may just have restored them. Twice over, the
     // failure is about something else.
-    if (!uploaded && restores > 0) break;
-    status = Retry(deadline, attempt);
+    if (!uploaded && teachers.empty() && restores > 0) break;
+    status = connections_->Retry(deadline, attempt);
   }
   ABSL_RETURN_IF_ERROR(status);
   return reply;

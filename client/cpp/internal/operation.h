@@ -42,8 +42,8 @@ class Operation {
   // The call for a request like this one's, with the contribution if it has an accumulator.
   Call MakeCall(const Request& request) const;
 
-  // Sends the call until it gets through, and uploads any head that the server has lost. If the
-  // call awaits a Backward message, it is left in open_.
+  // Sends the call until it gets through, uploads any head that the server has lost, and waits for
+  // any lost teacher to come back. If the call awaits a Backward message, it is left in open_.
   absl::StatusOr<Reply> Send(Call call, absl::Time deadline);
   absl::StatusOr<Result> SendWhole(const Request& request);
 

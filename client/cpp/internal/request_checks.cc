@@ -28,6 +28,12 @@ absl::Status CheckLargeTensors(const Request& request) {
   if (request.teacher_hidden.has_value() != request.teacher_head.has_value()) {
     return absl::InvalidArgumentError("teacher_hidden and teacher_head must be given together");
   }
+  if (request.teacher_tokens && request.teacher_hidden) {
+    return absl::InvalidArgumentError("teacher_tokens takes the place of teacher_hidden");
+  }
+  if (request.teacher_positions && !request.teacher_tokens) {
+    return absl::InvalidArgumentError("teacher_positions needs teacher_tokens");
+  }
   if (request.teacher_hidden) {
     ABSL_RETURN_IF_ERROR(CheckHidden("teacher_hidden", *request.teacher_hidden));
     const int64_t rows = CountRows(request.hidden);
@@ -65,6 +71,11 @@ absl::Status CheckLabels(std::string_view name, std::span<const int64_t> labels,
   int64_t vocab = request.head->spec().weight().shape(0);
   if (request.cut_vocab && request.teacher_head) {
     vocab = std::min(vocab, request.teacher_head->spec().weight().shape(0));
+  }
+  if (request.cut_vocab && request.teacher_tokens) {
+    for (const Teacher& teacher : request.teacher_tokens->teachers) {
+      vocab = std::min(vocab, teacher.info().head().weight().shape(0));
+    }
   }
   for (size_t row = 0; row < labels.size(); ++row) {
     if (labels[row] == request.ignore_index || (labels[row] >= 0 && labels[row] < vocab)) continue;

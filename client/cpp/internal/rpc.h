@@ -14,9 +14,10 @@
 
 namespace lossd::client::internal {
 
-// Uploads a whole head, by row range over the pool. `bias` is float32, or empty.
-absl::Status PutHead(Connections& connections, const v1::HeadSpec& spec, const PackedRows& weight,
-                     const PackedRows& bias, absl::Time deadline);
+// Uploads a whole head, by row range over the pool, unless the server has it or another client
+// is sending it. `bias` is float32, or empty.
+absl::Status PutHead(Connections& connections, const v1::PutHeadHeader& header,
+                     const PackedRows& weight, const PackedRows& bias, absl::Time deadline);
 
 // Downloads a whole sum into `target`, [vocab, hidden] or [vocab], by row range over the pool.
 // The request's dtype and rows are filled in from `target`.
@@ -33,6 +34,23 @@ absl::StatusOr<v1::DropHeadResponse> DropHead(Connections& connections,
 
 absl::StatusOr<v1::DropAccumulatorResponse> DropAccumulator(
     Connections& connections, const v1::DropAccumulatorRequest& request, absl::Time deadline);
+
+// One attempt only.
+absl::Status Prefetch(Connections& connections, const v1::PrefetchRequest& request,
+                      absl::Time deadline);
+
+absl::StatusOr<v1::ListTeachersResponse> ListTeachers(Connections& connections,
+                                                      const v1::ListTeachersRequest& request,
+                                                      absl::Time deadline);
+
+// Asks for a name, and perhaps a version, until it is there. After `until`: NOT_FOUND, or
+// FAILED_PRECONDITION if the name has only other versions.
+absl::StatusOr<v1::TeacherInfo> FindTeacher(Connections& connections, const v1::TeacherRef& ref,
+                                            absl::Time until, absl::Time deadline);
+
+absl::StatusOr<v1::DropTeacherResponse> DropTeacher(Connections& connections,
+                                                    const v1::DropTeacherRequest& request,
+                                                    absl::Time deadline);
 
 absl::StatusOr<v1::GetServerInfoResponse> GetServerInfo(Connections& connections,
                                                         absl::Time deadline);

@@ -7,7 +7,9 @@ add_executable(client_test
   inputs_test.cc
   open_call_test.cc
   proxy.cc
-  reference.cc)
+  reference.cc
+  security_test.cc
+  teacher_test.cc)
 target_compile_options(client_test PRIVATE -O1)
 target_link_libraries(client_test PRIVATE lossd::client absl::check GTest::gmock GTest::gtest_main)
 

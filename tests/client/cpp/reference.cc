@@ -16,21 +16,6 @@ std::vector<float> RandomFloats(int64_t count, float step, std::mt19937& random)
   return values;
 }
 
-std::vector<double> Probabilities(const Problem& problem, int64_t row) {
-  std::vector<double> p(problem.vocab);
-  double sum = 0;
-  for (int64_t v = 0; v < problem.vocab; ++v) {
-    double logit = problem.bias[v];
-    for (int64_t h = 0; h < problem.width; ++h) {
-      logit +=
-          double{problem.hidden[row * problem.width + h]} * problem.weight[v * problem.width + h];
-    }
-    sum += p[v] = std::exp(logit);
-  }
-  for (double& each : p) each /= sum;
-  return p;
-}
-
 // The gradients of the sum over live rows of -weight(row) sum_v target(row)[v] log p[v], where each
 // target adds up to 1. With respect to a row's logits that is weight (p - target).
 Expected Differentiate(const Problem& problem, const std::function<double(int64_t)>& weight,
@@ -87,6 +72,21 @@ void Expected::Accumulate(const Expected& other, double scale) {
   grad_bias.resize(other.grad_bias.size());
   for (size_t i = 0; i < grad_weight.size(); ++i) grad_weight[i] += scale * other.grad_weight[i];
   for (size_t i = 0; i < grad_bias.size(); ++i) grad_bias[i] += scale * other.grad_bias[i];
+}
+
+std::vector<double> Probabilities(const Problem& problem, int64_t row) {
+  std::vector<double> p(problem.vocab);
+  double sum = 0;
+  for (int64_t v = 0; v < problem.vocab; ++v) {
+    double logit = problem.bias[v];
+    for (int64_t h = 0; h < problem.width; ++h) {
+      logit +=
+          double{problem.hidden[row * problem.width + h]} * problem.weight[v * problem.width + h];
+    }
+    sum += p[v] = std::exp(logit);
+  }
+  for (double& each : p) each /= sum;
+  return p;
 }
 
 Expected CrossEntropyOf(const Problem& problem, std::span<const float> row_weights) {

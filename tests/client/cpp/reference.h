@@ -41,6 +41,9 @@ struct Expected {
   void Accumulate(const Expected& other, double scale = 1);
 };
 
+// The softmax of a row's logits.
+std::vector<double> Probabilities(const Problem& problem, int64_t row);
+
 // The mean over live rows of -log p(label), each times its weight if there are any.
 Expected CrossEntropyOf(const Problem& problem, std::span<const float> row_weights = {});
 

@@ -1,0 +1,52 @@
+// Teachers by name: a call carries token ids, and the server gets the states from a worker.
+
+#ifndef LOSSD_CLIENT_TEACHER_H_
+#define LOSSD_CLIENT_TEACHER_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "lossd/client/tensor.h"
+#include "lossd/v1/teacher.pb.h"
+
+namespace lossd::client {
+
+// The 16 bytes that teacher.proto defines, from every token and its id, added tokens included.
+std::string TokenizerFingerprint(std::vector<std::pair<std::string, int64_t>> vocab);
+
+struct TeacherOptions {
+  std::optional<std::string> version;  // Default: the current one.
+  absl::Duration wait;                 // For it to appear.
+};
+
+// One version of a teacher, from Client::GetTeacher.
+class Teacher {
+ public:
+  // As the server described it then.
+  const v1::TeacherInfo& info() const { return info_; }
+
+ private:
+  friend class Client;
+
+  explicit Teacher(v1::TeacherInfo info) : info_(std::move(info)) {}
+
+  v1::TeacherInfo info_;
+};
+
+// A batch for teachers to read. The views are int32 or int64, and are copied by whatever takes it.
+struct TeacherTokens {
+  std::vector<Teacher> teachers;  // One for all the sequences, or one for each.
+  TensorView input_ids;           // [sequences, length] or [length].
+  // Shaped like input_ids. Tokens with a 0 are removed before the teacher reads a sequence.
+  std::optional<TensorView> attention_mask;
+  // [sequences + 1], for packed tokens: cuts input_ids, taken end to end, into sequences.
+  std::optional<TensorView> sequence_offsets;
+};
+
+}  // namespace lossd::client
+
+#endif  // LOSSD_CLIENT_TEACHER_H_

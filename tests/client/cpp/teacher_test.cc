@@ -1,0 +1,297 @@
+// Teachers by name, and the other sources of a teacher's probabilities.
+
+#include <atomic>
+#include <thread>
+
+#include "absl/strings/escaping.h"
+#include "grpcpp/create_channel.h"
+#include "lossd/tests/client/cpp/fixture.h"
+#include "lossd/v1/service.grpc.pb.h"
+
+namespace lossd::client {
+namespace {
+
+using absl::StatusCode;
+
+const std::string kTokenizer = TokenizerFingerprint({{"a", 0}, {"b", 1}});
+
+// Serves a model whose state depends on a token, its position and the tokens before it.
+class Worker {
+ public:
+  Worker(const std::string& address, const std::string& name, int64_t width)
+      : model_(Connect(address), {.rows = 101, .hidden = width}, name),
+        stub_(grpc::CreateChannel(address, grpc::InsecureChannelCredentials())),
+        stream_(stub_.Teach(&context_)) {
+    v1::TeachRequest request;
+    v1::TeacherSpec& spec = *request.mutable_spec();
+    spec.set_name(name);
+    *spec.mutable_head() = model_.request.head->spec().ref();
+    spec.set_version(spec.head().version());
+    spec.set_tokenizer(kTokenizer);
+    v1::TeachResponse registered;
+    CHECK(stream_->Write(request) && stream_->Read(&registered));
+    thread_ = std::jthread([this] { Serve(); });
+  }
+
+  ~Worker() {
+    context_.TryCancel();
+    thread_.join();
+    stream_->Finish();
+  }
+
+  int sequences() const { return sequences_; }
+  void WaitForSequences(int count) const {
+    for (int seen = sequences_; seen < count; seen = sequences_) sequences_.wait(seen);
+  }
+
+  std::vector<float> States(const std::vector<int64_t>& tokens) const {
+    std::vector<float> states;
+    int64_t row = 0;
+    for (const int64_t token : tokens) {
+      row = (3 * row + token + 1) % model_.rows;
+      const auto first = model_.hidden.begin() + row * model_.width;
+      states.insert(states.end(), first, first + model_.width);
+    }
+    return states;
+  }
+
+  // The model with the states of sequences that start at `offsets`, and zeros at padded entries.
+  Problem Reading(const std::vector<int64_t>& ids, const std::vector<int64_t>& mask,
+                  const std::vector<int64_t>& offsets) const {
+    Problem problem = model_;
+    problem.hidden.assign(ids.size() * problem.width, 0);
+    std::vector<int64_t> prefix;
+    for (size_t i = 0; i < ids.size(); ++i) {
+      if (std::ranges::count(offsets, i) > 0) prefix.clear();
+      if (mask[i] == 0) continue;
+      prefix.push_back(ids[i]);
+      const std::vector<float> states = States(prefix);
+      std::copy(states.end() - problem.width, states.end(), &problem.hidden[i * problem.width]);
+    }
+    return problem;
+  }
+
+ private:
+  void Serve() {
+    v1::TeachRequest pull;
+    pull.mutable_pull()->set_max_tokens(1000);
+    for (v1::TeachResponse response; stream_->Write(pull) && stream_->Read(&response);) {
+      for (const v1::TeacherSequence& sequence : response.work().sequences()) {
+        const auto& ids = sequence.token_ids();
+        const std::vector<float> states = States({ids.begin(), ids.end()});
+        v1::TeachRequest answer;
+        *answer.mutable_states()->mutable_token_ids() = ids;
+        answer.mutable_states()->set_data(std::string_view(
+            reinterpret_cast<const char*>(states.data()), states.size() * sizeof(float)));
+        ++sequences_;
+        sequences_.notify_all();
+        stream_->Write(answer);
+      }
+    }
+  }
+
+  const Case model_;
+  v1::LossService::Stub stub_;
+  grpc::ClientContext context_;
+  const std::unique_ptr<grpc::ClientReaderWriter<v1::TeachRequest, v1::TeachResponse>> stream_;
+  std::atomic<int> sequences_ = 0;
+  std::jthread thread_;
+};
+
+// Three sequences of five: one padded on the left, one on the right, and one full.
+class TeacherTest : public testing::Test {
+ protected:
+  TeacherTest() {
+    for (int64_t row = 0; row < c_.rows; ++row) {
+      if (mask_[row] == 0) c_.labels[row] = kIgnored;
+    }
+    c_.request.objective.mutable_kl();
+    c_.request.teacher_tokens = {.teachers = {client_.GetTeacher("big", kTokenizer).value()},
+                                 .input_ids = {ids_.data(), DType::kInt64, {3, 5}},
+                                 .attention_mask = {{mask_.data(), DType::kInt64, {3, 5}}}};
+  }
+
+  Expected ExpectedOf(const Worker& worker) const {
+    return KlOf(c_, worker.Reading(ids_, mask_, {5, 10}));
+  }
+
+  Server server_;
+  const Client client_ = Connect(server_.address());
+  std::optional<Worker> worker_{std::in_place, server_.address(), "big", 40};
+  Case c_{client_, {.rows = 15, .ignored = 0}};
+  std::vector<int64_t> ids_ = {-1, -1, 7, 8, 9, 4, 52, 0, 3, 99, 1, 1, 2, 3, 5};
+  const std::vector<int64_t> mask_ = {0, 0, 1, 1, 1, 1, 1, 1, 1, 0, 1, 1, 1, 1, 1};
+};
+
+TEST_F(TeacherTest, DistilsFromATeacherByNameAndRunsEachSequenceOnce) {
+  ASSERT_THAT(client_.Prefetch(*c_.request.teacher_tokens), Succeeds());
+  worker_->WaitForSequences(3);
+  c_.labels[7] = kIgnored;
+  for (int epoch = 0; epoch < 2; ++epoch) {
+    c_.ExpectAll(client_.Compute(c_.request), ExpectedOf(*worker_));
+  }
+  EXPECT_EQ(worker_->sequences(), 3);
+}
+
+TEST_F(TeacherTest, EachSampleMayNameItsOwnTeacher) {
+  const Worker small(server_.address(), "small", 8);
+  std::vector<Teacher>& teachers = c_.request.teacher_tokens->teachers;
+  teachers = {teachers[0], client_.GetTeacher("small", std::nullopt).value(), teachers[0]};
+  const auto result = client_.Compute(c_.request);
+  ASSERT_THAT(result, Succeeds());
+  EXPECT_EQ(small.sequences(), 1);
+
+  const std::vector<int64_t> labels = c_.labels;
+  Expected whole = {.grad_input = std::vector<double>(c_.hidden.size())};
+  for (const bool of_small : {false, true}) {
+    for (int64_t row = 0; row < c_.rows; ++row) {
+      c_.labels[row] = (row / 5 == 1) == of_small ? labels[row] : kIgnored;
+    }
+    const Expected part = ExpectedOf(of_small ? small : *worker_);
+    const double share = static_cast<double>(c_.live_rows()) / result->live_rows;
+    whole.loss += share * part.loss;
+    whole.Accumulate(part, share);
+    for (size_t i = 0; i < c_.hidden.size(); ++i) whole.grad_input[i] += share * part.grad_input[i];
+  }
+  c_.ExpectAll(result, whole);
+}
+
+TEST_F(TeacherTest, RowsTakeTheirPositionsInPackedTokensAndUnusedSequencesAreNotRun) {
+  const std::vector<int64_t> offsets = {0, 4, 4, 12, 15};
+  std::vector<int64_t> positions(c_.rows, -1);
+  const Problem all = worker_->Reading(ids_, mask_, offsets);
+  Problem picked = all;
+  for (int64_t row = 0; row < c_.rows; ++row) {
+    if (mask_[row] == 0) continue;
+    positions[row] = 8 - row % 7;
+    std::copy_n(&all.hidden[positions[row] * all.width], all.width,
+                &picked.hidden[row * all.width]);
+  }
+  c_.request.teacher_tokens->sequence_offsets = View(offsets);
+  c_.request.teacher_positions = View(positions);
+  c_.ExpectAll(client_.Compute(c_.request), KlOf(c_, picked));
+  EXPECT_EQ(worker_->sequences(), 2);
+}
+
+TEST_F(TeacherTest, ACallWaitsForItsWorkerToComeBackAfterARestart) {
+  worker_.reset();
+  c_.request.timeout = absl::Milliseconds(300);
+  EXPECT_THAT(client_.Compute(c_.request), FailsWith(StatusCode::kDeadlineExceeded, "\"big\""));
+  server_.Restart();
+  ASSERT_THAT(client_.PutHead("student", {c_.weight.data(), DType::kFloat32, {c_.vocab, c_.width}},
+                              {.bias = View(c_.bias)}),
+              Succeeds());
+  const Client fresh = Connect(server_.address(), {.connections = 1});
+  c_.request.timeout = absl::Seconds(1);
+  EXPECT_THAT(fresh.Compute(c_.request), FailsWith(StatusCode::kNotFound, "no teacher \"big\""));
+  c_.request.timeout.reset();
+  auto call = client_.Submit(c_.request);
+  worker_.emplace(server_.address(), "big", 40);
+  c_.ExpectAll(call.get(), ExpectedOf(*worker_));
+}
+
+TEST_F(TeacherTest, MistakesAreNamed) {
+  const auto expect_refused = [&](const char* words) {
+    EXPECT_THAT(client_.Compute(c_.request), FailsWith(StatusCode::kInvalidArgument, words));
+  };
+  EXPECT_THAT(client_.GetTeacher("big", TokenizerFingerprint({{"a", 1}, {"b", 0}})),
+              FailsWith(StatusCode::kInvalidArgument, "another tokenizer"));
+  EXPECT_THAT(client_.GetTeacher("big", kTokenizer, {.version = "other"}),
+              FailsWith(StatusCode::kFailedPrecondition, "other versions"));
+  c_.labels[9] = 0;
+  expect_refused("row 9 is at a padded position");
+  const std::vector<int64_t> past_the_end(c_.rows, 15);
+  c_.request.teacher_positions = View(past_the_end);
+  expect_refused("teacher_positions has 15 in row 2");
+  ids_[5] = 53;
+  expect_refused("53 in sequence 1");
+  c_.request.teacher_tokens->teachers.clear();
+  expect_refused("0 teachers for 3 sequences");
+
+  EXPECT_EQ(client_.ListTeachers().value().size(), 1);
+  EXPECT_EQ(client_.DropTeacher("big").value(), 1);
+  EXPECT_THAT(client_.GetTeacher("big", kTokenizer), FailsWith(StatusCode::kNotFound, "\"big\""));
+}
+
+TEST(TokenizerTest, TheFingerprintIsThatOfTheProtocol) {
+  // The XXH3-128 of "1:1:a1:1:b2:1:z10:3:é:".
+  EXPECT_EQ(
+      absl::BytesToHexString(TokenizerFingerprint({{"b", 1}, {"é:", 10}, {"a", 1}, {"z", 2}})),
+      "4ad66b40ca5c07dd4f3e97bbd82d1757");
+}
+
+class OtherSourcesTest : public ProxiedTest {
+ protected:
+  OtherSourcesTest() { c_.request.objective.mutable_kl(); }
+
+  Case c_{client_};
+  Problem teacher_{{.hidden = 16}};
+  const TensorView weight_ = {teacher_.weight.data(), DType::kFloat32, {teacher_.vocab, 16}};
+};
+
+TEST_F(OtherSourcesTest, ATopKOfTheWholeVocabularyGivesTheExactLoss) {
+  std::vector<int32_t> ids;
+  std::vector<float> log_probs;
+  for (int64_t row = 0; row < c_.rows; ++row) {
+    const std::vector<double> p = Probabilities(teacher_, row);
+    for (auto token = static_cast<int32_t>(c_.vocab) - 1; token >= -1; --token) {
+      ids.push_back(token);
+      log_probs.push_back(token < 0 ? 0 : static_cast<float>(std::log(p[token])));
+    }
+  }
+  c_.request.teacher_top_ids = {{ids.data(), DType::kInt32, {c_.rows, c_.vocab + 1}}};
+  c_.request.teacher_top_log_probs = {{log_probs.data(), DType::kFloat32, {c_.rows, c_.vocab + 1}}};
+  c_.ExpectAll(client_.Compute(c_.request), KlOf(c_, teacher_));
+  --c_.request.teacher_top_ids->shape[0];
+  EXPECT_THAT(client_.Compute(c_.request), FailsWith(StatusCode::kInvalidArgument, "37 rows"));
+}
+
+TEST_F(OtherSourcesTest, AHeadAppliesItsFinalNormForWhoeverGetsItByName) {
+  const Problem gains({.hidden = 16, .seed = 2});
+  const std::vector<float> g(&gains.hidden[0], &gains.hidden[16]);
+  const std::vector<float> b(&gains.hidden[16], &gains.hidden[32]);
+  HeadOptions options = {.bias = View(teacher_.bias),
+                         .norm = {{v1::NORM_KIND_DYT, View(g), View(b), std::nullopt, 0.5}}};
+  ASSERT_THAT(client_.PutHead("normed", weight_, options), Succeeds());
+  c_.request.teacher_head = Connect(server_.address()).GetHead("normed").value();
+  c_.request.teacher_hidden = {{teacher_.hidden.data(), DType::kFloat32, {c_.rows, 16}}};
+  Problem after = teacher_;
+  for (size_t i = 0; i < after.hidden.size(); ++i) {
+    after.hidden[i] = g[i % 16] * std::tanh(0.5 * after.hidden[i]) + b[i % 16];
+  }
+  c_.ExpectAll(client_.Compute(c_.request), KlOf(c_, after));
+
+  options.norm->bias = View(g);
+  ASSERT_THAT(client_.PutHead("normed", weight_, options), Succeeds());
+  EXPECT_THAT(client_.GetHead("normed"), FailsWith(StatusCode::kFailedPrecondition, "2 versions"));
+  EXPECT_EQ(client_.DropHead("normed").value(), 2);
+  EXPECT_THAT(client_.Compute(c_.request), FailsWith(StatusCode::kNotFound, "only its owner"));
+}
+
+TEST_F(OtherSourcesTest, ClientsThatPutOneHeadAtOnceSendItOnce) {
+  const Problem large(kLargeHead);
+  const TensorView weight = {large.weight.data(), DType::kFloat32, {large.vocab, large.width}};
+  {
+    std::vector<std::jthread> ranks(4);
+    for (std::jthread& rank : ranks) {
+      rank = std::jthread(
+          [&] { EXPECT_THAT(Connect(proxy_.address()).PutHead("large", weight), Succeeds()); });
+    }
+  }
+  EXPECT_LT(proxy_.Bytes(Proxy::kUp), 1.02 * sizeof(float) * large.weight.size());
+}
+
+TEST(KeepTest, AKeptHeadOutlastsTheLease) {
+  const Server server({"--lease=1ms"});
+  const Client client = Connect(server.address());
+  const Problem p;
+  const TensorView weight = {p.weight.data(), DType::kFloat32, {p.vocab, p.width}};
+  ASSERT_THAT(client.PutHead("kept", weight, {.keep = true}), Succeeds());
+  const int64_t one_head = ReservedBytes(client, "resident");
+  ASSERT_THAT(client.PutHead("brief", weight), Succeeds());
+  ExpectReservedToFall(client, "resident", one_head);
+  EXPECT_THAT(client.GetHead("kept"), Succeeds());
+}
+
+}  // namespace
+}  // namespace lossd::client
