@@ -1,10 +1,13 @@
-"""Distils one causal language model into another, with the last layer and the loss on lossd."""
+"""Distils one causal language model into another. A worker runs the teacher, and lossd the loss."""
 
 import argparse
 import contextlib
 import math
 import pydoc_data.topics
+import subprocess
 import sys
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from tqdm import tqdm
 
 import lossd
 import lossd.torch
+from lossd.worker import load_model, load_tokenizer, scale_and_softcap
 
 Head = tuple[torch.Tensor, torch.Tensor]
 """Hidden states, and the weight that turns them into logits."""
@@ -39,12 +43,22 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def load(name: str, device: torch.device) -> tuple[Any, Any]:
-    try:
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        return model.to(device).eval(), transformers.AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        sys.exit(f"cannot load the model {name}: {str(error).splitlines()[0]}")
+@contextlib.contextmanager
+def run_worker(model: str, name: str, address: str) -> Iterator[subprocess.Popen[bytes]]:
+    """`lossd teacher`, in a process that ends when its input closes."""
+    command = [sys.executable, "-m", "lossd", "teacher", f"--name={name}", f"--address={address}"]
+    command += ["--dtype=float32", "--exit-with-stdin", "--", model]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as worker:
+        yield worker
+
+
+def wait_for_teacher(
+    client: lossd.Client, name: str, tokenizer: Any, worker: subprocess.Popen[bytes]
+) -> lossd.Teacher:
+    while worker.poll() is None:
+        with contextlib.suppress(lossd.NotFound):
+            return client.teacher(name, tokenizer, wait=1)
+    sys.exit(1)  # It has said why.
 
 
 def read_batches(args: argparse.Namespace, tokenizer: Any) -> torch.Tensor:
@@ -68,15 +82,6 @@ def last_layer(model: Any, tokens: torch.Tensor) -> Head:
     return hidden.flatten(0, 1), model.get_output_embeddings().weight
 
 
-def check_plain_head(name: str, model: Any, tokens: torch.Tensor) -> None:
-    hidden, weight = last_layer(model, tokens)
-    if not torch.allclose(hidden @ weight.T, model(tokens).logits[0], rtol=1e-3, atol=1e-3):
-        sys.exit(
-            f"{name} has a bias, scale or softcap on its logits. This demo passes only the weight; "
-            "lossd.torch.fused_loss takes the rest"
-        )
-
-
 def plain_jsd(hidden: torch.Tensor, weight: torch.Tensor, *teacher: torch.Tensor) -> torch.Tensor:
     """As usually written: logits in the inputs' dtype, the softmax in float32 or better."""
     wide = torch.promote_types(hidden.dtype, torch.float32)
@@ -86,8 +91,10 @@ def plain_jsd(hidden: torch.Tensor, weight: torch.Tensor, *teacher: torch.Tensor
     return (log_p.exp() * (log_p - log_m) + log_q.exp() * (log_q - log_m)).sum(-1).mean() / 2
 
 
-def show_gradient_errors(jsd: torch.nn.Module, student: Head, teacher: Head) -> None:
-    inputs = [tensor.detach().bfloat16() for tensor in (*student, *teacher)]
+def show_gradient_errors(client: lossd.Client, trained: Head, untrained: Head) -> None:
+    """An exact result needs both models in this process, so the student plays both parts."""
+    jsd = lossd.torch.FusedLinearJSD(client=client)
+    inputs = [tensor.detach().bfloat16() for tensor in (*trained, *untrained)]
 
     def gradients(loss: Any, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
         tensors = [tensor.detach().to(dtype) for tensor in inputs]
@@ -95,7 +102,8 @@ def show_gradient_errors(jsd: torch.nn.Module, student: Head, teacher: Head) -> 
         return torch.autograd.grad(loss(*tensors), leaves)
 
     exact = gradients(plain_jsd, torch.float64)
-    print("The first step's gradients from bf16 inputs, as relative error against float64:")
+    print("Gradients of the student's divergence from its untrained self, from bf16 inputs,")
+    print("as relative error against float64:")
     print(f"{'':22}{'grad_input':>12}{'grad_weight':>13}")
     for name, loss in (
         ("lossd", lambda *heads: jsd(*heads, None)),
@@ -106,30 +114,37 @@ def show_gradient_errors(jsd: torch.nn.Module, student: Head, teacher: Head) -> 
         print(f"  {name:20}{errors[0]:12.2%}{errors[1]:13.2%}", flush=True)
 
 
-def distil(args: argparse.Namespace, client: lossd.Client) -> None:
-    print(f"lossd at {client.address} runs on {client.server_info().device}", flush=True)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    student, tokenizer = load(args.student, device)
-    teacher, teacher_tokenizer = load(args.teacher, device)
-    if tokenizer.get_vocab() != teacher_tokenizer.get_vocab():
-        sys.exit(f"{args.student} and {args.teacher} have different tokenizers")
-    teacher.requires_grad_(False)
-    held_out, *batches = read_batches(args, tokenizer).to(device)
-    for name, model in ((args.student, student), (args.teacher, teacher)):
-        check_plain_head(name, model, held_out[:1, :4])
-
-    jsd = lossd.torch.FusedLinearJSD(client=client)
+def distil(
+    args: argparse.Namespace, client: lossd.Client, name: str, worker: subprocess.Popen[bytes]
+) -> None:
+    student = load_model(args.student, dtype="float32")
+    if (tokenizer := load_tokenizer(args.student)) is None:
+        sys.exit(f"{args.student} has no tokenizer")
+    held_out, *batches = read_batches(args, tokenizer).to(student.device)
+    teacher = wait_for_teacher(client, name, tokenizer, worker)
+    logit_scale, softcap = scale_and_softcap(student.config)
+    head = student.get_output_embeddings()
 
     def divergence(tokens: torch.Tensor) -> torch.Tensor:
-        heads = (*last_layer(student, tokens), *last_layer(teacher, tokens))
-        with torch.autocast(device.type, torch.bfloat16):
-            loss: torch.Tensor = jsd(*heads, None)
-        return loss
+        states = teacher(tokens)  # Returns at once; the teacher runs while the student does.
+        hidden = student.base_model(tokens).last_hidden_state
+        with torch.autocast(student.device.type, torch.bfloat16):
+            return lossd.torch.fused_loss(
+                lossd.JSD(),
+                hidden,
+                head.weight,
+                head.bias,
+                logit_scale=logit_scale,
+                softcap=softcap,
+                teacher_hidden=states,
+                client=client,
+            ).loss
 
-    show_gradient_errors(jsd, last_layer(student, batches[0]), last_layer(teacher, batches[0]))
     optimizer = torch.optim.AdamW(student.parameters(), args.learning_rate, fused=True)
     with torch.no_grad():
         before = divergence(held_out).item()
+        hidden, weight = last_layer(student, held_out)
+        untrained = hidden.bfloat16(), weight.bfloat16()
     for step in (progress := tqdm(range(args.steps), "distilling", unit="step")):
         loss = divergence(batches[step % len(batches)])
         loss.backward()
@@ -138,15 +153,21 @@ def distil(args: argparse.Namespace, client: lossd.Client) -> None:
         progress.set_postfix(divergence=f"{loss.item():.4f}")
     with torch.no_grad():
         print(f"Divergence on held-out text: {before:.4f} -> {divergence(held_out).item():.4f}")
+    show_gradient_errors(client, last_layer(student, held_out), untrained)
 
 
 def main() -> None:
     args = parse_arguments()
     transformers.logging.set_verbosity_error()
     server = contextlib.nullcontext(args.address) if args.address else lossd.local_server()
+    name = f"demo-{uuid.uuid4().hex[:8]}"  # Others may be using the same server.
     try:
         with server as address, lossd.Client(address) as client:
-            distil(args, client)
+            print(f"lossd at {client.server} runs on {client.server_info().device}", flush=True)
+            with run_worker(args.teacher, name, address) as worker:
+                distil(args, client, name, worker)
+            client.drop_teacher(name)
+            client.drop_head(name)
     except lossd.Error as error:
         sys.exit(f"lossd: {error}")
 
