@@ -78,7 +78,8 @@ class LocalHead:
         A weight that is cast or gathered for each call dies at once, so a version without a weight
         may still be in use. Those go only in a `sweep`, which spares the last one if it is frozen.
         """
-        left, orphans = [], []
+        left: list[bytes] = []
+        orphans: list[bytes] = []
         for key, version in versions.items():
             mine = any(ref() is self.weight for ref in version.weights)
             version.weights = self._others(version)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 
 def is_sharded(tensor: torch.Tensor | None) -> bool:
@@ -11,7 +12,12 @@ def is_sharded(tensor: torch.Tensor | None) -> bool:
 
 def gathered(tensor: Any) -> Any:
     """The whole tensor. A collective over its mesh."""
-    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
+    if is_sharded(tensor):
+        return tensor.detach().full_tensor()
+    if isinstance(tensor, torch.Tensor) and tensor.is_cpu and dist.is_initialized():
+        # FSDP2 frees what it has gathered by resizing the storage, which a numpy view forbids.
+        return tensor.detach().clone()
+    return tensor
 
 
 def averaged(gradient: torch.Tensor | None, parameter: Any) -> torch.Tensor | None:

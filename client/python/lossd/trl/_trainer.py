@@ -1,0 +1,91 @@
+"""What the trainers have in common: a client, and the head's gradient once for each step."""
+
+import logging
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lossd import Client, InvalidArgument, StepLost, Teacher
+from lossd.torch import HeadAccumulator
+from lossd.torch._heads import client_or_default
+
+if TYPE_CHECKING:
+    Base = Any
+else:
+    Base = object
+
+_log = logging.getLogger("lossd")
+
+
+def choose_client(client: Client | None, *teachers: object) -> Client:
+    """The one that was given, or else a teacher's, or else one of $LOSSD_ADDRESS."""
+    own = (teacher.client for teacher in teachers if isinstance(teacher, Teacher))
+    return client_or_default(client or next(own, None))
+
+
+def refuse_options(args: Any, reason: str, *names: str) -> None:
+    for name in names:
+        if getattr(args, name, None):
+            raise InvalidArgument(f"{name} cannot be used: {reason}")
+
+
+def refuse_images(inputs: dict[str, Any]) -> None:
+    """Refuses every tensor among these, unless it is all zeros, as the token types of text are."""
+    for name, value in inputs.items():
+        if isinstance(value, torch.Tensor) and value.any():
+            raise InvalidArgument(f"{name} cannot be used: a teacher by name reads only token ids")
+
+
+class RemoteHead(Base):  # type: ignore[misc]
+    """Comes before a TRL trainer among a class's bases."""
+
+    def __init__(self, client: Client, *arguments: Any, **keywords: Any) -> None:
+        self.lossd_client = client
+        self._head_gradient: HeadAccumulator | None = None
+        client.server_info()  # Fails now if there is no server, and not after the model has loaded.
+        super().__init__(*arguments, **keywords)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """The first step at which the launcher's settings are known."""
+        super().create_accelerator_and_postprocess()
+        if self.is_deepspeed_enabled:
+            raise InvalidArgument("deepspeed cannot be used with lossd; use DDP or FSDP2")
+        if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:
+            raise InvalidArgument("fsdp_version 1 cannot be used with lossd; use version 2")
+        if self.args.optim in ("lomo", "adalomo") or self.args.optim.endswith("layerwise"):
+            raise InvalidArgument(
+                f"optim={self.args.optim.value!r} cannot be used with lossd: it updates weights "
+                "during the backward pass, before the head's gradient has arrived"
+            )
+
+    def _inner_training_loop(self, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return super()._inner_training_loop(*arguments, **keywords)
+        finally:
+            summed, self._head_gradient = self._head_gradient, None
+            if summed is not None:
+                summed.close()
+
+    def training_step(self, model: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        if self._head_gradient is None:  # Only now has FSDP2 sharded the model.
+            head = self.accelerator.unwrap_model(model).get_output_embeddings()
+            if any(parameter.requires_grad for parameter in head.parameters()):
+                self._head_gradient = HeadAccumulator(head)
+        loss = super().training_step(model, *arguments, **keywords)
+        if self._head_gradient is not None and self.accelerator.sync_gradients:
+            try:
+                self._head_gradient.flush()
+            except StepLost as error:
+                _log.warning("skipping step %d: %s", self.state.global_step + 1, error)
+                self._skip_step(model)
+        return loss
+
+    def _skip_step(self, model: torch.nn.Module) -> None:
+        if self.accelerator.scaler is None:
+            model.zero_grad(set_to_none=True)
+            return
+        # A loss scaler fails on a step without gradients, and skips one that has overflowed.
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.grad = torch.full_like(parameter, math.inf)

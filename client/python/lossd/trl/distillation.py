@@ -1,0 +1,118 @@
+"""On-policy distillation from teachers by name."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from trl.trainer import distillation_trainer
+
+from lossd import JSD, Client, InvalidArgument, Teacher, TeacherStates
+from lossd.torch import fused_loss
+from lossd.trl._trainer import RemoteHead, choose_client, refuse_images, refuse_options
+from lossd.worker import scale_and_softcap
+
+_IGNORED = -100
+# What the student's backbone would get besides tokens.
+_MULTIMODAL = [
+    name
+    for name, parameter in inspect.signature(
+        distillation_trainer.DistillationTrainer._get_last_hidden_state
+    ).parameters.items()
+    if parameter.default is None
+]
+
+
+def _tokens(batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """input_ids and attention_mask."""
+    ids, mask = (
+        torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1)
+        for part in ("ids", "mask")
+    )
+    return ids, mask
+
+
+class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
+    """trl.DistillationTrainer, which loads no teacher.
+
+    Args:
+        teacher_model: a teacher's name on the server or a lossd.Teacher; or a dict of them, from
+            which each sample's `teacher_id` chooses.
+        client: by default a lossd.Teacher's, or else one of $LOSSD_ADDRESS.
+        cut_vocab: cuts vocabularies of different sizes to their shared prefix.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        teacher_model: str | Teacher | Mapping[str, str | Teacher],
+        args: Any = None,
+        *arguments: Any,
+        client: Client | None = None,
+        cut_vocab: bool = False,
+        **keywords: Any,
+    ) -> None:
+        given: Mapping[Any, str | Teacher] = (
+            teacher_model if isinstance(teacher_model, Mapping) else {None: teacher_model}
+        )
+        for teacher in given.values() or [teacher_model]:
+            if not isinstance(teacher, str | Teacher):
+                raise InvalidArgument(
+                    f"teacher_model is or holds a {type(teacher).__name__}, but a teacher must be "
+                    "a name or a lossd.Teacher; serve a model with `lossd teacher`"
+                )
+        loading = ("teacher_model_init_kwargs", "teacher_model_revision")
+        refuse_options(args, "the teacher's worker loads it", *loading)
+        client = choose_client(client, *given.values())
+        super().__init__(client, model, None, args, *arguments, **keywords)
+        self.cut_vocab = cut_vocab
+        self._multi_teacher = isinstance(teacher_model, Mapping)
+        self.teacher_models = {
+            key: client.teacher(teacher, self._tokenizer) if isinstance(teacher, str) else teacher
+            for key, teacher in given.items()
+        }
+
+    def _states(self, batch: dict[str, Any]) -> TeacherStates:
+        """Sets the teachers going."""
+        refuse_images({name: batch.get(name) for name in _MULTIMODAL})
+        keys = batch.get("teacher_id", [None] * len(batch["prompt_ids"]))
+        return TeacherStates.of([self.teacher_models[key] for key in keys], *_tokens(batch))
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
+        self._states(batch)  # All the micro-batches of a step.
+        return batch
+
+    def _compute_loss(
+        self, unwrapped_student: Any, inputs: dict[str, Any], num_items_in_batch: Any
+    ) -> tuple[torch.Tensor, ...]:
+        """The loss, the summed entropy, the tokens, and each teacher's summed loss and tokens."""
+        completions = inputs["completion_ids"]
+        length = completions.shape[1]
+        live = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
+        states = self._states(inputs)[:, -length - 1 : -1]
+        types = {name: inputs[name] for name in _MULTIMODAL if name in inputs}
+        hidden = self._get_last_hidden_state(unwrapped_student, *_tokens(inputs), length, **types)
+        head = unwrapped_student.get_output_embeddings()
+        logit_scale, softcap = scale_and_softcap(unwrapped_student.config)
+        with self.accelerator.autocast():
+            loss, details = fused_loss(
+                JSD(beta=self.beta, temperature=self.temperature),
+                hidden,
+                head.weight,
+                head.bias,
+                logit_scale=logit_scale,
+                softcap=softcap,
+                teacher_hidden=states,
+                # They only mark rows, and a sampled token may lie beyond a vocabulary that is cut.
+                labels=torch.where(live, 0, _IGNORED),
+                denominator=num_items_in_batch,
+                cut_vocab=self.cut_vocab,
+                client=self.lossd_client,
+            )
+
+        keys = inputs.get("teacher_id", [None] * len(live))
+        taught_by = loss.new_tensor([[key == each for each in self.teacher_models] for key in keys])
+        sums = torch.stack([details.per_row["divergence"].sum(1), live.sum(1).to(loss)])
+        of_teachers = (sums.unsqueeze(-1) * taught_by).sum(1)
+        return loss, details.per_row["entropy"].sum(), live.sum(), of_teachers

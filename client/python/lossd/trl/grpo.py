@@ -1,0 +1,72 @@
+"""GRPO."""
+
+from typing import Any
+
+import torch
+from trl.trainer import grpo_trainer
+
+from lossd import Client, InvalidArgument, Teacher
+from lossd.trl._fused_head import fused_heads_on, replaced
+from lossd.trl._reference import NamedReference
+from lossd.trl._trainer import RemoteHead, choose_client
+
+
+class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
+    """trl.GRPOTrainer, with two more keywords: `client` and `ref_model`.
+
+    `ref_model` is a teacher's name or a lossd.Teacher. With it no reference is loaded.
+    """
+
+    ref_model: Any
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: Any = None,
+        *arguments: Any,
+        ref_model: str | Teacher | None = None,
+        client: Client | None = None,
+        **keywords: Any,
+    ) -> None:
+        arguments = (choose_client(client, ref_model), model, reward_funcs, args, *arguments)
+        self._reference: Teacher | None = None
+        if ref_model is None:
+            super().__init__(*arguments, **keywords)
+        else:
+            named = self._named_reference(ref_model, args)
+            with replaced(args, beta=0.0):  # At any other value TRL loads a reference.
+                super().__init__(*arguments, **keywords)
+            self.beta = args.beta
+            self.ref_model, self._reference = named, named.teacher
+        if self.use_vllm and self.vllm_generation.return_sampling_mask:
+            raise InvalidArgument(
+                "vllm_importance_sampling_correction cannot be used with top_k, top_p, min_p or "
+                "structured outputs: lossd normalizes over the whole vocabulary"
+            )
+
+    def _named_reference(self, ref_model: str | Teacher, args: Any) -> NamedReference:
+        if not isinstance(ref_model, str | Teacher):
+            raise InvalidArgument(
+                f"ref_model is a {type(ref_model).__name__}, but must be a teacher's name or a "
+                "lossd.Teacher; without it TRL loads the reference"
+            )
+        if args is None or args.beta == 0:
+            raise InvalidArgument("ref_model is given, but beta is 0, which uses no reference")
+        return NamedReference.of(self, ref_model, args, temperature=args.temperature)
+
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: Any,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> Any:
+        if self._reference is not None and not torch.is_grad_enabled():
+            # New completions, which TRL scores a few at a time. This prefetches all of them.
+            self._reference(input_ids, attention_mask)
+        with fused_heads_on(self.lossd_client):
+            return super()._get_per_token_logps_and_entropies(
+                model, input_ids, attention_mask, *arguments, **keywords
+            )
