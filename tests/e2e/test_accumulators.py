@@ -1,9 +1,5 @@
 """Head gradients that add up on the server, and late upstream gradients."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -169,15 +165,3 @@ def test_a_backward_pass_after_the_accumulator_has_closed_is_loud(client):
         loss = loss_of()
     with pytest.raises(lossd.FailedPrecondition, match="too late"):
         loss.backward()
-
-
-def test_two_ddp_ranks_train_as_they_would_in_process(client, tmp_path):
-    command = [sys.executable, "-m", "tests.e2e.ddp_rank", client.address, tmp_path / "store"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    root = Path(__file__).parents[2]
-    ranks = [subprocess.Popen([*command, rank], cwd=root, env=environment) for rank in "01"]
-    try:
-        assert [rank.wait(120) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()

@@ -7,10 +7,16 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import lossd
-from lossd.torch import fused_loss
+from lossd.torch import fused_loss, token_logprobs
 from tests import bounds, calls, oracle
 from tests.calls import label, noise, random_call
-from tests.client.python.torch_calls import assert_grads, keywords, leaves, trainable
+from tests.client.python.torch_calls import (
+    assert_grads,
+    keywords,
+    leaves,
+    record_uploads,
+    trainable,
+)
 
 JSD = lossd.JSD(hard_weight=0.3)
 each_kind = pytest.mark.parametrize("objective", [JSD, lossd.DPO()], ids=label)
@@ -147,10 +153,7 @@ def test_two_losses_before_one_backward(client):
 
 
 def test_a_head_is_uploaded_when_and_only_when_it_has_changed(client, tensor_device, monkeypatch):
-    uploads, upload = [], lossd.Head._upload
-    monkeypatch.setattr(
-        lossd.Head, "_upload", lambda head, *rest: (uploads.append(head), upload(head, *rest))
-    )
+    uploads = record_uploads(monkeypatch)
     vocab = 3001 if tensor_device.type == "cpu" else 3003  # A shape that no other test has.
     call = trainable(random_call(lossd.CrossEntropy(), vocab=vocab, width=48), tensor_device)
     weight, bias = call["head"].weight, call["head"].bias
@@ -171,6 +174,41 @@ def test_a_head_is_uploaded_when_and_only_when_it_has_changed(client, tensor_dev
         assert len(uploads) == count
         bounds.assert_loss(loss, oracle.evaluate(lossd.CrossEntropy(), **call).loss)
     assert len([head for head in client.list_heads() if head.vocab == vocab]) == 1
+
+
+def heads_of(client, vocab):
+    return [head for head in client.list_heads() if head.vocab == vocab]
+
+
+@pytest.mark.parametrize(("copied", "vocab"), [(False, 211), (True, 212)])
+def test_a_policy_leaves_no_old_versions_and_does_not_evict_its_reference(
+    client, monkeypatch, copied, vocab
+):
+    """`copied` makes each weight a new tensor for each call, as a cast or a gather does."""
+    uploads, hidden, labels = record_uploads(monkeypatch), noise(3, 8), torch.arange(3)
+    reference = noise(vocab, 8)
+    policy = reference.clone().requires_grad_()
+    for step in range(5):
+        for weight in (policy, reference):
+            token_logprobs(hidden, weight * 1 if copied else weight, labels, client=client)
+        assert len(heads_of(client, vocab)) <= 2
+        policy.data += noise(vocab, 8, seed=step + 1)
+    assert len(uploads) == 5 + copied  # A copy that begins as the policy's twin goes once.
+
+
+def test_a_version_that_another_rank_has_freed_is_uploaded_again(client):
+    call = trainable(random_call(lossd.LogProbs(), vocab=213))
+    ahead = trainable(call)
+    expected = oracle.evaluate(lossd.LogProbs(), **call, upstream_scale=3)
+    with lossd.Client(client.address) as other:
+        loss_on(other, lossd.LogProbs(), ahead)
+        before = loss_on(client, lossd.LogProbs(), call)
+        (shared,) = heads_of(client, 213)
+        ahead["head"].weight.data.mul_(2)
+        loss_on(other, lossd.LogProbs(), ahead)
+        assert shared not in heads_of(client, 213)
+        (before + 2 * loss_on(client, lossd.LogProbs(), call)).backward()
+    assert_grads(call, expected)
 
 
 @pytest.mark.parametrize("name", ["grad_weight", "dtype", "accumulator", "upstream_scale"])

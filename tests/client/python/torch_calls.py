@@ -4,6 +4,7 @@ import dataclasses
 
 import torch
 
+from lossd import _upload
 from tests import bounds, oracle
 from tests.calls import IGNORED
 
@@ -73,3 +74,10 @@ def positions(module, call):
 
 def loss_of(output):
     return output[0] if isinstance(output, tuple) else getattr(output, "loss", output)
+
+
+def record_uploads(monkeypatch):
+    """A list that gains an entry for each head whose bytes are sent."""
+    uploads, send = [], _upload.send
+    monkeypatch.setattr(_upload, "send", lambda *all_: (uploads.append(all_), send(*all_))[1])
+    return uploads

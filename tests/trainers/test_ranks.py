@@ -1,0 +1,74 @@
+"""Two ranks under DDP and FSDP2 train as one process does on both their batches."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import lossd
+from tests.trainers import loop, rank
+
+
+@pytest.fixture(scope="module")
+def of_ranks(backend, server, teachers, tmp_path_factory):
+    """of_ranks(case) is each rank's result."""
+    folder = tmp_path_factory.mktemp("ranks")
+    shared = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CI": "true"}
+    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    with lossd.local_server(**backend, workspace="64MiB") as second:
+        with (folder / "log").open("w") as log:
+            places = [server.metrics_url(), server.address, second]
+            ranks = [
+                subprocess.Popen(
+                    [sys.executable, "-m", rank.__name__, folder, number, *places],
+                    cwd=Path(__file__).parents[2],
+                    env=os.environ | shared | {"RANK": number, "LOCAL_RANK": number},
+                    stdout=log,
+                    stderr=log,
+                )
+                for number in "01"
+            ]
+        try:
+            for process in ranks:
+                process.wait(600)
+        finally:
+            for process in ranks:
+                process.kill()
+    results = [torch.load(path) for path in sorted(folder.glob("?.pt"))]
+
+    def of_ranks(case):
+        found = [each[str(case)] for each in results if str(case) in each]
+        assert len(found) == 2, (folder / "log").read_text()[-3000:]
+        return found
+
+    return of_ranks
+
+
+@pytest.mark.parametrize("case", rank.CASES, ids=str)
+def test_losses_norms_and_weights_match(of_ranks, case):
+    expected = loop.train(case, ranks=(0, 1))
+    for result in of_ranks(case):
+        loop.assert_same_run(result, expected, case)
+    assert len({result["server"] for result in of_ranks(case)}) == case.servers
+
+
+@pytest.mark.parametrize("case", rank.LARGE, ids=str)
+def test_ranks_share_one_upload_and_one_download_a_step_and_leave_one_version(of_ranks, case):
+    result = of_ranks(case)[0]
+    heads = result["traffic"] / (case.vocab * (loop.WIDTH + 1) * 4)
+    assert heads.tolist() == pytest.approx([loop.STEPS, loop.STEPS], abs=0.1)
+    assert result["versions"] == 1
+
+
+@pytest.mark.parametrize("wrap", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("name", rank.TRL_STUDENTS)
+def test_a_trl_trainer_matches_stock_trl_under_ddp(of_ranks, name, wrap):
+    pytest.importorskip("trl")
+    from tests.trainers import trl_runs
+
+    for actual, expected in zip(of_ranks(f"{name}-{wrap}"), of_ranks(f"{name}-stock"), strict=True):
+        assert actual["sharded"] == (wrap == "fsdp2")
+        trl_runs.assert_same_run(actual, expected)
