@@ -14,7 +14,8 @@ def gathered(tensor: Any) -> Any:
     """The whole tensor. A collective over its mesh."""
     if is_sharded(tensor):
         return tensor.detach().full_tensor()
-    if isinstance(tensor, torch.Tensor) and tensor.is_cpu and dist.is_initialized():
+    ranks = dist.is_available() and dist.is_initialized()
+    if ranks and isinstance(tensor, torch.Tensor) and tensor.is_cpu:
         # FSDP2 frees what it has gathered by resizing the storage, which a numpy view forbids.
         return tensor.detach().clone()
     return tensor
