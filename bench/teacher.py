@@ -28,8 +28,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.teacher", description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="toy shapes on the CPU, as a trial")
     parser.add_argument("--steps", type=int, default=3, help="optimizer steps for each figure")
-    parser.add_argument("--micro-batches", type=int, default=4, help="in a step")
-    parser.add_argument("--batch", type=int, default=8, help="sequences in a micro-batch")
+    parser.add_argument("--micro-batches", type=int, default=2, help="in a step")
+    parser.add_argument("--batch", type=int, default=16, help="sequences in a micro-batch")
     parser.add_argument("--length", type=int, help="of a sequence (default: 1024)")
     parser.add_argument("--workspace", default="4GiB", help="the server's")
     parser.add_argument(

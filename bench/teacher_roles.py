@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -130,9 +131,16 @@ def train_through_lossd(
         return [teacher(tokens).reshape(-1, teacher.info.head.hidden) for tokens in micro_batches]
 
     def loss(hidden: Tensor, states: Any, labels: Tensor) -> Tensor:
-        return lossd.torch.fused_loss(
+        if hidden.is_cuda:
+            torch.cuda.synchronize()  # The call would too. This keeps the student out of its time.
+        start = time.perf_counter()
+        value, details = lossd.torch.fused_loss(
             lossd.JSD(), hidden, trainer.weight, teacher_hidden=states, labels=labels, client=client
-        ).loss
+        )
+        calls.append((time.perf_counter() - start, details.timings["compute_seconds"]))
+        return value
+
+    calls: list[tuple[float, float]] = []
 
     trainer = Trainer(args, teach)
     teacher = client.teacher("teacher", None, wait=90)
@@ -147,8 +155,10 @@ def train_through_lossd(
                 trainer.step(loss, trainer.data(0, 1, 1)[0])
             for cache in ("cold", "warm"):
                 before = teacher_tokens.value
+                calls.clear()
                 figures = trainer.timed(loss, trainer.data(seed, args.steps))
                 figures["teacher_tokens"] = teacher_tokens.value - before
+                figures["call_seconds"], figures["compute_seconds"] = np.mean(calls, 0).tolist()
                 pipe.send((f"{head} head, lossd, {cache} cache", figures))
 
 

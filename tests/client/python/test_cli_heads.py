@@ -149,6 +149,9 @@ def test_other_mistakes_name_their_cause(put, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama",}')
     with pytest.raises(SystemExit, match=r"cannot read config\.json.*line 1"):
         put(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "vocab_size": "96"}')
+    with pytest.raises(SystemExit, match=r"vocab_size.*expected int"):
+        put(tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "mine"}')
     with pytest.raises(SystemExit, match="model_type 'mine'"):
         put(tmp_path)

@@ -19,7 +19,7 @@ import lossd
 import lossd.torch
 from lossd._threads import spawn
 from lossd.cli import main
-from lossd.worker import Worker, load_model
+from lossd.worker import load_model
 from tests.bounds import assert_gradient, assert_loss
 from tests.client.python.worker_support import (
     STUDENT_HIDDEN,
@@ -29,6 +29,7 @@ from tests.client.python.worker_support import (
     own_logits,
     random_tokens,
     save,
+    serving,
     tiny,
     token_jsd,
     tokenizer,
@@ -135,12 +136,15 @@ def test_training_survives_a_killed_worker_and_a_restart_and_runs_each_sequence_
             assert metric(server, "tokens") == batches.numel()
 
             server.restart()
-            client.teacher(folder, tokenizer(), wait=60)
             student.train(batches)
             second.terminate()
             second.last_line(status=0)
     change = local.weights() - local.start
     assert_gradient(student.weights() - student.start, change, torch.float32)
+
+
+def accept_only(tmp_path, token):
+    (tmp_path / "tenants").write_text(json.dumps({"tenants": {"alice": {"tokens": [token]}}}))
 
 
 @pytest.fixture
@@ -157,7 +161,7 @@ def secured(tmp_path):
         issued = authority.issue_cert(identity)
         issued.cert_chain_pems[0].write_to_path(cert)
         issued.private_key_pem.write_to_path(key)
-    (tmp_path / "tenants").write_text(json.dumps({"tenants": {"alice": {"tokens": [TOKEN]}}}))
+    accept_only(tmp_path, TOKEN)
     flags |= {"tls_client_ca": files["ca_file"], "tenants_file": tmp_path / "tenants"}
     with Server(tmp_path / "log", device="cpu", **flags) as server:
         server.client_flags = [f"--{name.replace('_', '-')}={path}" for name, path in files.items()]
@@ -186,12 +190,18 @@ def test_a_wrong_token_ends_it_before_the_model_is_looked_for(secured, tmp_path)
         assert re.match(r"lossd teacher: .*\$LOSSD_TOKEN", worker.last_line(status=1))
 
 
-def test_a_worker_that_is_refused_later_ends_with_the_reason(secured):
-    credentials = dataclasses.replace(secured.credentials, token=TOKEN + "?")
+def test_a_worker_outlives_a_rotation_of_its_token_but_not_a_withdrawal(secured, tmp_path, caplog):
+    token_file = tmp_path / "token"
+    token_file.write_text(TOKEN)
+    credentials = dataclasses.replace(secured.credentials, token=None, token_file=token_file)
     with (
         pytest.raises(lossd.Unauthenticated, match="refuses this worker"),
-        Worker("mine", tiny(), None, address=secured.address, credentials=credentials) as worker,
+        serving("mine", tiny(), secured.address, credentials=credentials) as worker,
     ):
+        token_file.write_text(f"{TOKEN}-2")
+        accept_only(tmp_path, f"{TOKEN}-2")
+        eventually(lambda: "withdrawn" in caplog.text and worker.servers, "it registers again")
+        accept_only(tmp_path, f"{TOKEN}-3")
         worker.wait(30)
 
 

@@ -19,8 +19,11 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 
 
 def summary(error: BaseException) -> str:
-    """The first line of another library's error."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """The first line of another library's error, with the next if it only leads to that."""
+    if isinstance(error, KeyError):
+        return f"{error} is missing, or is not a known value"
+    lines = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
+    return " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
 
 
 @contextlib.contextmanager

@@ -148,6 +148,8 @@ class Worker:
                 on_registered=lambda: self._set_registered(server, True),
                 on_work=lambda *work: self._inbox.put(work),
             )
+        except errors.Unauthenticated:  # A token file may hold its successor by now.
+            raise errors.Unavailable("the session's token was withdrawn") from None
         except errors.NotFound as error:
             if session.registered:
                 raise
