@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/str_format.h"
@@ -22,6 +23,12 @@ MemoryBudget::MemoryBudget(std::string limit_name, int64_t bytes, int max_waitin
       limit_bytes_(bytes),
       max_waiting_(max_waiting),
       parent_(parent) {}
+
+MemoryBudget::~MemoryBudget() {
+  LOG_IF(ERROR, reserved_bytes_ != 0 || !waiting_.empty())
+      << "a reservation was never returned: " << reserved_bytes_ << " bytes of " << limit_name_
+      << ", and " << waiting_.size() << " places in its queue";
+}
 
 absl::Status MemoryBudget::NoRoom(int64_t bytes, std::string_view what, int64_t free_bytes) const {
   return absl::ResourceExhaustedError(

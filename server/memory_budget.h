@@ -45,6 +45,9 @@ class MemoryBudget {
   MemoryBudget(std::string limit_name, int64_t bytes, int max_waiting = 0,
                MemoryBudget* parent = nullptr);
 
+  // Logs an error if a reservation was never returned.
+  ~MemoryBudget();
+
   // Never waits; RESOURCE_EXHAUSTED if the bytes do not fit now.
   absl::StatusOr<std::unique_ptr<Reservation>> Reserve(int64_t bytes, std::string_view what)
       ABSL_LOCKS_EXCLUDED(mu_);

@@ -60,6 +60,9 @@ class State {
   static absl::StatusOr<std::unique_ptr<State>> Create(Options options,
                                                        std::unique_ptr<kernels::Backend> backend);
 
+  // A worker may hold the last of a call, which needs the scheduler to end.
+  ~State() { workers.WaitUntilIdle(); }
+
   // Makes the tenant if it is new, and sets its quota; 0 for none.
   Tenant& GetTenant(const std::string& name, int64_t quota_bytes = 0) ABSL_LOCKS_EXCLUDED(mu_);
 

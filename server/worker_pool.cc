@@ -4,7 +4,7 @@
 
 namespace lossd::server {
 
-WorkerPool::WorkerPool(int threads) {
+WorkerPool::WorkerPool(int threads) : busy_threads_(threads) {
   for (int i = 0; i < threads; ++i) {
     threads_.emplace_back([this] {
       while (Task task = Next()) std::move(task)();
@@ -24,10 +24,17 @@ void WorkerPool::Post(Task task) {
   posted_.Signal();
 }
 
+void WorkerPool::WaitUntilIdle() {
+  const absl::MutexLock lock(mu_);
+  while (busy_threads_ > 0 || !tasks_.empty()) idle_.Wait(&mu_);
+}
+
 Task WorkerPool::Next() {
   const absl::MutexLock lock(mu_);
+  if (--busy_threads_ == 0) idle_.SignalAll();
   while (tasks_.empty() && !stopping_) posted_.Wait(&mu_);
   if (tasks_.empty()) return nullptr;
+  ++busy_threads_;
   Task task = std::move(tasks_.front());
   tasks_.pop_front();
   return task;

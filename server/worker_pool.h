@@ -23,12 +23,17 @@ class WorkerPool {
 
   void Post(Task task) ABSL_LOCKS_EXCLUDED(mu_);
 
+  // Blocks until no task is queued or running. Not for a task to call.
+  void WaitUntilIdle() ABSL_LOCKS_EXCLUDED(mu_);
+
  private:
   Task Next() ABSL_LOCKS_EXCLUDED(mu_);
 
   absl::Mutex mu_;
   absl::CondVar posted_;
+  absl::CondVar idle_;
   std::deque<Task> tasks_ ABSL_GUARDED_BY(mu_);
+  int busy_threads_ ABSL_GUARDED_BY(mu_);
   bool stopping_ ABSL_GUARDED_BY(mu_) = false;
   std::vector<std::jthread> threads_;
 };

@@ -86,7 +86,7 @@ class ComputeStream final : public ComputeHandler {
 
   absl::Status OnInputEnd() override {
     if (call_) return call_->EndInput(is_lane_);
-    return absl::InvalidArgumentError("the stream ended, or was malformed, before its header");
+    return absl::InvalidArgumentError("the stream ended before its header");
   }
 
   absl::StatusOr<Move> Poll() override {

@@ -24,7 +24,7 @@ class PutHeadStream final : public PutHeadHandler {
 
   absl::Status OnInputEnd() override {
     if (!upload_) {
-      return absl::InvalidArgumentError("the stream ended, or was malformed, before its header");
+      return absl::InvalidArgumentError("the stream ended before its header");
     }
     ended_ = true;
     return upload_->complete() ? absl::OkStatus() : upload_->Finish();

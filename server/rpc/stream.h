@@ -77,6 +77,7 @@ class Stream final : public Reactor,
   using Response = typename Handler::Response;
   static constexpr bool kReads = !std::is_same_v<Reactor, grpc::ServerWriteReactor<Response>>;
   static constexpr bool kWrites = !std::is_same_v<Reactor, grpc::ServerReadReactor<Request>>;
+  static constexpr int kUntouched = 0;  // No message has a field of this number.
 
  public:
   // An RPC that does not stream its requests passes the `request`, and one that does not stream its
@@ -124,7 +125,7 @@ class Stream final : public Reactor,
       read_at_ = absl::Now();
       if (!ok) {
         input_ended_ = true;
-        return Check(context_.IsCancelled() ? absl::CancelledError() : handler_->OnInputEnd());
+        return Check(WhyInputEnded());
       }
       Request request = std::exchange(request_, {});
       if (handler_->CanRead()) Read();  // gRPC parses the next while this one is copied.
@@ -186,8 +187,21 @@ class Stream final : public Reactor,
   void Read() {
     if constexpr (kReads) {
       reading_ = true;
+      request_.mutable_unknown_fields()->AddVarint(kUntouched, 0);
       this->StartRead(&request_);
     }
+  }
+
+  // gRPC reports a message that does not parse as it does the end of the input. But parsing begins
+  // by clearing the request, and with it the mark that Read has left there.
+  absl::Status WhyInputEnded() {
+    if (context_.IsCancelled()) return absl::CancelledError();
+    const google::protobuf::UnknownFieldSet& marks = request_.unknown_fields();
+    if (marks.field_count() == 1 && marks.field(0).number() == kUntouched) {
+      return handler_->OnInputEnd();
+    }
+    return absl::InvalidArgumentError(
+        absl::StrFormat("a message is malformed: it is no %s", request_.GetTypeName()));
   }
 
   void Write() {

@@ -1,6 +1,7 @@
 #include "lossd/server/rpc/supervisor.h"
 
 #include <csignal>
+#include <utility>
 
 #include "absl/log/log.h"
 #include "absl/time/clock.h"
@@ -21,6 +22,7 @@ bool IsIdle(State& state, const RpcServer& server) {
 absl::Status Supervise(State& state, RpcServer& server, absl::Duration grace_period,
                        const std::function<int(absl::Duration)>& next_signal) {
   absl::Time stop_at = absl::InfiniteFuture();
+  bool was_idle = false;
   for (int64_t ticks = 1; absl::Now() < stop_at; ++ticks) {
     if (const int signal = next_signal(kTick); signal > 0) {
       if (signal == SIGINT || state.draining.exchange(true)) break;
@@ -38,7 +40,9 @@ absl::Status Supervise(State& state, RpcServer& server, absl::Duration grace_per
     }
     server.Tick();
     state.Expire(absl::Now());
-    if (state.draining && IsIdle(state, server)) break;
+    // One tick more lets the last answers out, such as that to dropping the last accumulator.
+    const bool idle = state.draining && IsIdle(state, server);
+    if (std::exchange(was_idle, idle) && idle) break;
   }
   return absl::OkStatus();
 }

@@ -37,7 +37,7 @@ class TeachStream final : public TeachHandler {
 
   absl::Status OnInputEnd() override {
     if (!session_) {
-      return absl::InvalidArgumentError("the stream ended, or was malformed, before its spec");
+      return absl::InvalidArgumentError("the stream ended before its spec");
     }
     ended_ = true;
     return session_->CheckBetweenSequences();
