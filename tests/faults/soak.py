@@ -1,0 +1,174 @@
+"""32 clients against a server with room for 16 calls, which is killed twice on the way.
+
+It fails on a wrong answer, on an operation that hangs, and on memory that grows.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import contextlib
+import json
+import random
+import re
+import statistics
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import torch
+
+import lossd
+from tests.e2e import teachers
+from tests.e2e.harness import Server, wait_until_free
+from tests.faults import raw
+from tests.faults.requests import SMALL, WIDE
+from tests.faults.workload import Trainer, Workload
+
+CLIENTS = 32
+RUNNING_CALLS, QUEUED_CALLS = 4, 12
+KILLS = 2
+MOST_GROWTH_MIB = 16
+
+
+class Soak:
+    def __init__(self, device, log_path):
+        self.device, self.workload = device, Workload(device)
+        self.server = Server(
+            log_path,
+            device=device,
+            metrics_listen="127.0.0.1:0",
+            call_memory=int((RUNNING_CALLS + 0.9) * self.workload.call_bytes),
+            max_queued_calls=QUEUED_CALLS,
+            teacher_cache=self.workload.cache_bytes,
+            chunk_rows=self.workload.rows // 3,
+            grace_period="10m",
+        )
+        self.over, self.restarts = threading.Event(), 0
+        self.counts = collections.Counter()
+        self.worker = None
+
+    def client(self):
+        return lossd.Client(
+            self.server.address, connections=2, timeout=raw.PATIENCE, connect_timeout=raw.PATIENCE
+        )
+
+    def train(self, number, ready):
+        counts = collections.Counter()
+        with self.client() as client:
+            trainer = Trainer(client, self.workload, random.Random(number), lambda: self.restarts)
+            ready.release()
+            while not self.over.is_set():
+                counts[trainer.act()] += 1
+        return counts
+
+    def furnish(self, client):
+        """Gives a new server what the trainers do not: the teacher, and heads for raw calls."""
+        self.worker = teachers.Worker(client, "teacher", self.workload.teacher)
+        with raw.connect(self.server.address) as channel:
+            for batch in (SMALL, WIDE):
+                batch.put(channel)
+
+    def count_refusals(self):
+        self.counts["refused_by_a_full_queue"] += self.server.log_path.read_text().count(
+            "the queue is full"
+        )
+
+    def kill_and_restart(self, client):
+        self.count_refusals()
+        self.restarts += 1
+        self.server.restart()
+        self.restarts += 1
+        self.counts["kills"] += 1
+        self.worker.kill()
+        self.furnish(client)
+
+    def memory_mib(self):
+        status = Path(f"/proc/{self.server.process.pid}/status").read_text()
+        memory = {"rss": int(re.search(r"VmRSS:\s*(\d+)", status)[1]) / 1024}
+        if self.device == "cuda":  # Of the whole GPU, since a container hides each process's.
+            query = [
+                "nvidia-smi",
+                "-i0",
+                "--query-gpu=memory.used",
+                "--format=csv,noheader,nounits",
+            ]
+            memory["device"] = float(subprocess.check_output(query))
+        return memory
+
+    def watch(self, seconds, trainers):
+        """Samples the queue and the memory. Raises at once what a trainer raises."""
+        samples, end = [], time.monotonic() + seconds
+        while len(samples) < 4 or time.monotonic() < end:
+            for failed in concurrent.futures.wait(trainers, 0.1, "FIRST_EXCEPTION").done:
+                failed.result()
+            samples.append(self.memory_mib() | {"queue": raw.metric(self.server, "queued_calls")})
+        return samples
+
+    def run(self, seconds):
+        with (
+            self.server,
+            self.client() as client,
+            concurrent.futures.ThreadPoolExecutor(CLIENTS) as threads,
+            contextlib.ExitStack() as stack,
+        ):
+            stack.callback(self.over.set)
+            self.furnish(client)
+            ready = threading.Semaphore(0)
+            trainers = [threads.submit(self.train, number, ready) for number in range(CLIENTS)]
+            assert all(ready.acquire(timeout=raw.PATIENCE) for _ in trainers)
+            for _ in range(KILLS):
+                self.watch(seconds / 4 / KILLS, trainers)
+                self.kill_and_restart(client)
+            samples = self.watch(seconds * 3 / 4, trainers)
+            self.over.set()
+            for trainer in trainers:
+                self.counts += trainer.result(3 * raw.PATIENCE)
+
+            self.count_refusals()
+            self.counts["teacher_tokens"] = int(raw.metric(self.server, "teacher_tokens_total"))
+            wait_until_free(client, "calls", "open_calls", "host")
+            raw.stop(self.server)
+            self.worker.kill()
+        return dict(self.counts) | summarize(samples)
+
+
+def summarize(samples):
+    """Memory is compared between the second and the last quarter of the last server's life."""
+    queue, quarter = [sample.pop("queue") for sample in samples], len(samples) // 4
+    summary = {"longest_queue": int(max(queue)), "mean_queue": round(statistics.mean(queue), 1)}
+    for kind in samples[0]:
+        parts = samples[quarter : 2 * quarter], samples[-quarter:]
+        summary[f"{kind}_mib"] = [round(statistics.median(s[kind] for s in p), 1) for p in parts]
+    return summary
+
+
+def check_load(report):
+    assert report["longest_queue"] > 0, "no call ever queued"
+    assert report["refused_by_a_full_queue"] > 0, "the queue was never full"
+    for action in ("call", "by_name", "step", "bad_call", "cancelled_call"):
+        assert report.get(action), f"no {action} was made"
+
+
+def check_memory(report):
+    for kind in ("rss_mib", "device_mib"):
+        early, late = report.get(kind, (0, 0))
+        assert late - early <= MOST_GROWTH_MIB, f"{kind} grew from {early} to {late}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--seconds", type=float, default=120)
+    flags = parser.parse_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        report = Soak(flags.device, Path(folder) / "log").run(flags.seconds)
+    print(json.dumps(report, sort_keys=True))
+    check_load(report)
+    check_memory(report)
+
+
+if __name__ == "__main__":
+    main()
