@@ -5,8 +5,8 @@ find_package(xsimd CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cc losses/*.cc cpu/*.cc)
 lossd_library(kernels ${sources})
 target_link_libraries(lossd_kernels
-  PUBLIC absl::any_invocable absl::cord absl::status absl::status_macros absl::statusor
-    absl::str_format absl::synchronization
+  PUBLIC lossd::operators absl::any_invocable absl::cord absl::status absl::status_macros
+    absl::statusor absl::str_format absl::synchronization
   PRIVATE absl::check absl::log DNNL::dnnl OpenMP::OpenMP_CXX $<BUILD_INTERFACE:xsimd>)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set_source_files_properties(cpu/score.cc cpu/convert.cc PROPERTIES
@@ -20,6 +20,7 @@ if(LOSSD_CUDA)
 endif()
 if(NOT LOSSD_CUDA OR NOT CMAKE_CUDA_COMPILER)
   message(NOTICE "lossd: building for the CPU only, without a CUDA toolkit")
+  add_subdirectory(operators)
   return()
 endif()
 
@@ -36,3 +37,4 @@ target_compile_definitions(lossd_kernels PRIVATE LOSSD_WITH_CUDA)
 target_compile_options(lossd_kernels PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
 target_link_libraries(lossd_kernels PRIVATE CUDA::cudart_static CUDA::cublasLt)
+add_subdirectory(operators)

@@ -1,0 +1,1 @@
+"""The stand-alone operators against Liger-Kernel and a plain copy."""
