@@ -45,6 +45,9 @@ class TimedBackend final : public kernels::Backend {
   absl::StatusOr<absl::Cord> Read(const void* from, int64_t bytes) override {
     return inner_.Read(from, bytes);
   }
+  absl::Status RunOperators(absl::FunctionRef<absl::Status(operators::Device)> work) override {
+    return inner_.RunOperators(work);
+  }
   absl::Status Zero(void* device, int64_t bytes) override { return inner_.Zero(device, bytes); }
   absl::Status Normalize(const kernels::NormalizeArgs& args) override {
     return inner_.Normalize(args);

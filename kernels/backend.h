@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "absl/functional/any_invocable.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
@@ -18,6 +19,7 @@
 #include "lossd/kernels/losses/row_function.h"
 #include "lossd/kernels/losses/top_tokens.h"
 #include "lossd/kernels/operations.h"
+#include "lossd/kernels/operators/tensor.h"
 
 namespace lossd::kernels {
 
@@ -42,12 +44,15 @@ class Backend {
   // Not OK once the device has failed for good, which only a new process mends.
   virtual absl::Status health() const = 0;
 
-  // The next three block, are thread-safe, and neither wait for the queue nor hold it up.
+  // The next four block, are thread-safe, and neither wait for the queue nor hold it up.
 
   // Uninitialised. RESOURCE_EXHAUSTED if the device is full.
   virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
   virtual absl::Status Write(void* device, const absl::Cord& bytes) = 0;
   virtual absl::StatusOr<absl::Cord> Read(const void* device, int64_t bytes) = 0;
+
+  // Has `work` call lossd::operators on this device, and waits for their results.
+  virtual absl::Status RunOperators(absl::FunctionRef<absl::Status(operators::Device)> work) = 0;
 
   // The rest add to the queue, from one thread at a time. None takes an empty matrix.
 

@@ -1,5 +1,6 @@
 #include "lossd/kernels/cpu/cpu_backend.h"
 
+#include <omp.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -69,6 +70,15 @@ class CpuBackend final : public Backend {
   absl::StatusOr<absl::Cord> Read(const void* device, int64_t bytes) override {
     if (bytes == 0) return absl::Cord();
     return absl::Cord(std::string(static_cast<const char*>(device), bytes));
+  }
+
+  // On the calling thread alone: there are many callers, and the queue has the other cores.
+  absl::Status RunOperators(absl::FunctionRef<absl::Status(operators::Device)> work) override {
+    const int threads = omp_get_max_threads();
+    omp_set_num_threads(1);
+    absl::Status status = work(operators::Device::Cpu());
+    omp_set_num_threads(threads);
+    return status;
   }
 
   absl::Status Zero(void* device, int64_t bytes) override {

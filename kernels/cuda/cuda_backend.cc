@@ -90,6 +90,13 @@ class CudaBackend final : public Backend {
     return result;
   }
 
+  absl::Status RunOperators(absl::FunctionRef<absl::Status(operators::Device)> work) override {
+    cudaSetDevice(index_);
+    absl::Status status = work(operators::Device::Cuda(cudaStreamPerThread));
+    status.Update(ToStatus(cudaStreamSynchronize(cudaStreamPerThread), "computing"));
+    return Watch(status);
+  }
+
   absl::Status Zero(void* device, int64_t bytes) override {
     return Launched(cudaMemsetAsync(device, 0, bytes, queue()));
   }

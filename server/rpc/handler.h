@@ -14,6 +14,7 @@
 #include "lossd/server/state.h"
 #include "lossd/v1/accumulator.pb.h"
 #include "lossd/v1/compute.pb.h"
+#include "lossd/v1/distribution.pb.h"
 #include "lossd/v1/head.pb.h"
 #include "lossd/v1/teacher.pb.h"
 
@@ -60,11 +61,14 @@ class Handler {
 };
 
 using ComputeHandler = Handler<v1::ComputeRequest, v1::ComputeResponse>;
+using DistributionHandler =
+    Handler<v1::ComputeDistributionRequest, v1::ComputeDistributionResponse>;
 using TeachHandler = Handler<v1::TeachRequest, v1::TeachResponse>;
 using PutHeadHandler = Handler<v1::PutHeadRequest, v1::PutHeadResponse>;
 using ReadAccumulatorHandler = Handler<v1::ReadAccumulatorRequest, v1::ReadAccumulatorResponse>;
 
 std::unique_ptr<ComputeHandler> NewComputeHandler(HandlerContext context);
+std::unique_ptr<DistributionHandler> NewDistributionHandler(HandlerContext context);
 std::unique_ptr<TeachHandler> NewTeachHandler(HandlerContext context);
 std::unique_ptr<PutHeadHandler> NewPutHeadHandler(HandlerContext context);
 std::unique_ptr<ReadAccumulatorHandler> NewReadAccumulatorHandler(HandlerContext context);

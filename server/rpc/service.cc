@@ -31,6 +31,12 @@ class Service final : public v1::LossService::CallbackService {
         context, NewComputeHandler);
   }
 
+  using DistributionReactor =
+      grpc::ServerBidiReactor<v1::ComputeDistributionRequest, v1::ComputeDistributionResponse>;
+  DistributionReactor* ComputeDistribution(Context* context) override {
+    return Start<DistributionReactor>(context, NewDistributionHandler);
+  }
+
   grpc::ServerBidiReactor<v1::TeachRequest, v1::TeachResponse>* Teach(Context* context) override {
     return Start<grpc::ServerBidiReactor<v1::TeachRequest, v1::TeachResponse>>(context,
                                                                                NewTeachHandler);

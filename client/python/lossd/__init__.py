@@ -1,5 +1,6 @@
 """The client of lossd: the last layer of a language model, as a service."""
 
+from lossd import distribution
 from lossd.accumulator import Accumulator, HeadGradient
 from lossd.addresses import replicas
 from lossd.client import Client
@@ -78,6 +79,7 @@ __all__ = [
     "TeacherStates",
     "Unauthenticated",
     "Unavailable",
+    "distribution",
     "local_server",
     "replicas",
     "tokenizer_fingerprint",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from lossd import distribution
 from lossd._arrays import Array
 from lossd._link import Deadline, Link
 from lossd._precomputed import put_states
@@ -17,6 +18,7 @@ from lossd._threads import spawn
 from lossd.accumulator import Accumulator
 from lossd.arguments import Arguments
 from lossd.credentials import Credentials
+from lossd.distribution_call import DistributionCall
 from lossd.errors import InvalidArgument, reading_arguments
 from lossd.head import ForeignHead, Head, HeadInfo
 from lossd.norm import Norm
@@ -197,3 +199,13 @@ class Client:
     def forward(self, objective: Objective, **arguments: Unpack[Arguments]) -> OpenCall:
         """compute(), for an upstream gradient that is not known yet."""
         return OpenCall(Operation(self.link, objective, arguments))
+
+    def compute_distribution(
+        self,
+        objective: distribution.Objective,
+        student: Array,
+        teacher: Array | None = None,
+        **arguments: Unpack[distribution.Arguments],
+    ) -> distribution.Result:
+        """A loss on full [rows..., vocab] tensors, and its gradient. See lossd.distribution."""
+        return DistributionCall(objective, student, teacher, arguments).run(self.link)

@@ -7,6 +7,7 @@ from lossd.torch.distillation import (
     FusedLinearJSD,
     FusedLinearJSDLoss,
 )
+from lossd.torch.distributions import JSD, CrossEntropyLoss, KLDIVLoss, TVDLoss
 from lossd.torch.functional import fused_loss, teacher_logprobs, token_divergence, token_logprobs
 from lossd.torch.grpo import FusedLinearGRPOLoss
 from lossd.torch.kto import FusedLinearKTOLoss
@@ -18,6 +19,8 @@ from lossd.torch.paired import (
 )
 
 __all__ = [
+    "JSD",
+    "CrossEntropyLoss",
     "CrossEntropyOutput",
     "FusedLinearCPOLoss",
     "FusedLinearCosineSimilarityLoss",
@@ -30,6 +33,8 @@ __all__ = [
     "FusedLinearORPOLoss",
     "FusedLinearSimPOLoss",
     "HeadAccumulator",
+    "KLDIVLoss",
+    "TVDLoss",
     "fused_loss",
     "teacher_logprobs",
     "token_divergence",

@@ -1,0 +1,108 @@
+"""Losses on full [rows, vocab] tensors, for Client.compute_distribution.
+
+Such tensors cost far more to ship than to score. Where they come from a linear head, use
+Client.compute, which sends hidden states. docs/operators.md has the formulas.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal, TypedDict
+
+from lossd._arrays import Array
+from lossd.objectives import Denominators, _fill
+from lossd.v1 import distribution_pb2
+
+Reduction = Literal["batchmean", "mean", "sum", "none"]
+"""Under "none" the loss is the sum, and its terms are in the result."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective:
+    """The base class."""
+
+    _field: ClassVar[str]
+
+    def to_proto(self) -> distribution_pb2.DistributionObjective:
+        message = distribution_pb2.DistributionObjective()
+        _fill(getattr(message, self._field), self)
+        return message
+
+
+@dataclass(frozen=True, kw_only=True)
+class JSD(Objective):
+    """Of two log-probabilities. beta weights the teacher; 0 and 1 give forward and reverse KL."""
+
+    _field = "jsd"
+    beta: float = 0.5
+    reduction: Reduction = "batchmean"
+
+
+@dataclass(frozen=True, kw_only=True)
+class KL(Objective):
+    """KL(teacher || student). The student is log-probabilities, and the teacher probabilities."""
+
+    _field = "kl"
+    log_target: bool = False
+    """The teacher is log-probabilities too."""
+    eps: float | None = None
+    """The least probability inside the logarithm; 1e-10 by default. Not with log_target."""
+    reduction: Reduction = "batchmean"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TVD(Objective):
+    """Total variation distance of two probabilities."""
+
+    _field = "tvd"
+    reduction: Reduction = "batchmean"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossEntropy(Objective):
+    """Of logits and labels, with z_loss times the squared log-sum-exp added."""
+
+    _field = "cross_entropy"
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    softcap: float | None = None
+    reduction: Literal["mean", "sum", "none"] = "mean"
+
+
+class Arguments(TypedDict, total=False):
+    """The keywords of Client.compute_distribution. None means left out."""
+
+    labels: Array
+    """One for each row. Cross-entropy needs them; in other losses they only mask."""
+    ignore_index: int
+    """The label of a row that is not sent. Default -100."""
+    class_weights: Array
+    denominator: Denominators | float | None
+    """In place of the call's own count in a mean."""
+    grad: bool
+    """Default True."""
+    grad_dtype: object
+    """Default: the student's."""
+    upstream_scale: float | None
+    """Multiplies the gradient, but not the loss."""
+    elements: bool
+    """Also returns a divergence's terms. Default False."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """Arrays are of the student's kind and on its device, and 0 in ignored rows."""
+
+    loss: Array
+    """A float32 scalar."""
+    grad: Array | None
+    elements: Array | None
+    """float32, shaped like the student, before any reduction."""
+    per_row: dict[str, Array]
+    """ "loss" before any reduction; for cross-entropy "z_loss" and "prediction" (-1 if ignored)."""
+    totals: dict[str, tuple[float, float]]
+    """Cross-entropy's "accuracy" and "z_loss" as (sum, live rows), which add up over calls."""
+    live_rows: int
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Each metric's mean; 0 where nothing was counted."""
+        return {name: total / (count or 1) for name, (total, count) in self.totals.items()}

@@ -1,0 +1,210 @@
+"""The modules for losses on full [rows..., vocab] tensors.
+
+Such tensors cost far more to ship than to score. Where they come from a linear head, use the
+FusedLinear modules.
+"""
+
+from typing import Any, Literal
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from lossd import distribution
+from lossd.client import Client
+from lossd.distribution import Reduction
+from lossd.errors import InvalidArgument
+from lossd.torch._heads import client_or_default
+from lossd.torch._module import LossModule
+from lossd.torch.cross_entropy import CrossEntropyOutput
+
+
+class _WithGradient(torch.autograd.Function):
+    """Ties a loss, or its terms, to the student by a gradient that is known already."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, student: torch.Tensor, value: torch.Tensor, gradient: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.save_for_backward(gradient)
+        ctx.dtype = student.dtype
+        return value.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        (gradient,) = ctx.saved_tensors
+        # With as many axes as the gradient, a float32 factor makes the product float32.
+        factor = upstream.float().reshape(upstream.shape + (1,) * (gradient.ndim - upstream.ndim))
+        return (
+            torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=ctx.dtype)),
+            None,
+            None,
+        )
+
+
+class _DistributionLoss(LossModule):
+    def _call(
+        self,
+        objective: distribution.JSD
+        | distribution.KL
+        | distribution.TVD
+        | distribution.CrossEntropy,
+        student: torch.Tensor,
+        teacher: torch.Tensor | None,
+        **arguments: Any,
+    ) -> tuple[torch.Tensor, distribution.Result]:
+        """The differentiable loss, in float32, and the whole result."""
+        if not isinstance(student, torch.Tensor):
+            raise InvalidArgument(f"the input is a {type(student).__name__}, but must be a tensor")
+        wanted = torch.is_grad_enabled() and student.requires_grad
+        unreduced = objective.reduction == "none"
+        if wanted and student.dtype == torch.float16:
+            arguments["grad_dtype"] = torch.float32  # It would underflow before its scaling.
+        result = client_or_default(self.client).compute_distribution(
+            objective,
+            student,
+            teacher,
+            grad=wanted,
+            elements=unreduced and teacher is not None,
+            **arguments,
+        )
+        value: torch.Tensor = result.loss
+        if unreduced:
+            value = result.per_row["loss"] if result.elements is None else result.elements
+        return _WithGradient.apply(student, value, result.grad) if wanted else value, result
+
+
+class JSD(_DistributionLoss):
+    """Generalized Jensen-Shannon divergence, averaged over live rows. beta weights the teacher."""
+
+    def __init__(
+        self, beta: float = 0.5, ignore_index: int = -100, *, client: Client | None = None
+    ) -> None:
+        super().__init__(client)
+        self.beta, self.ignore_index = beta, ignore_index
+
+    def forward(
+        self, log_q: torch.Tensor, log_p: torch.Tensor, shift_labels: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Of the student's and the teacher's log-probabilities. The loss has log_q's dtype."""
+        objective = distribution.JSD(beta=self.beta)
+        loss, _ = self._call(
+            objective, log_q, log_p, labels=shift_labels, ignore_index=self.ignore_index
+        )
+        return loss.to(log_q.dtype)
+
+
+class KLDIVLoss(_DistributionLoss):
+    """KL(target || prediction), with torch.nn.KLDivLoss's arguments after eps.
+
+    As there, the default "mean" divides by rows times vocabulary, and "batchmean" by rows.
+    """
+
+    def __init__(
+        self,
+        eps: float = 1e-10,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: Reduction = "mean",
+        log_target: bool = False,
+        *,
+        client: Client | None = None,
+    ) -> None:
+        super().__init__(client)
+        self.eps, self.log_target = eps, log_target
+        self.reduction: Any = torch.nn.KLDivLoss(size_average, reduce, reduction).reduction
+
+    def forward(self, y_pred: torch.Tensor, y_true: torch.Tensor) -> torch.Tensor:
+        """y_pred is log-probabilities; y_true is probabilities, unless log_target is set."""
+        eps = None if self.log_target else self.eps  # There is no logarithm to guard.
+        objective = distribution.KL(log_target=self.log_target, eps=eps, reduction=self.reduction)
+        return self._call(objective, y_pred, y_true)[0]
+
+
+class TVDLoss(_DistributionLoss):
+    """Total variation distance."""
+
+    def __init__(
+        self,
+        reduction: Reduction = "batchmean",
+        ignore_index: int = -100,
+        *,
+        client: Client | None = None,
+    ) -> None:
+        super().__init__(client)
+        self.reduction, self.ignore_index = reduction, ignore_index
+
+    def forward(
+        self, p: torch.Tensor, q: torch.Tensor, shift_labels: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Of two probabilities. Only p gets a gradient."""
+        objective = distribution.TVD(reduction=self.reduction)
+        return self._call(objective, p, q, labels=shift_labels, ignore_index=self.ignore_index)[0]
+
+
+class CrossEntropyLoss(_DistributionLoss):
+    """Cross-entropy of logits, with lse_square_scale times the squared log-sum-exp added.
+
+    in_place has no effect: the logits are never overwritten.
+    """
+
+    def __init__(
+        self,
+        weight: torch.Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+        loss_dtype: torch.dtype | None = None,
+        in_place: bool = False,
+        *,
+        client: Client | None = None,
+    ) -> None:
+        super().__init__(client)
+        if loss_dtype not in (None, torch.float32):
+            raise InvalidArgument(f"loss_dtype is {loss_dtype}, but must be None or torch.float32")
+        self.weight, self.ignore_index, self.softcap = weight, ignore_index, softcap
+        self.lse_square_scale, self.label_smoothing = lse_square_scale, label_smoothing
+        self.reduction, self.loss_dtype, self.in_place = reduction, loss_dtype, in_place
+        self.return_z_loss, self.return_token_accuracy = return_z_loss, return_token_accuracy
+        self.return_predicted_tokens = return_predicted_tokens
+
+    def forward(
+        self, _input: torch.Tensor, target: torch.Tensor
+    ) -> torch.Tensor | CrossEntropyOutput:
+        """The loss alone, unless a return_ option is set; in loss_dtype, or else the input's."""
+        objective = distribution.CrossEntropy(
+            label_smoothing=self.label_smoothing,
+            z_loss=self.lse_square_scale,
+            softcap=self.softcap,
+            reduction=self.reduction,
+        )
+        loss, result = self._call(
+            objective,
+            _input,
+            None,
+            labels=target,
+            ignore_index=self.ignore_index,
+            class_weights=self.weight,
+        )
+        dtype = self.loss_dtype or _input.dtype
+        if not (self.return_z_loss or self.return_token_accuracy or self.return_predicted_tokens):
+            return loss.to(dtype)
+        predicted, z_loss = result.per_row["prediction"], result.per_row["z_loss"]
+        accuracy = (
+            (predicted == target.to(predicted).view_as(predicted)) & (predicted >= 0)
+        ).float()
+        if self.reduction != "none":
+            rows = max(result.live_rows, 1)
+            z_loss = z_loss.sum() / (rows if self.reduction == "mean" else 1)
+            accuracy = accuracy.sum() / rows
+        return CrossEntropyOutput(
+            loss.to(dtype),
+            z_loss.to(dtype) if self.return_z_loss else None,
+            accuracy if self.return_token_accuracy else None,
+            predicted if self.return_predicted_tokens else None,
+        )
