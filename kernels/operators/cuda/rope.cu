@@ -9,7 +9,7 @@ namespace lossd::operators::gpu {
 namespace {
 
 constexpr int kThreads = 256;  // At most.
-constexpr int kHeads = 2;
+constexpr int kHeads = 4;      // On an H200, 1% to 5% faster than 1 or 2.
 
 constexpr unsigned GroupsOf(unsigned heads) { return (heads + kHeads - 1) / kHeads; }
 
