@@ -2,6 +2,7 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 lossd_library(client
   client.cc
+  distribution.cc
   internal/batch.cc
   internal/connections.cc
   internal/credentials.cc

@@ -13,6 +13,7 @@
 
 #include "absl/status/statusor.h"
 #include "lossd/client/accumulator.h"
+#include "lossd/client/distribution.h"
 #include "lossd/client/head.h"
 #include "lossd/client/open_call.h"
 #include "lossd/client/options.h"
@@ -92,6 +93,9 @@ class Client {
 
   // Compute, for an upstream gradient that is not known yet.
   absl::StatusOr<OpenCall> Forward(const Request& request) const;
+
+  // A loss on full [rows, vocab] tensors. Writes the results that the request has views for.
+  absl::StatusOr<Result> ComputeDistribution(const DistributionRequest& request) const;
 
  private:
   explicit Client(std::shared_ptr<internal::Connections> connections)

@@ -2,6 +2,7 @@ add_executable(client_test
   accumulator_test.cc
   child.cc
   compute_test.cc
+  distribution_test.cc
   examples_test.cc
   failure_test.cc
   inputs_test.cc
