@@ -46,7 +46,7 @@ def _pack(name: str, value: torch.Tensor | float | str) -> _Argument:
     return _Argument(name.encode(), REDUCTIONS[value] if isinstance(value, str) else value, rank=-1)
 
 
-def bind(operator: str, **values: Value) -> Callable[[], None]:
+def bind(operator: str, /, **values: Value) -> Callable[[], None]:
     """The call, on the current stream. Keywords are the fields of the operator's C++ arguments."""
     packed = [_pack(name, value) for name, value in values.items() if value is not None]
     arguments = (_Argument * len(packed))(*packed)
@@ -61,7 +61,7 @@ def bind(operator: str, **values: Value) -> Callable[[], None]:
     return run
 
 
-def call(operator: str, **values: Value) -> None:
+def call(operator: str, /, **values: Value) -> None:
     bind(operator, **values)()
 
 

@@ -1,6 +1,8 @@
 """lossd.torch's modules on full distributions."""
 
 import inspect
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -84,6 +86,13 @@ def test_a_graph_can_be_retained_and_evaluation_makes_none(client):
     assert loss.dtype == torch.float32 and once.equal(torch.autograd.grad(2 * loss, logits)[0])
     with torch.no_grad():
         assert not module(logits, labels).requires_grad
+
+
+def test_the_manuals_example_runs():
+    page = (Path(__file__).parents[2] / "docs/operators.md").read_text()
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
+    assert names["loss"] == names["out"].loss > 0 and names["log_q"].grad.equal(names["out"].grad)
 
 
 def ligers(name):

@@ -60,11 +60,9 @@ class DistributionCall:
                 upstream_scale=given.get("upstream_scale"),
             )
             self._live: Host | None = None  # None for all.
-            self._series = {"loss": np.dtype(np.float32)} | (
-                {"z_loss": np.dtype(np.float32), "prediction": np.dtype(np.int64)}
-                if isinstance(objective, CrossEntropy)
-                else {}
-            )
+            self._series = {"loss": "float32"}
+            if isinstance(objective, CrossEntropy):
+                self._series |= {"z_loss": "float32", "prediction": "int64"}
             if "labels" in given:
                 self._take_labels(given["labels"], isinstance(objective, CrossEntropy))
             self._take_options(given)

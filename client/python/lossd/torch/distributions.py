@@ -71,7 +71,9 @@ class _DistributionLoss(LossModule):
         value: torch.Tensor = result.loss
         if unreduced:
             value = result.per_row["loss"] if result.elements is None else result.elements
-        return _WithGradient.apply(student, value, result.grad) if wanted else value, result
+        if wanted:
+            value = _WithGradient.apply(student, value, result.grad)  # type: ignore[no-untyped-call]
+        return value, result
 
 
 class JSD(_DistributionLoss):
