@@ -5,6 +5,12 @@ add_test(NAME server COMMAND lossd-server-test)
 # ThreadSanitizer cannot see OpenMP's barriers.
 set_tests_properties(server PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
 
+# Apart from the rest, since it links gRPC.
+add_executable(lossd-supervisor-test rpc/supervisor_test.cc)
+target_link_libraries(lossd-supervisor-test PRIVATE lossd::server_rpc absl::check GTest::gmock_main)
+add_test(NAME supervisor COMMAND lossd-supervisor-test)
+set_tests_properties(server supervisor PROPERTIES TIMEOUT 300)
+
 if(LOSSD_SANITIZE STREQUAL "thread")  # See tsan_support.cc.
   set(absl _ZN4absl12lts_${absl_VERSION})
   foreach(function
@@ -17,4 +23,8 @@ if(LOSSD_SANITIZE STREQUAL "thread")  # See tsan_support.cc.
     string(REGEX REPLACE ".*=" "" symbol ${function})
     target_link_options(lossd-server-test PRIVATE LINKER:--wrap=${symbol})
   endforeach()
+endif()
+
+if(LOSSD_SANITIZE MATCHES "fuzzer")
+  add_subdirectory(../fuzz ../fuzz)
 endif()

@@ -6,88 +6,25 @@
 #include <gtest/gtest.h>
 
 #include <future>
-#include <semaphore>
 #include <thread>
 
-#include "lossd/tests/kernels/fixtures.h"
+#include "lossd/tests/server/fixture.h"
 
 namespace lossd::server {
 namespace {
 
-using kernels::DType;
-
-constexpr kernels::HeadSpec kHead = {.vocab = 50, .hidden = 8, .dtype = DType::kFloat32};
-
-// Plays a client's stream.
-class Caller {
- public:
-  Caller(State& state, CallSpec spec) : state_(state), rows_(spec.request.hidden.rows) {
-    call_ = Call::Open(state, state.GetTenant(""), std::move(spec), [news = news_] {
-              news->release();
-            }).value();
-  }
-
-  Call& call() { return *call_; }
-
-  void SendRows() {
-    while (!call_->progress().admitted) news_->acquire();
-    const std::string labels(rows_ * 8, 0);
-    CHECK_OK(call_->Receive("labels", 0, absl::Cord(labels)));
-    CHECK_OK(call_->Receive(
-        "hidden", 0, absl::Cord(kernels::NoiseBytes(rows_ * kHead.hidden, DType::kFloat32, 2))));
-  }
-
-  // Returns grad_weight, if that was to come back.
-  std::vector<float> Finish() {
-    CHECK_OK(call_->EndInput(/*is_lane=*/false));
-    std::string bytes;
-    while (!call_->progress().finished) {
-      CHECK_OK(call_->progress().status);
-      if (const std::optional<Call::Piece> piece = call_->TakePiece()) {
-        const absl::Cord data = piece->bytes.Read(*state_.backend).value();
-        if (piece->gradient == Gradient::kWeight) bytes += std::string(data);
-      } else {
-        news_->acquire();
-      }
-    }
-    std::vector<float> values(bytes.size() / 4);
-    kernels::ToFloat(bytes.data(), std::ssize(values), DType::kFloat32, values.data());
-    return values;
-  }
-
- private:
-  State& state_;
-  int64_t rows_;
-  std::shared_ptr<std::counting_semaphore<>> news_ = std::make_shared<std::counting_semaphore<>>(0);
-  std::shared_ptr<Call> call_;
-};
-
 class CallTest : public testing::Test {
  protected:
-  CallTest() { Upload("head"); }
+  CallTest() { UploadHead(tenant_, "head"); }
 
-  void Upload(const std::string& name) {
-    const auto upload = tenant_.heads.BeginUpload({name, "v"}, kHead, 0, kHead.vocab).value();
-    const std::string weight = kernels::NoiseBytes(kHead.vocab * kHead.hidden, DType::kFloat32, 1);
-    CHECK_OK(upload->Append(absl::Cord(weight), absl::Cord()));
-    CHECK_OK(upload->Finish());
-  }
-
-  CallSpec Spec(int64_t rows) {
-    return {.request = {.objective = kernels::CrossEntropy{},
-                        .head = tenant_.heads.Find({"head", "v"}).value(),
-                        .hidden = {nullptr, DType::kFloat32, rows, kHead.hidden}},
-            .small_inputs = {{"labels", {true, rows}}},
-            .grad_input = DType::kFloat32,
-            .grad_weight = DType::kFloat32};
-  }
+  CallSpec Spec(int64_t rows) { return CrossEntropySpec(tenant_, rows); }
 
   std::vector<float> Gradient(int64_t rows, double scale) {
     CallSpec spec = Spec(rows);
     spec.request.upstream_scale = scale;
     Caller caller(*state_, std::move(spec));
     caller.SendRows();
-    return caller.Finish();
+    return caller.Finish().value();
   }
 
   // Hands the scheduler a job whose rows are all there.
@@ -135,17 +72,19 @@ TEST_F(CallTest, ContributionsCountOnceAmongRetriesCancellationsAndUploads) {
           spec.contribution = {"sum", absl::StrCat(thread / 2, "/", round)};  // Two send each.
           spec.await_backward = round % 2 == 1;
           {
-            const Caller cancelled_in_the_queue(*state_, Spec(60));
+            Caller cancelled_in_the_queue(*state_, Spec(60));
+            CHECK_OK(cancelled_in_the_queue.status());
           }
           Caller(*state_, Spec(60)).SendRows();  // Cancelled while it runs.
           {
             Caller caller(*state_, spec);
             caller.SendRows();
             if (spec.await_backward) CHECK_OK(caller.call().Backward(1, std::nullopt));
-            if (round % 3 != 0) caller.Finish();  // Otherwise cancelled, but on record.
+            CHECK_OK(caller.status());
+            if (round % 3 != 0) CHECK_OK(caller.Finish());  // Otherwise cancelled, but on record.
           }
           EXPECT_LE(kernels::RelativeError(Gradient(60, 1), alone), 1e-5);
-          Upload(absl::StrCat("of thread ", thread));
+          UploadHead(tenant_, absl::StrCat("of thread ", thread));
           EXPECT_EQ(tenant_.heads.Drop(absl::StrCat("of thread ", thread), std::nullopt), 1);
           state_->Expire(absl::Now());
         }
@@ -165,7 +104,7 @@ TEST_F(CallTest, ACallThatWaitsForRowsOrWeightsHoldsUpNoOther) {
   const std::vector<float> expected = Gradient(100, 2);
 
   ASSERT_TRUE(waiting_for_weights.call().Backward(2, std::nullopt).ok());
-  EXPECT_LE(kernels::RelativeError(waiting_for_weights.Finish(), expected), 1e-5);
+  EXPECT_LE(kernels::RelativeError(waiting_for_weights.Finish().value(), expected), 1e-5);
 }
 
 TEST_F(CallTest, AShortJobPassesALongOne) {
