@@ -98,12 +98,29 @@ class Soak:
         return memory
 
     def watch(self, seconds, trainers):
-        """Samples the queue and the memory. Raises at once what a trainer raises."""
+        """Samples the queue and the memory. Raises at once what a trainer raises.
+
+        Clients in one Python process are slower than the server. So for part of the time a stalled
+        call takes most of its memory, until the queue has been full for a while.
+        """
         samples, end = [], time.monotonic() + seconds
-        while len(samples) < 4 or time.monotonic() < end:
-            for failed in concurrent.futures.wait(trainers, 0.1, "FIRST_EXCEPTION").done:
+        large = WIDE.header(rows=(RUNNING_CALLS * self.workload.call_bytes - 2**20) // 2500)
+
+        def sample():
+            for failed in concurrent.futures.wait(trainers, 0.05, "FIRST_EXCEPTION").done:
                 failed.result()
             samples.append(self.memory_mib() | {"queue": raw.metric(self.server, "queued_calls")})
+            return samples[-1]["queue"]
+
+        with raw.connect(self.server.address) as channel:
+            while time.monotonic() < end:
+                stalled = raw.Stream(channel, "Compute", large)
+                while sample() < QUEUED_CALLS and not stalled.ended():
+                    pass
+                sample()
+                stalled.cancel()
+                for _ in range(4):
+                    sample()
         return samples
 
     def run(self, seconds):
