@@ -30,8 +30,7 @@ rm -rf "$folder/reports"
 mkdir -p "$folder/reports" "$folder/corpus"
 status=0
 ASAN_OPTIONS=$ASAN_OPTIONS:log_path=\'$folder/reports/report\' LOSSD_SERVER=$folder/bin/lossd-server \
-  python -m pytest -q --backends cpu --ignore tests/faults/test_soak.py \
-  tests/faults tests/e2e/test_protocol.py || status=$?
+  python -m pytest -q --backends cpu tests/faults tests/e2e/test_protocol.py || status=$?
 for report in "$folder"/reports/*; do
   [[ -f $report ]] && cat "$report" >&2 && status=1
 done
@@ -39,4 +38,5 @@ done
 
 # An input that fails is saved in $folder, and `lossd-fuzz FILE` runs it again.
 exec "$folder/bin/lossd-fuzz" -seed=1 -max_total_time="$seconds" -max_len=1024 -len_control=0 \
-  -timeout=120 -verbosity=0 -print_final_stats=1 -artifact_prefix="$folder/" "$folder/corpus"
+  -timeout=120 -verbosity=0 -print_funcs=0 -print_final_stats=1 -artifact_prefix="$folder/" \
+  "$folder/corpus"
