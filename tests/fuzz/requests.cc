@@ -194,7 +194,7 @@ std::deque<v1::ComputeRequest> Call(Choices& choices) {
 
   const int head = choices.Of({0, 0, 0, 1, 1, 2, 2, 3});
   const int teacher = choices.Below(kHeads);
-  const int rows = choices.Of({4, 0, 1, 2, 7, 12, 40});
+  const int rows = choices.Of({4, 0, 1, 2, 7, 12, 40, 4, 1, 2, 7, 150});
   const Batch batch = {kShapes[head], kShapes[teacher], rows, choices.Of({2, 4})};
   *header.mutable_head() = HeadNamed(head);
   header.set_lanes(choices.Of({0, 0, 0, 0, 0, 0, 1, 2}));

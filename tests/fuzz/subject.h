@@ -70,7 +70,7 @@ class Subject {
                              .call_bytes = 80 << 10,
                              .open_call_bytes = 80 << 10,
                              .host_bytes = 320 << 10,
-                             .teacher_cache_bytes = 8 << 10,
+                             .teacher_cache_bytes = 3 << 10,
                              .max_queued_calls = 2},
                             std::unique_ptr<kernels::Backend>(&backend))
           .value();
