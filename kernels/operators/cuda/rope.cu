@@ -13,6 +13,16 @@ constexpr int kHeads = 4;      // On an H200, 1% to 5% faster than 1 or 2.
 
 constexpr unsigned GroupsOf(unsigned heads) { return (heads + kHeads - 1) / kHeads; }
 
+// Streaming, where the access is wide enough for it.
+template <typename Access>
+__device__ void Store(const View& view, int64_t i, const typename Access::Floats& values) {
+  if constexpr (Access::kWidth > 1) {
+    Access::template Write<true>(view, i, values);
+  } else {
+    Access::Write(view, i, values);
+  }
+}
+
 template <typename Access>
 __global__ void __launch_bounds__(kThreads) RopeKernel(const __grid_constant__ RopeLaunch args) {
   const unsigned items = args.half / Access::kWidth;  // In half a head.
@@ -46,8 +56,8 @@ __global__ void __launch_bounds__(kThreads) RopeKernel(const __grid_constant__ R
       x1[i] = rotated[0];
       x2[i] = rotated[1];
     }
-    Access::Write(y, Index<Access>(y, head, item), x1);
-    Access::Write(y, Index<Access>(y, head, items + item), x2);
+    Store<Access>(y, Index<Access>(y, head, item), x1);
+    Store<Access>(y, Index<Access>(y, head, items + item), x2);
   }
 }
 
