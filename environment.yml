@@ -14,8 +14,10 @@ dependencies:
   - libabseil=20260526
   - prometheus-cpp=1.3
   - onednn=3.13=omp*
+  - cutlass=4.3.5
   - xsimd=14
   - xxhash=0.8
+  - openssl=3
   - yaml-cpp=0.8
   - gtest=1.17
   - gmock=1.17

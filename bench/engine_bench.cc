@@ -17,6 +17,7 @@ ABSL_FLAG(int64_t, sequences, 0, "Of equal length, for a loss on sequences.");
 ABSL_FLAG(std::string, dtype, "bfloat16", "bfloat16 or float32.");
 ABSL_FLAG(double, softcap, 0, "Of both heads; 0 for none.");
 ABSL_FLAG(bool, frozen, false, "Leave out grad_weight.");
+ABSL_FLAG(bool, fast, false, "Use Precision::kFast.");
 ABSL_FLAG(std::string, device, "auto", "As for the server.");
 ABSL_FLAG(bool, portable_kernels, false, "As for the server.");
 ABSL_FLAG(int64_t, workspace, lossd::kernels::EngineOptions().workspace_bytes, "In bytes.");
@@ -42,6 +43,7 @@ class Workload {
  public:
   explicit Workload(kernels::Backend& backend) : backend_(backend) {
     request_.objective = ObjectiveFromFlags();
+    if (absl::GetFlag(FLAGS_fast)) request_.precision = kernels::Precision::kFast;
     request_.head = LoadHead("weight", absl::GetFlag(FLAGS_hidden));
     request_.hidden = Fill("hidden", NewRows(absl::GetFlag(FLAGS_hidden)));
     if (const int64_t width = absl::GetFlag(FLAGS_teacher_hidden); width > 0) {

@@ -27,6 +27,10 @@ class TimedBackend final : public kernels::Backend {
                      const kernels::ScoreArgs& args) override {
     return Timed("row_kernel", [&] { return inner_.Score(function, args); });
   }
+  absl::Status ProjectAndScore(const kernels::RowFunction& function,
+                               const kernels::ProjectArgs& args) override {
+    return Timed("projections_and_rows", [&] { return inner_.ProjectAndScore(function, args); });
+  }
   absl::Status Gather(const kernels::GatherArgs& args) override {
     return Timed("row_weights", [&] { return inner_.Gather(args); });
   }
@@ -37,6 +41,7 @@ class TimedBackend final : public kernels::Backend {
   std::string description() const override { return inner_.description(); }
   int64_t memory_bytes() const override { return inner_.memory_bytes(); }
   int64_t peak_bytes() const override { return inner_.peak_bytes(); }
+  bool can_split() const override { return inner_.can_split(); }
   absl::Status health() const override { return inner_.health(); }
   absl::StatusOr<kernels::Buffer> Allocate(int64_t bytes) override {
     return inner_.Allocate(bytes);

@@ -30,6 +30,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
+list(FILTER sources EXCLUDE REGEX "/project_hopper.cu$")
 target_sources(lossd_kernels PRIVATE ${sources})
 set_target_properties(lossd_kernels PROPERTIES
   CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None)
@@ -37,4 +38,15 @@ target_compile_definitions(lossd_kernels PRIVATE LOSSD_WITH_CUDA)
 target_compile_options(lossd_kernels PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
 target_link_libraries(lossd_kernels PRIVATE CUDA::cudart_static CUDA::cublasLt)
+
+# CUTLASS is slow to compile, and its kernels here are for Hopper alone.
+find_path(CUTLASS_INCLUDE_DIR cutlass/cutlass.h REQUIRED)
+add_library(lossd_hopper OBJECT cuda/project_hopper.cu)
+set_target_properties(lossd_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_STANDARD 20)
+target_include_directories(lossd_hopper PRIVATE ${lossd_include})
+target_include_directories(lossd_hopper SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
+target_compile_options(lossd_hopper PRIVATE --expt-relaxed-constexpr)
+target_link_libraries(lossd_hopper PRIVATE absl::statusor)
+target_sources(lossd_kernels PRIVATE $<TARGET_OBJECTS:lossd_hopper>)
+
 add_subdirectory(operators)

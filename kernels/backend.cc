@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "absl/log/log.h"
+#include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
@@ -10,6 +11,14 @@
 #include "lossd/kernels/cuda/cuda_backend.h"
 
 namespace lossd::kernels {
+
+absl::Status Backend::ProjectAndScore(const RowFunction& function, const ProjectArgs& args) {
+  if (args.score.teacher != nullptr) {
+    ABSL_RETURN_IF_ERROR(Gemm(ToGemm(args.teacher, args.score.teacher, args.scratch)));
+  }
+  ABSL_RETURN_IF_ERROR(Gemm(ToGemm(args.student, args.score.student, args.scratch)));
+  return Score(function, args.score);
+}
 
 #ifndef LOSSD_WITH_CUDA
 absl::StatusOr<std::unique_ptr<Backend>> OpenCudaBackend(int, bool) {

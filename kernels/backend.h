@@ -41,6 +41,9 @@ class Backend {
   // The most that has been allocated at once.
   virtual int64_t peak_bytes() const = 0;
 
+  // Whether it can compute with Precision::kFast.
+  virtual bool can_split() const { return false; }
+
   // Not OK once the device has failed for good, which only a new process mends.
   virtual absl::Status health() const = 0;
 
@@ -59,6 +62,8 @@ class Backend {
   virtual absl::Status Zero(void* device, int64_t bytes) = 0;
   virtual absl::Status Gemm(const GemmArgs& args) = 0;
   virtual absl::Status Score(const RowFunction& function, const ScoreArgs& args) = 0;
+  // By Gemm and Score, unless the back end can fuse them.
+  virtual absl::Status ProjectAndScore(const RowFunction& function, const ProjectArgs& args);
   virtual absl::Status Normalize(const NormalizeArgs& args) = 0;
   virtual absl::Status SpreadTail(const SpreadTailArgs& args) = 0;
   virtual absl::Status FindPeak(const PeakArgs& args) = 0;

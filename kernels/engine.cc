@@ -55,9 +55,13 @@ absl::Status Engine::RunSteps(const std::shared_ptr<Job>& job,
                               const std::shared_ptr<HeadGradient>& target, LossResult& result) {
   const bool early = job->weights_known_early();
   if (target && early) ABSL_RETURN_IF_ERROR(Commit(*job, target));
-  while (job->has_chunks_to_score()) ABSL_RETURN_IF_ERROR(ScoreChunk(job));
-  std::future<absl::Status> scored = Fence();
-  if (target && early) ABSL_RETURN_IF_ERROR(Settle(target));  // Runs while the host reduces.
+  // What is queued after the last scores runs while the host reduces.
+  std::future<absl::Status> scored;
+  const auto fence_the_last = [&] {
+    if (!job->has_chunks_to_score()) scored = Fence();
+  };
+  while (job->has_chunks_to_score()) ABSL_RETURN_IF_ERROR(ScoreChunk(job, fence_the_last));
+  if (target && early) ABSL_RETURN_IF_ERROR(Settle(target));
   ABSL_RETURN_IF_ERROR(scored.get());
   ABSL_ASSIGN_OR_RETURN(result, Reduce(job));
   if (!target || early) return absl::OkStatus();
@@ -85,27 +89,32 @@ void Engine::WhenDone(absl::AnyInvocable<void(absl::Status) &&> done) {
 }
 
 absl::Status Engine::ScoreChunk(const std::shared_ptr<Job>& job) {
+  return ScoreChunk(job, [] {});
+}
+
+absl::Status Engine::ScoreChunk(const std::shared_ptr<Job>& job, absl::FunctionRef<void()> scored) {
   in_use_.push_back(job);
   const int64_t index = job->next_chunk_++;
   const Request& request = job->request_;
   const bool wants_grad_input = request.grad_input.data != nullptr;
-  if (job->chunk(index).rows() == 0) {
-    return wants_grad_input ? WeighGradInput(*job, nullptr, 0, request.hidden.rows)
-                            : absl::OkStatus();
+  const bool empty = job->chunk(index).rows() == 0;
+  std::byte* grad = nullptr;
+  if (!empty && (wants_grad_input || request.head_gradient)) {
+    const Slots::iterator slot = Claim(job, index);
+    grad = slot->first;
+    if (!request.head_gradient) store_.slots().erase(slot);  // Its next user queues behind us.
   }
-  if (!wants_grad_input && !request.head_gradient) {
-    return Project(*job, job->chunk(index), nullptr, /*with_reference=*/true);
-  }
-
-  const Slots::iterator slot = Claim(job, index);
-  std::byte* const grad = slot->first;
-  if (!request.head_gradient) store_.slots().erase(slot);  // Its next user queues behind us.
   ABSL_RETURN_IF_ERROR(Project(*job, job->chunk(index), grad, /*with_reference=*/true));
-  return wants_grad_input ? BackProject(*job, index, grad) : absl::OkStatus();
+  scored();
+  if (!wants_grad_input) return absl::OkStatus();
+  in_use_.push_back(job);
+  return empty ? WeighGradInput(*job, nullptr, 0, request.hidden.rows)
+               : BackProject(*job, index, grad);
 }
 
-absl::StatusOr<float*> Engine::Logits(const Job& job, const Matrix& hidden, int64_t first_row,
-                                      const Head& head, Chunk slice, Scratch& scratch) {
+absl::StatusOr<Projection> Engine::ProjectionOf(const Job& job, const Matrix& hidden,
+                                                int64_t first_row, const Head& head, Chunk slice,
+                                                Scratch& scratch) {
   const std::vector<int32_t>& source = job.plan_.rows.source;
   const auto gap = std::adjacent_find(source.begin() + slice.begin, source.begin() + slice.end,
                                       [](int32_t a, int32_t b) { return b != a + 1; });
@@ -121,24 +130,18 @@ absl::StatusOr<float*> Engine::Logits(const Job& job, const Matrix& hidden, int6
   if (norm) {
     ABSL_RETURN_IF_ERROR(backend_.Normalize({*norm, head.norm(), head.norm() + rows.cols, rows}));
   }
-  const Matrix logits = scratch.Take(DType::kFloat32, slice.rows(), job.stride());
-  ABSL_RETURN_IF_ERROR(backend_.Gemm({.a = rows,
-                                      .b = head.weight().Rows(0, job.stride()),
-                                      .transpose_b = true,
-                                      .out = logits,
-                                      .scratch = workspace_.gemm()}));
-  return static_cast<float*>(logits.data);
+  return Projection{rows, head.weight().Rows(0, job.stride())};
 }
 
 absl::Status Engine::Project(const Job& job, Chunk chunk, std::byte* grad, bool with_reference) {
-  const int64_t grad_row_bytes = job.stride() * SizeOf(job.request_.hidden.dtype);
   for (int64_t begin = chunk.begin; begin < chunk.end;) {
     const Job::Teacher* teacher = job.TeacherOf(begin);
     const int64_t end = std::min({begin + job.tiling_.slice_rows, chunk.end,
                                   teacher != nullptr ? teacher->work_rows.end : chunk.end});
     if (job.plan_.reference && !with_reference) teacher = nullptr;
-    ABSL_RETURN_IF_ERROR(ProjectSlice(job, {begin, end}, teacher,
-                                      Advance(grad, (begin - chunk.begin) * grad_row_bytes)));
+    ABSL_RETURN_IF_ERROR(
+        ProjectSlice(job, {begin, end}, teacher,
+                     Advance(grad, (begin - chunk.begin) * job.gradient_row_bytes())));
     begin = end;
   }
   return absl::OkStatus();
@@ -150,40 +153,53 @@ absl::Status Engine::ProjectSlice(const Job& job, Chunk slice, const Job::Teache
   const Job::Arrays& device = job.device_;
   const int64_t begin = slice.begin;
   Scratch scratch = workspace_.scratch();
-  ScoreArgs args = {.rows = slice.rows(),
-                    .vocab = static_cast<int>(job.vocab_),
-                    .stride = static_cast<int>(job.stride()),
-                    .labels = Advance(device.labels, begin)};
+  const auto new_logits = [&] {
+    return static_cast<float*>(scratch.Take(DType::kFloat32, slice.rows(), job.stride()).data);
+  };
+  ProjectArgs args = {.score = {.rows = slice.rows(),
+                                .vocab = static_cast<int>(job.vocab_),
+                                .stride = static_cast<int>(job.stride()),
+                                .student = new_logits(),
+                                .labels = Advance(device.labels, begin)},
+                      .scratch = workspace_.gemm()};
+  ScoreArgs& score = args.score;
   if (teacher != nullptr) {
-    ABSL_ASSIGN_OR_RETURN(float* logits, Logits(job, teacher->hidden, teacher->first_input_row,
-                                                *teacher->head, slice, scratch));
+    ABSL_ASSIGN_OR_RETURN(args.teacher, ProjectionOf(job, teacher->hidden, teacher->first_input_row,
+                                                     *teacher->head, slice, scratch));
     if (job.plan_.reference) {
-      ScoreArgs alone = args;
-      alone.student = logits;
-      alone.student_map = teacher->head->logit_map();
-      alone.stats = device.reference_stats + begin;
-      ABSL_RETURN_IF_ERROR(backend_.Score(*job.plan_.reference, alone));
+      ProjectArgs alone = {.score = score, .student = args.teacher, .scratch = args.scratch};
+      alone.score.student_map = teacher->head->logit_map();
+      alone.score.stats = device.reference_stats + begin;
+      ABSL_RETURN_IF_ERROR(backend_.ProjectAndScore(*job.plan_.reference, alone));
     } else {
-      args.teacher = logits;
-      args.teacher_map = teacher->head->logit_map();
+      score.teacher = new_logits();
+      score.teacher_map = teacher->head->logit_map();
     }
   }
   ABSL_ASSIGN_OR_RETURN(args.student,
-                        Logits(job, request.hidden, 0, *request.head, slice, scratch));
-  args.student_map = request.head->logit_map();
-  if (const std::optional<TopTokens>& top = job.plan_.top_tokens) {
-    args.teacher = static_cast<float*>(scratch.Take(DType::kFloat32, args.rows, args.stride).data);
-    ABSL_RETURN_IF_ERROR(
-        backend_.SpreadTail({args, top->k, top->temperature, device.top_ids + begin * top->k,
-                             device.top_logits + begin * top->k, device.top_log_tail + begin}));
-  }
-  args.class_weights = device.class_weights;
-  args.value_weights = Advance(device.value_weights, begin);
-  args.entropy_weights = Advance(device.entropy_weights, begin);
-  args.grad = grad;
-  args.grad_dtype = request.hidden.dtype;
-  args.stats = device.stats + begin;
-  return backend_.Score(job.plan_.function, args);
+                        ProjectionOf(job, request.hidden, 0, *request.head, slice, scratch));
+  score.student_map = request.head->logit_map();
+  score.class_weights = device.class_weights;
+  score.value_weights = Advance(device.value_weights, begin);
+  score.entropy_weights = Advance(device.entropy_weights, begin);
+  score.grad = grad;
+  score.grad_dtype = request.hidden.dtype;
+  score.precision = request.precision;
+  score.stats = device.stats + begin;
+  if (!job.plan_.top_tokens) return backend_.ProjectAndScore(job.plan_.function, args);
+  score.teacher = new_logits();
+  return ScoreAgainstTopTokens(job, begin, args);
+}
+
+absl::Status Engine::ScoreAgainstTopTokens(const Job& job, int64_t first_work_row,
+                                           const ProjectArgs& args) {
+  const TopTokens& top = *job.plan_.top_tokens;
+  const Job::Arrays& device = job.device_;
+  ABSL_RETURN_IF_ERROR(backend_.Gemm(ToGemm(args.student, args.score.student, args.scratch)));
+  ABSL_RETURN_IF_ERROR(backend_.SpreadTail(
+      {args.score, top.k, top.temperature, device.top_ids + first_work_row * top.k,
+       device.top_logits + first_work_row * top.k, device.top_log_tail + first_work_row}));
+  return backend_.Score(job.plan_.function, args.score);
 }
 
 absl::Status Engine::BackProject(Job& job, int64_t index, std::byte* grad) {
@@ -194,10 +210,12 @@ absl::Status Engine::BackProject(Job& job, int64_t index, std::byte* grad) {
                              ? workspace_.scratch().Take(DType::kFloat32, chunk.rows(), hidden.cols)
                              : Matrix{job.device_.unweighted_grad_input + chunk.begin * hidden.cols,
                                       DType::kFloat32, chunk.rows(), hidden.cols};
-  ABSL_RETURN_IF_ERROR(backend_.Gemm({.a = {grad, hidden.dtype, chunk.rows(), job.stride()},
-                                      .b = job.request_.head->weight().Rows(0, job.stride()),
-                                      .out = product,
-                                      .scratch = workspace_.gemm()}));
+  GemmArgs gemm = {.a = {grad, hidden.dtype, chunk.rows(), job.stride()},
+                   .b = job.request_.head->weight().Rows(0, job.stride()),
+                   .out = product,
+                   .scratch = workspace_.gemm()};
+  if (job.splits()) gemm.split = {.b = {job.fp8_head_.get()}, .b_is_rounded = index > 0};
+  ABSL_RETURN_IF_ERROR(backend_.Gemm(gemm));
   if (!early) return absl::OkStatus();
   return WeighGradInput(job, static_cast<float*>(product.data), chunk.begin,
                         job.InputRowsThrough(index));

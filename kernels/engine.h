@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "lossd/kernels/backend.h"
@@ -22,7 +23,7 @@ namespace lossd::kernels {
 
 struct EngineOptions {
   int64_t workspace_bytes = int64_t{5} << 30;
-  int64_t chunk_rows = 2048;  // The most rows in one step.
+  int64_t chunk_rows = 8192;  // The most rows in one step.
 };
 
 // Computes any loss in a fixed workspace. Chunk by chunk it projects hidden states to logits,
@@ -90,6 +91,9 @@ class Engine {
                         const std::shared_ptr<HeadGradient>& target, LossResult& result);
   std::future<absl::Status> Fence();
 
+  // Calls `scored` between queueing the chunk's scores and its G W.
+  absl::Status ScoreChunk(const std::shared_ptr<Job>& job, absl::FunctionRef<void()> scored);
+
   // A slot for that chunk's G, made by adding backlogs or else by evicting.
   Slots::iterator Claim(const std::shared_ptr<Job>& job, int64_t chunk);
 
@@ -97,9 +101,11 @@ class Engine {
   absl::Status Project(const Job& job, Chunk chunk, std::byte* grad, bool with_reference);
   absl::Status ProjectSlice(const Job& job, Chunk slice, const Job::Teacher* teacher,
                             std::byte* grad);
-  // `hidden` holds the input rows from `first_row` on.
-  absl::StatusOr<float*> Logits(const Job& job, const Matrix& hidden, int64_t first_row,
-                                const Head& head, Chunk slice, Scratch& scratch);
+  // The slice's rows, side by side and normed. `hidden` holds the input rows from `first_row` on.
+  absl::StatusOr<Projection> ProjectionOf(const Job& job, const Matrix& hidden, int64_t first_row,
+                                          const Head& head, Chunk slice, Scratch& scratch);
+  absl::Status ScoreAgainstTopTokens(const Job& job, int64_t first_work_row,
+                                     const ProjectArgs& args);
   absl::Status BackProject(Job& job, int64_t index, std::byte* grad);
   absl::Status WeighGradInput(Job& job, const float* unweighted, int64_t first_work_row,
                               int64_t input_rows);

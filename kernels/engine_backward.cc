@@ -58,6 +58,7 @@ absl::Status Engine::Commit(Job& job, std::shared_ptr<HeadGradient> target, doub
         absl::StrFormat("the gradient has shape [%d, %d], but the head [%d, %d]",
                         target->spec().vocab, target->spec().hidden, head.vocab, head.hidden));
   }
+  ABSL_RETURN_IF_ERROR(CheckPrecision(job.request_, backend_, target->spec().bias));
   if (row_scales && std::ssize(*row_scales) != job.request_.hidden.rows) {
     return absl::InvalidArgumentError("row_scales must have one entry for each row");
   }
@@ -98,13 +99,15 @@ bool Engine::AddBacklog(const std::shared_ptr<HeadGradient>& target) {
 
   // The pass takes the run of slots that form one matrix.
   const Job& first = *begin->second.job;
-  const int64_t most_rows = workspace_.MaxPassRows(first.request_.head->spec());
+  const int64_t most_rows =
+      workspace_.MaxPassRows(first.request_.head->spec(), first.request_.precision);
   int64_t rows = 0;
   Slots::iterator end = begin;
   for (std::byte* next = begin->first; end != slots.end() && end->first == next; ++end) {
     const GradientStore::Slot& slot = end->second;
     const int64_t more = slot.job->chunk(slot.chunk).rows();
     if (!IsBacklogOf(slot, target.get()) || slot.job->stride() != first.stride() ||
+        slot.job->splits() != first.splits() ||
         slot.job->request_.hidden.dtype != first.request_.hidden.dtype || rows + more > most_rows) {
       break;
     }
@@ -161,6 +164,8 @@ absl::Status Engine::AddPass(HeadGradient& target, Slots::iterator begin, Slots:
     gemm.a = grad;
     ABSL_ASSIGN_OR_RETURN(gemm.b, weigh(/*ones=*/false));
     gemm.out = target.weight().Rows(0, grad.cols);
+    if (first.splits())
+      gemm.split = {scratch.TakeFp8(grad.cols, rows), scratch.TakeFp8(gemm.b.cols, rows)};
     ABSL_RETURN_IF_ERROR(backend_.Gemm(gemm));
   }
   if (target.spec().bias) {

@@ -34,6 +34,7 @@ absl::StatusOr<std::shared_ptr<Job>> Job::Create(Backend& backend, const Workspa
   if (asked.grad_input.data != nullptr || asked.head_gradient) {
     ABSL_RETURN_IF_ERROR(CheckTrainable(asked.head->spec()));
   }
+  ABSL_RETURN_IF_ERROR(CheckPrecision(asked, backend, /*grad_bias=*/false));
   const std::vector<TeacherSpan> spans = TeachersOf(asked);
   BatchReader reader(asked.batch, asked.hidden.rows, job->vocab_, !spans.empty());
   ABSL_ASSIGN_OR_RETURN(job->plan_, PlanLoss(asked.objective, reader));
@@ -44,11 +45,14 @@ absl::StatusOr<std::shared_ptr<Job>> Job::Create(Backend& backend, const Workspa
       spans, {}, [](const TeacherSpan& span) { return span.hidden.row_bytes(); });
   const HeadSpec* teacher = spans.empty() ? nullptr : &widest->head->spec();
   if (job->plan_.top_tokens) teacher = &asked.head->spec();  // They too become a row of logits.
-  ABSL_ASSIGN_OR_RETURN(
-      job->tiling_, workspace.Tile(rows, max_chunk_rows, job->vocab_, asked.head->spec(), teacher));
+  ABSL_ASSIGN_OR_RETURN(job->tiling_, workspace.Tile(rows, max_chunk_rows, job->vocab_,
+                                                     asked.head->spec(), teacher, asked.precision));
   job->chunks_ = std::max<int64_t>(CeilDiv(rows, job->tiling_.chunk_rows), 1);
   job->weights_ = job->plan_.weights.value_or(std::vector<float>(rows));
   ABSL_RETURN_IF_ERROR(job->PlaceArrays(backend));
+  if (job->splits() && asked.grad_input.data != nullptr) {
+    ABSL_ASSIGN_OR_RETURN(job->fp8_head_, backend.Allocate(Fp8HeadBytes(asked.head->spec())));
+  }
   return job;
 }
 

@@ -37,6 +37,11 @@ class Job {
   // losses on sequences.
   static int64_t DeviceBytes(int64_t work_rows, const HeadSpec& head, bool late_grad_input);
 
+  // What Create allocates besides, for grad_input with Precision::kFast.
+  static int64_t Fp8HeadBytes(const HeadSpec& head) {
+    return Fp8Operand::Bytes(head.hidden, PaddedVocab(head.vocab));
+  }
+
   // Blocks briefly, and may run on any thread. The hidden states need not be there yet.
   static absl::StatusOr<std::shared_ptr<Job>> Create(Backend& backend, const Workspace& workspace,
                                                      int64_t max_chunk_rows, Request request);
@@ -108,9 +113,11 @@ class Job {
   }
 
   int64_t stride() const { return PaddedVocab(vocab_); }
-  int64_t GradientBytes(int64_t index) const {
-    return chunk(index).rows() * stride() * SizeOf(request_.hidden.dtype);
+  bool splits() const { return request_.precision == Precision::kFast; }
+  int64_t gradient_row_bytes() const {
+    return GradientRowBytes(request_.precision, stride(), request_.hidden.dtype);
   }
+  int64_t GradientBytes(int64_t index) const { return chunk(index).rows() * gradient_row_bytes(); }
 
   Request request_;
   Plan plan_;
@@ -119,6 +126,7 @@ class Job {
   Tiling tiling_;
   int64_t chunks_ = 0;  // At least one, which is empty if no row is live.
   Buffer memory_;
+  Buffer fp8_head_;
   Arrays device_;
 
   int64_t next_chunk_ = 0;

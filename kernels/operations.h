@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "lossd/kernels/losses/row.h"
@@ -23,9 +24,34 @@ struct GemmArgs {
   const float* alpha = nullptr;  // Null for 1.
   bool accumulate = false;
   std::span<std::byte> scratch;
+  // If set, a's data is SplitRows, and b is not transposed.
+  std::optional<SplitOperands> split;
 
   int64_t depth() const { return transpose_a ? a.rows : a.cols; }
 };
+
+// logits = rows weight^T
+struct Projection {
+  Matrix rows;
+  Matrix weight;  // [stride, hidden]
+};
+
+// Fills in score's logits from the projections, unless it can do without them, and scores them.
+struct ProjectArgs {
+  ScoreArgs score;
+  Projection student;
+  Projection teacher;  // If score has a teacher.
+  std::span<std::byte> scratch;
+};
+
+// The GEMM that writes a projection to `logits`.
+inline GemmArgs ToGemm(const Projection& projection, float* logits, std::span<std::byte> scratch) {
+  return {.a = projection.rows,
+          .b = projection.weight,
+          .transpose_b = true,
+          .out = {logits, DType::kFloat32, projection.rows.rows, projection.weight.rows},
+          .scratch = scratch};
+}
 
 // What each work row's stored G is multiplied by.
 struct RowWeights {

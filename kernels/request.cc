@@ -74,6 +74,21 @@ absl::StatusOr<int64_t> CheckShapes(const Request& request) {
   return vocab;
 }
 
+absl::Status CheckPrecision(const Request& request, const Backend& backend, bool grad_bias) {
+  if (request.precision == Precision::kExact) return absl::OkStatus();
+  if (!backend.can_split()) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("precision \"fast\" needs fp8, which %s lacks", backend.description()));
+  }
+  if (const int64_t hidden = request.head->spec().hidden; hidden % kFp8Multiple != 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "precision \"fast\" needs a hidden size that is a multiple of %d, but it is %d",
+        kFp8Multiple, hidden));
+  }
+  if (grad_bias) return absl::InvalidArgumentError("precision \"fast\" gives no grad_bias");
+  return absl::OkStatus();
+}
+
 absl::Status CheckTrainable(const HeadSpec& head) {
   if (!head.norm) return absl::OkStatus();
   return absl::InvalidArgumentError(

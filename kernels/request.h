@@ -10,6 +10,7 @@
 #include "lossd/kernels/head.h"
 #include "lossd/kernels/matrix.h"
 #include "lossd/kernels/objective.h"
+#include "lossd/kernels/split_rows.h"
 
 namespace lossd::kernels {
 
@@ -35,6 +36,7 @@ struct Request {
   // In place of teacher_head and teacher_hidden, where rows differ in their teacher: all the rows,
   // in order.
   std::vector<TeacherSpan> teachers;
+  Precision precision = Precision::kExact;  // Of the gradients.
 };
 
 // The request's teachers, whichever way they were given.
@@ -43,6 +45,9 @@ std::vector<TeacherSpan> TeachersOf(const Request& request);
 // Checks the shapes and dtypes of a request's heads and hidden states, and returns the size of the
 // vocabulary. Does not look at the batch or at any data pointer.
 absl::StatusOr<int64_t> CheckShapes(const Request& request);
+
+// INVALID_ARGUMENT if that device, that head or a wanted grad_bias rules the precision out.
+absl::Status CheckPrecision(const Request& request, const Backend& backend, bool grad_bias);
 
 // INVALID_ARGUMENT if no gradient can pass that head.
 absl::Status CheckTrainable(const HeadSpec& head);

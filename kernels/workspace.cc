@@ -1,6 +1,7 @@
 #include "lossd/kernels/workspace.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
@@ -10,11 +11,13 @@ namespace lossd::kernels {
 namespace {
 
 constexpr int64_t kAlignment = 256;
-constexpr int64_t kMostScratchParts = 4;
+constexpr int64_t kMostScratchParts = 6;  // An Fp8Operand counts as two.
 constexpr int64_t kSmallestBytes = int64_t{64} << 10;
 constexpr int64_t kGemmBytes = int64_t{32} << 20;  // What cuBLAS asks for on Hopper.
 // Two rows of logits for 2048 tokens of a 152K vocabulary. Larger GEMMs are no faster.
 constexpr int64_t kScratchBytes = int64_t{2560} << 20;
+// More rows of hidden states would not stay in the L2 cache while a projection goes over the head.
+constexpr int64_t kMostSliceRows = 2048;
 constexpr int64_t kTileRows = 256;  // A GEMM pays for whole tiles.
 
 int64_t RoundDown(int64_t a, int64_t multiple) { return a / multiple * multiple; }
@@ -28,12 +31,18 @@ int64_t EvenPart(int64_t rows, int64_t most) {
 
 }  // namespace
 
-Matrix Scratch::Take(DType dtype, int64_t rows, int64_t cols) {
-  const Matrix matrix = {free_.data(), dtype, rows, cols};
-  const int64_t bytes = RoundUp(matrix.bytes(), kAlignment);
+std::byte* Scratch::TakeBytes(int64_t bytes) {
+  bytes = RoundUp(bytes, kAlignment);
   CHECK_LE(bytes, std::ssize(free_));
-  free_ = free_.subspan(bytes);
-  return matrix;
+  return std::exchange(free_, free_.subspan(bytes)).data();
+}
+
+Matrix Scratch::Take(DType dtype, int64_t rows, int64_t cols) {
+  return {TakeBytes(rows * cols * SizeOf(dtype)), dtype, rows, cols};
+}
+
+Fp8Operand Scratch::TakeFp8(int64_t width, int64_t depth) {
+  return {TakeBytes(Fp8Operand::Bytes(width, depth))};
 }
 
 absl::StatusOr<Workspace> Workspace::Allocate(Backend& backend, int64_t bytes) {
@@ -55,28 +64,33 @@ int64_t Workspace::RowsInScratch(int64_t row_bytes) const {
   return (std::ssize(scratch_) - kMostScratchParts * kAlignment) / row_bytes;
 }
 
-int64_t Workspace::MaxPassRows(const HeadSpec& student) const {
-  return RowsInScratch((student.hidden + 1) * SizeOf(student.dtype));
+int64_t Workspace::MaxPassRows(const HeadSpec& student, Precision precision) const {
+  const int64_t weighted = (student.hidden + 1) * SizeOf(student.dtype);
+  if (precision == Precision::kExact) return RowsInScratch(weighted);
+  return RoundDown(RowsInScratch(weighted + student.hidden + PaddedVocab(student.vocab)),
+                   kFp8Multiple);
 }
 
 absl::StatusOr<Tiling> Workspace::Tile(int64_t rows, int64_t max_chunk_rows, int64_t vocab,
-                                       const HeadSpec& student, const HeadSpec* teacher) const {
+                                       const HeadSpec& student, const HeadSpec* teacher,
+                                       Precision precision) const {
   const int64_t stride = PaddedVocab(vocab);
   const auto projection_bytes = [&](const HeadSpec& head) {
     return head.hidden * SizeOf(head.dtype) + stride * 4;
   };
   const int64_t most_in_slice = RowsInScratch(
       projection_bytes(student) + (teacher != nullptr ? projection_bytes(*teacher) : 0));
-  const int64_t most_in_chunk =
-      std::min({max_chunk_rows, std::ssize(store_) / (stride * SizeOf(student.dtype)),
-                RowsInScratch((student.hidden + 1) * 4)});
+  const int64_t most_in_chunk = std::min(
+      {max_chunk_rows, std::ssize(store_) / GradientRowBytes(precision, stride, student.dtype),
+       MaxPassRows(student, precision), RowsInScratch((student.hidden + 1) * 4)});
   if (most_in_slice < 1 || most_in_chunk < 1) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "one row of a head of shape [%d, %d] does not fit the workspace of %d bytes", vocab,
         student.hidden, gemm_.size() + scratch_.size() + store_.size()));
   }
   const int64_t chunk_rows = EvenPart(rows, most_in_chunk);
-  return Tiling{.chunk_rows = chunk_rows, .slice_rows = EvenPart(chunk_rows, most_in_slice)};
+  return Tiling{.chunk_rows = chunk_rows,
+                .slice_rows = EvenPart(chunk_rows, std::min(most_in_slice, kMostSliceRows))};
 }
 
 }  // namespace lossd::kernels

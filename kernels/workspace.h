@@ -24,8 +24,11 @@ class Scratch {
   explicit Scratch(std::span<std::byte> memory) : free_(memory) {}
 
   Matrix Take(DType dtype, int64_t rows, int64_t cols);
+  Fp8Operand TakeFp8(int64_t width, int64_t depth);
 
  private:
+  std::byte* TakeBytes(int64_t bytes);
+
   std::span<std::byte> free_;
 };
 
@@ -42,10 +45,11 @@ class Workspace {
   // Depends on its arguments and the workspace's size alone, so that a call's bits do too.
   // RESOURCE_EXHAUSTED if not even one row fits.
   absl::StatusOr<Tiling> Tile(int64_t rows, int64_t max_chunk_rows, int64_t vocab,
-                              const HeadSpec& student, const HeadSpec* teacher) const;
+                              const HeadSpec& student, const HeadSpec* teacher,
+                              Precision precision = Precision::kExact) const;
 
-  // The most rows whose weighted hidden states fit the scratch area. At least a chunk's.
-  int64_t MaxPassRows(const HeadSpec& student) const;
+  // The most rows whose operands for grad_weight fit the scratch area. At least a chunk's.
+  int64_t MaxPassRows(const HeadSpec& student, Precision precision = Precision::kExact) const;
 
  private:
   int64_t RowsInScratch(int64_t row_bytes) const;

@@ -49,6 +49,8 @@ std::function<void(Arguments...)> Call::Callback(Change change) {
 absl::StatusOr<std::shared_ptr<Call>> Call::Open(State& state, Tenant& tenant, CallSpec spec,
                                                  std::function<void()> wake) {
   ABSL_RETURN_IF_ERROR(spec.Check());
+  ABSL_RETURN_IF_ERROR(
+      kernels::CheckPrecision(spec.request, *state.backend, spec.grad_bias.has_value()));
   // A draining server still lets a step that has begun reach its end.
   if (state.draining &&
       !(spec.contribution && tenant.accumulators.Contains(spec.contribution->accumulator))) {

@@ -82,6 +82,9 @@ int64_t CallSpec::Bytes() const {
   int64_t bytes = HostBytes() + request.hidden.bytes() + request.teacher_hidden.bytes() +
                   grad_input_shape().bytes() + TopTokens() * 8 +
                   kernels::Job::DeviceBytes(WorkRows(), request.head->spec(), late_grad_input);
+  if (grad_input && request.precision == kernels::Precision::kFast) {
+    bytes += kernels::Job::Fp8HeadBytes(request.head->spec());
+  }
   if (teacher_rows) bytes += teacher_rows->device_bytes();
   if (wants_head_gradient() && !contribution) bytes += head_gradient().device_bytes();
   return bytes;

@@ -4,6 +4,9 @@ import torch
 
 LOSS_BOUND = 1e-3
 GRADIENT_BOUNDS = {torch.bfloat16: 4e-3, torch.float16: 4e-3, torch.float32: 1e-4}
+# With precision="fast": where a few tokens have most of a row's gradient, and where none has.
+FAST_BOUND = 1e-2
+FLAT_BOUND = 5e-2
 DTYPES = list(GRADIENT_BOUNDS)
 # A 16-bit tensor with fewer entries cannot average its rounding out, and gets twice the bound.
 SMALL_TENSOR = 512

@@ -77,6 +77,9 @@ struct Request {
   // and their log-probabilities at the loss's temperature. All other tokens count as one class.
   std::optional<TensorView> teacher_top_ids;
   std::optional<TensorView> teacher_top_log_probs;
+
+  // "exact" (default), or "fast" for gradients partly in fp8; see docs/losses.md.
+  std::optional<std::string> precision;
 };
 
 // A mean, in a form that adds up over calls.

@@ -14,6 +14,7 @@
 #include "lossd/kernels/cpu/convert.h"
 #include "lossd/kernels/cpu/gemm.h"
 #include "lossd/kernels/cpu/score.h"
+#include "lossd/kernels/cpu/split_gemm.h"
 #include "lossd/kernels/cpu/teacher_rows.h"
 #include "lossd/kernels/usage.h"
 
@@ -48,6 +49,7 @@ class CpuBackend final : public Backend {
   // Half, since the host's memory is shared with the rest of the machine.
   int64_t memory_bytes() const override { return HostMemoryBytes() / 2; }
   int64_t peak_bytes() const override { return usage_.peak(); }
+  bool can_split() const override { return true; }
   absl::Status health() const override { return absl::OkStatus(); }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
@@ -86,7 +88,9 @@ class CpuBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  absl::Status Gemm(const GemmArgs& args) override { return CpuGemm(args); }
+  absl::Status Gemm(const GemmArgs& args) override {
+    return args.split ? CpuSplitGemm(args) : CpuGemm(args);
+  }
 
   absl::Status Score(const RowFunction& function, const ScoreArgs& args) override {
     CpuScore(function, args);
@@ -151,10 +155,13 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 int64_t HostMemoryBytes() {
-  const int64_t physical = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE);
-  int64_t limit = 0;
-  std::ifstream group("/sys/fs/cgroup/memory.max");  // Holds "max" where there is no limit.
-  return group >> limit ? std::min(physical, limit) : physical;
+  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE);
+  // Control groups, versions 2 and 1. The first holds "max" where there is no limit.
+  for (const char* path :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (int64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
 }
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenCpuBackend() {

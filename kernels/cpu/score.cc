@@ -7,6 +7,7 @@
 #include <variant>
 
 #include "lossd/kernels/cpu/convert.h"
+#include "lossd/kernels/cpu/split_gemm.h"
 #include "xsimd/xsimd.hpp"
 
 namespace lossd::kernels {
@@ -68,6 +69,12 @@ class CpuRow {
     std::fill(student_ + args_.vocab, student_ + args_.stride, 0.f);
     FromFloat(student_, args_.stride, args_.grad_dtype,
               static_cast<std::byte*>(args_.grad) + row_ * args_.stride * SizeOf(args_.grad_dtype));
+  }
+
+  void WriteSplit(float scale) {
+    Visit<Writes::kStudent>([&](auto& column) { column.student *= scale; });
+    std::fill(student_ + args_.vocab, student_ + args_.stride, 0.f);
+    StoreSplitRow(student_, {args_.grad, args_.stride}, row_);
   }
 
  private:

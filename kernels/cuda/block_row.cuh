@@ -6,6 +6,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cstring>
 
@@ -79,6 +80,33 @@ class BlockRow {
     } else {
       WriteAs<float>(fn);
     }
+  }
+
+  // The row's count must have been zeroed.
+  __device__ __forceinline__ void WriteSplit(float scale) {
+    const SplitRows rows = {args_.grad, args_.stride};
+    uint8_t* const out = rows.tail(row_) + first_;
+    const auto list_if_large = [&](int at, float& value) {
+      if (!(Abs(value) > kLargestFp8)) return;
+      const int place = atomicAdd(rows.count(row_), 1);
+      if (place < rows.capacity()) rows.large(row_)[place] = {first_ + at, value};
+      value = 0;
+    };
+    const auto four = [&](int at, float4 v) {
+      if (Max(Max(Abs(v.x), Abs(v.y)), Max(Abs(v.z), Abs(v.w))) > kLargestFp8) {
+        list_if_large(at, v.x);
+        list_if_large(at + 1, v.y);
+        list_if_large(at + 2, v.z);
+        list_if_large(at + 3, v.w);
+      }
+      *reinterpret_cast<uint32_t*>(out + at) = __nv_fp8x4_e4m3(v).__x;
+    };
+    const auto one = [&](int at, float value) {
+      list_if_large(at, value);
+      out[at] = __nv_fp8_e4m3(value).__x;
+    };
+    Walk<Writes::kNothing>([&](Column<float>& column) { column.student *= scale; }, four, one);
+    for (int at = live_ + threadIdx.x; at < count_; at += kThreads) out[at] = 0;
   }
 
  private:

@@ -34,6 +34,8 @@ class CudaBackend final : public Backend {
                           properties.name, properties.major, properties.minor));
     }
     hopper_ = properties.major == 9 && !portable_kernels;
+    has_fp8_ = properties.major * 10 + properties.minor >= 89;
+    multiprocessors_ = properties.multiProcessorCount;
     description_ = absl::StrFormat("cuda:%d (%s, %s kernels)", index_, properties.name,
                                    hopper_ ? "Hopper" : "portable");
     ABSL_ASSIGN_OR_RETURN(queue_, CreateStream());
@@ -57,6 +59,7 @@ class CudaBackend final : public Backend {
   std::string description() const override { return description_; }
   int64_t memory_bytes() const override { return static_cast<int64_t>(free_bytes_); }
   int64_t peak_bytes() const override { return usage_.peak(); }
+  bool can_split() const override { return has_fp8_; }
 
   absl::Status health() const override {
     const absl::MutexLock lock(mu_);
@@ -101,7 +104,19 @@ class CudaBackend final : public Backend {
     return Launched(cudaMemsetAsync(device, 0, bytes, queue()));
   }
 
-  absl::Status Gemm(const GemmArgs& args) override { return gemm_.Launch(args, queue()); }
+  absl::Status Gemm(const GemmArgs& args) override {
+    if (!args.split) return gemm_.Launch(args, queue());
+    ABSL_RETURN_IF_ERROR(Launched(PrepareSplitOperands(args, queue())));
+    ABSL_RETURN_IF_ERROR(gemm_.LaunchTail(args, queue()));
+    return Launched(AddLargeEntries(args, queue()));
+  }
+
+  absl::Status ProjectAndScore(const RowFunction& function, const ProjectArgs& args) override {
+    if (!hopper_) return Backend::ProjectAndScore(function, args);
+    const std::optional<cudaError_t> fused =
+        ProjectHopper(function, args, multiprocessors_, queue());
+    return fused ? Launched(*fused) : Backend::ProjectAndScore(function, args);
+  }
 
   absl::Status Score(const RowFunction& function, const ScoreArgs& args) override {
     return Launched(hopper_ && FitsCluster(args) ? ScoreHopper(function, args, queue())
@@ -162,6 +177,8 @@ class CudaBackend final : public Backend {
 
   int index_;
   bool hopper_ = false;
+  bool has_fp8_ = false;
+  int multiprocessors_ = 0;
   std::string description_;
   size_t free_bytes_ = 0;
   Usage usage_;

@@ -18,7 +18,17 @@ class CudaGemm {
 
   absl::Status Launch(const GemmArgs& args, cudaStream_t stream) const;
 
+  // The fp8 part of a GEMM with `split`, whose operands have been prepared. cuBLAS's fast
+  // accumulation would save a tenth of it, but truncates: on GPT-2's head, whose rows have a common
+  // direction, it took the error of grad_input past 1e-2.
+  absl::Status LaunchTail(const GemmArgs& args, cudaStream_t stream) const;
+
  private:
+  struct Operand;
+  struct Product;
+
+  absl::Status Run(Product& product, const GemmArgs& args, cudaStream_t stream) const;
+
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
   Owned<float*, cudaFree> zero_and_one_;  // For beta, which must be wherever alpha is.
 };

@@ -5,6 +5,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <optional>
+
 #include "lossd/kernels/final_norm.h"
 #include "lossd/kernels/losses/row.h"
 #include "lossd/kernels/losses/row_function.h"
@@ -21,6 +23,17 @@ bool FitsCluster(const ScoreArgs& args);
 
 // For compute capability 9.0, if FitsCluster(args).
 cudaError_t ScoreHopper(const RowFunction& function, const ScoreArgs& args, cudaStream_t stream);
+
+// For compute capability 9.0. Nothing, if it has no fused kernel for these arguments.
+std::optional<cudaError_t> ProjectHopper(const RowFunction& function, const ProjectArgs& args,
+                                         int multiprocessors, cudaStream_t stream);
+
+// Zeroes their counts, if G is SplitRows. Check cudaGetLastError().
+void ClearSplitRows(const ScoreArgs& args, cudaStream_t stream);
+
+// For a GEMM with `split`: before and after the product of its fp8 operands.
+cudaError_t PrepareSplitOperands(const GemmArgs& args, cudaStream_t stream);
+cudaError_t AddLargeEntries(const GemmArgs& args, cudaStream_t stream);
 
 cudaError_t Normalize(const NormalizeArgs& args, cudaStream_t stream);
 cudaError_t SpreadTail(const SpreadTailArgs& args, cudaStream_t stream);

@@ -6,6 +6,7 @@
 #include <cooperative_groups.h>
 
 #include <cuda/ptx>
+#include <type_traits>
 #include <variant>
 
 #include "lossd/kernels/cuda/block_row.cuh"
@@ -16,24 +17,31 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kMostBlocks = 16;
-constexpr int kSharedBytesOfThree = 73 << 10;  // With this, three blocks fit a multiprocessor.
-constexpr int kMostSharedBytes = 224 << 10;
+constexpr int kWarps = kThreads / kWarpSize;
+// With this, three blocks fit a multiprocessor. It is just enough for two rows of 152,064 logits.
+constexpr int kSharedBytesOfThree = 76'672;
+constexpr int kPartials = kWarps + 2 * kMostBlocks;
+constexpr int kMostSharedBytes = 226 << 10;
 
 // The columns that each of a row's blocks takes.
 int ColumnsPerBlock(const ScoreArgs& args, int blocks) {
   return static_cast<int>(RoundUp(CeilDiv(args.stride, blocks), 32));
 }
 
+// The size of a partial, in units of 16 bytes. Only the two softmaxes together need more than one.
+constexpr int QuadsPerPartial(const ScoreArgs& args) {
+  return args.teacher != nullptr && args.student_softmax == nullptr ? 2 : 1;
+}
+
 int SharedBytes(const ScoreArgs& args, int blocks) {
-  return ColumnsPerBlock(args, blocks) * (args.teacher != nullptr ? 8 : 4);
+  return ColumnsPerBlock(args, blocks) * (args.teacher != nullptr ? 8 : 4) +
+         kPartials * QuadsPerPartial(args) * 16;
 }
 
 #if __CUDA_ARCH__ >= 900
 
 namespace cg = cooperative_groups;
 namespace ptx = cuda::ptx;
-
-constexpr int kWarps = kThreads / kWarpSize;
 
 // Counts the bytes of asynchronous writes to this block's shared memory, one batch after another.
 struct Arrival {
@@ -55,10 +63,6 @@ struct Arrival {
 };
 
 struct Exchange {
-  Partial of_warps[kWarps];
-  // Merges take turns with these two. A block can send for merge n + 2 only once it has every
-  // block's partial of merge n + 1, which each sends after it has read merge n.
-  Partial of_blocks[2][kMostBlocks];
   Arrival arrivals[2];
   Partial total;
 };
@@ -68,29 +72,40 @@ struct Exchange {
 // only after its last merge, so none is sent anything once it has gone.
 class ClusterTeam {
  public:
-  __device__ explicit ClusterTeam(Exchange& exchange) : exchange_(exchange) {}
+  // `partials` has room for kPartials.
+  __device__ ClusterTeam(Exchange& exchange, float4* partials, int quads_per_partial)
+      : exchange_(exchange), partials_(partials), quads_per_partial_(quads_per_partial) {}
 
   template <typename Accumulator>
   __device__ __forceinline__ Accumulator Merge(Accumulator mine) {
     constexpr int kQuads = (sizeof(Accumulator) + 15) / 16;
+    static_assert(kQuads == 1 || std::is_same_v<Accumulator, ExpSumPair<float>>);
     const cg::cluster_group cluster = cg::this_cluster();
     const int blocks = cluster.num_blocks();
     const int lane = threadIdx.x % kWarpSize;
-    Partial* const of_blocks = exchange_.of_blocks[merges_ % 2];
+    const auto of_warp = [&](int warp) -> Accumulator& {
+      return *reinterpret_cast<Accumulator*>(partials_ + warp * quads_per_partial_);
+    };
+    // Merges take turns with two sets of these. A block can send for merge n + 2 only once it has
+    // every block's partial of merge n + 1, which each sends after it has read merge n.
+    const auto of_block = [&](int block) -> Accumulator& {
+      return of_warp(kWarps + merges_ % 2 * kMostBlocks + block);
+    };
     Arrival& arrival = exchange_.arrivals[merges_ % 2];
 
+    if (merges_ == 0) ptx::barrier_cluster_wait();  // Every block has initialised its barriers.
     mine = MergeLanes(mine, kWarpSize);
-    if (lane == 0) exchange_.of_warps[threadIdx.x / kWarpSize].As<Accumulator>() = mine;
+    if (lane == 0) of_warp(threadIdx.x / kWarpSize) = mine;
     __syncthreads();  // Every warp's partial is written.
     if (threadIdx.x < kWarpSize) {
-      mine = MergeLanes(exchange_.of_warps[lane % kWarps].As<Accumulator>(), kWarps);
+      mine = MergeLanes(of_warp(lane % kWarps), kWarps);
       int32_t quads[kQuads][4] = {};
       memcpy(quads, &mine, sizeof(mine));
       const int rank = cluster.block_rank();
       if (lane == rank) {
-        of_blocks[rank].As<Accumulator>() = mine;
+        of_block(rank) = mine;
       } else if (lane < blocks) {
-        auto* to = reinterpret_cast<int32_t*>(cluster.map_shared_rank(&of_blocks[rank], lane));
+        auto* to = reinterpret_cast<int32_t*>(cluster.map_shared_rank(&of_block(rank), lane));
         for (int i = 0; i < kQuads; ++i) {
           ptx::st_async(to + 4 * i, quads[i], cluster.map_shared_rank(&arrival.barrier, lane));
         }
@@ -98,7 +113,7 @@ class ClusterTeam {
       if (lane == rank) arrival.Expect((blocks - 1) * sizeof(quads));
       __syncwarp();  // The block's own partial is written.
       arrival.Wait(merges_ / 2);
-      mine = MergeLanes(of_blocks[lane & (blocks - 1)].As<Accumulator>(), blocks);
+      mine = MergeLanes(of_block(lane & (blocks - 1)), blocks);
       if (lane == 0) exchange_.total.As<Accumulator>() = mine;
     }
     ++merges_;
@@ -108,6 +123,8 @@ class ClusterTeam {
 
  private:
   Exchange& exchange_;
+  float4* partials_;
+  int quads_per_partial_;
   int merges_ = 0;
 };
 
@@ -118,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, 3)
     ScoreHopperKernel(const Function function, const __grid_constant__ ScoreArgs args,
                       int columns) {
 #if __CUDA_ARCH__ >= 900
-  extern __shared__ __align__(16) float logits[];  // The student's columns, then the teacher's.
+  extern __shared__ __align__(16) float logits[];  // The student's, the teacher's, the partials.
   __shared__ Exchange exchange;
   __shared__ Arrival copied;
 
@@ -139,11 +156,13 @@ __global__ void __launch_bounds__(kThreads, 3)
     if (count > 0) copy(logits, args.student);
     if (count > 0 && Function::kUsesTeacher) copy(logits + columns, args.teacher);
   }
+  __syncthreads();  // This block's barriers are initialised.
+  ptx::barrier_cluster_arrive(ptx::sem_relaxed);
   const RowInputs in = ReadRowInputs(args, index);
-  cluster.sync();  // Every block has started, and its barriers are initialised.
   copied.Wait(0);
 
-  ClusterTeam team(exchange);
+  float* const end = logits + (Function::kUsesTeacher ? 2 : 1) * columns;
+  ClusterTeam team(exchange, reinterpret_cast<float4*>(end), QuadsPerPartial(args));
   BlockRow<kThreads, Function::kUsesTeacher, ClusterTeam> row(args, index, first, count, logits,
                                                               logits + columns, team);
   const RowStats stats = ScoreRow(function, args, in, row);
@@ -179,6 +198,7 @@ bool FitsCluster(const ScoreArgs& args) {
 }
 
 cudaError_t ScoreHopper(const RowFunction& function, const ScoreArgs& args, cudaStream_t stream) {
+  ClearSplitRows(args, stream);
   return std::visit([&](const auto& chosen) { return Launch(chosen, args, stream); }, function);
 }
 

@@ -31,6 +31,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 cudaError_t ScorePortable(const RowFunction& function, const ScoreArgs& args, cudaStream_t stream) {
+  ClearSplitRows(args, stream);
   std::visit(
       [&](const auto& chosen) {
         ScorePortableKernel<<<args.rows, kThreads, 0, stream>>>(chosen, args);

@@ -3,6 +3,7 @@
 #ifndef LOSSD_KERNELS_LOSSES_GRADIENT_H_
 #define LOSSD_KERNELS_LOSSES_GRADIENT_H_
 
+#include <array>
 #include <cfloat>
 #include <cmath>
 
@@ -28,6 +29,20 @@ class MinusOneHot {
   float at_label_;
 };
 
+// Stores gradient(column) as a row of SplitRows, and returns its factor.
+template <typename Row, typename Gradient>
+LOSSD_INLINE float WriteSplit(Row& row, Gradient gradient) {
+  const auto [squares] = Sum<1, Writes::kStudent>(row, [&](auto& column) {
+    column.student = gradient(column);
+    return std::array{column.student * column.student};
+  });
+  // The squares of smaller entries than this have underflowed. A NaN stays.
+  constexpr float kLeastThreshold = 1e-18f;
+  const float threshold = sqrtf(squares) / kNormOverThreshold + kLeastThreshold;
+  row.WriteSplit(kLargestFp8 / threshold);
+  return threshold / kLargestFp8;
+}
+
 // Writes the row of G, given slope(column) = d value / du and the student's softmax and entropy.
 // Adds the entropy's gradient, if that has a weight, and goes back through the head's map.
 // Returns RowStats::grad_factor.
@@ -35,8 +50,11 @@ template <typename Row, typename Slope>
 LOSSD_INLINE float WriteGradient(const ScoreArgs& args, const RowInputs& in, Row& row,
                                  const Softmax& softmax, float entropy, Slope slope) {
   if (args.grad == nullptr) return 1;
+  const bool split = args.precision == Precision::kFast;
   const bool narrow_range = args.grad_dtype == DType::kFloat16;
-  if (!narrow_range && args.entropy_weights == nullptr && args.student_map.has_unit_slope()) {
+  const bool plain = args.entropy_weights == nullptr && args.student_map.has_unit_slope();
+  if (split && plain) return WriteSplit(row, slope);
+  if (plain && !narrow_range) {
     row.Write(slope);
     return 1;
   }
@@ -49,6 +67,7 @@ LOSSD_INLINE float WriteGradient(const ScoreArgs& args, const RowInputs& in, Row
     }
     return sum * args.student_map.Slope(column.student);
   };
+  if (split) return WriteSplit(row, gradient);
   float scale = 1;
   float factor = 1;
   if (narrow_range) {

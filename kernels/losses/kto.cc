@@ -35,26 +35,18 @@ struct KtoReducer {
     for (const std::string side : {"desirable", "undesirable"}) {
       for (const char* name : {"_log_prob", "_reward", "_logit"}) result.metrics[side + name] = {};
     }
-    std::vector<float> log_probs;
-    std::vector<float> rewards;
     for (size_t s = 0; s < sequences.size(); ++s) {
-      const double log_ratio = scored[s].log_prob - scored[s].reference;
-      log_probs.push_back(static_cast<float>(scored[s].log_prob));
-      rewards.push_back(static_cast<float>(options.beta * log_ratio));
       if (sequences[s].empty()) continue;
-
+      const double log_ratio = scored[s].log_prob - scored[s].reference;
       const Dual term = Formula(s, Dual::First(log_ratio)) / count;
       result.loss += term.value;
       for (const int32_t row : sequences[s]) {
         weights[row] = static_cast<float>(term.by_first * scored[s].slope);
       }
-      const std::string side = desirable[s] != 0 ? "desirable" : "undesirable";
-      result.metrics[side + "_log_prob"].Add(scored[s].log_prob);
-      result.metrics[side + "_reward"].Add(options.beta * log_ratio);
-      result.metrics[side + "_logit"].sum += scored[s].logit.sum;
-      result.metrics[side + "_logit"].count += scored[s].logit.count;
+      CountSequence(desirable[s] != 0 ? "desirable" : "undesirable", scored[s], options.beta,
+                    result);
     }
-    result.per_sequence = {{"log_prob", std::move(log_probs)}, {"reward", std::move(rewards)}};
+    ReportSequences(scored, options.beta, result);
   }
 };
 

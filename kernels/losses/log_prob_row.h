@@ -16,6 +16,25 @@ struct LogProbRow {
 
   float sharpness = 1;  // 1 / temperature
 
+  // Whether G is MissFactor (q - one_hot), and Stats has no use for its last argument unless that
+  // is the sum of the logits. A back end may then score the row without visiting it.
+  constexpr bool is_plain() const { return true; }
+
+  LOSSD_INLINE float MissFactor(const ScoreArgs& /*args*/, const RowInputs& /*in*/,
+                                float /*log_prob*/) const {
+    return -sharpness;
+  }
+
+  LOSSD_INLINE RowStats Stats(const ScoreArgs& args, const RowInputs& in, const Softmax& softmax,
+                              float entropy, float logit_sum) const {
+    const float log_prob = softmax.LabelLogProb(in);
+    return {.value = log_prob,
+            .log_prob = log_prob,
+            .entropy = entropy,
+            .mean_logit = logit_sum / static_cast<float>(args.vocab),
+            .prediction = softmax.argmax};
+  }
+
   template <typename Row>
   LOSSD_INLINE RowStats operator()(const ScoreArgs& args, const RowInputs& in, Row& row) const {
     const Softmax softmax = StudentSoftmax(row, sharpness);
@@ -23,16 +42,12 @@ struct LogProbRow {
       const auto log_q = softmax.LogProb(column.student);
       return std::array{Exp(log_q) * log_q, column.student};
     });
-    const float log_prob = softmax.LabelLogProb(in);
-    RowStats stats = {.value = log_prob,
-                      .log_prob = log_prob,
-                      .entropy = -sums[0],
-                      .mean_logit = sums[1] / static_cast<float>(args.vocab),
-                      .prediction = softmax.argmax};
+    RowStats stats = Stats(args, in, softmax, -sums[0], sums[1]);
 
-    const MinusOneHot minus_one_hot(in.label, log_prob);
+    const float of_miss = MissFactor(args, in, stats.log_prob);
+    const MinusOneHot minus_one_hot(in.label, stats.log_prob);
     const auto slope = [&](const auto& column) {
-      return -sharpness * minus_one_hot(Exp(softmax.LogProb(column.student)), column);
+      return of_miss * minus_one_hot(Exp(softmax.LogProb(column.student)), column);
     };
     stats.grad_factor = WriteGradient(args, in, row, softmax, stats.entropy, slope);
     return stats;

@@ -38,9 +38,6 @@ struct PairedReducer {
   void operator()(const Scores& scores, LossResult& result, std::span<float> weights) const {
     const std::vector<SequenceScore> scored =
         ScoreSequences(scores, sequences, reference, loss.average);
-    const auto reward = [&](size_t s) {
-      return loss.beta * (scored[s].log_prob - scored[s].reference);
-    };
     auto& metrics = result.metrics;
     for (const char* name :
          {"chosen_log_prob", "rejected_log_prob", "chosen_reward", "rejected_reward",
@@ -52,10 +49,7 @@ struct PairedReducer {
       for (const int32_t row : sequences[s]) {
         weights[row] = static_cast<float>(slope * scored[s].slope / pair_count);
       }
-      metrics[side + "_log_prob"].Add(scored[s].log_prob);
-      metrics[side + "_reward"].Add(reward(s));
-      metrics[side + "_logit"].sum += scored[s].logit.sum;
-      metrics[side + "_logit"].count += scored[s].logit.count;
+      CountSequence(side, scored[s], loss.beta, result);
     };
 
     Metric preference = {.count = pair_count};
@@ -68,7 +62,7 @@ struct PairedReducer {
       preference.sum += term.loss.value;
       account("chosen", c, term.loss.by_first);
       account("rejected", r, term.loss.by_second);
-      metrics["reward_accuracy"].Add(reward(c) > reward(r));
+      metrics["reward_accuracy"].Add(scored[c].Reward(loss.beta) > scored[r].Reward(loss.beta));
       for (size_t i = 0; i < term.metrics.size(); ++i) {
         metrics[loss.metric_names[i]].Add(term.metrics[i]);
       }
@@ -82,14 +76,7 @@ struct PairedReducer {
     result.loss = preference.sum / pair_count + loss.nll_weight * nll.sum / nll_count;
     metrics["preference_loss"] = preference;
     metrics["nll_loss"] = nll;
-
-    std::vector<float> log_probs;
-    std::vector<float> rewards;
-    for (size_t s = 0; s < sequences.size(); ++s) {
-      log_probs.push_back(static_cast<float>(scored[s].log_prob));
-      rewards.push_back(static_cast<float>(reward(s)));
-    }
-    result.per_sequence = {{"log_prob", std::move(log_probs)}, {"reward", std::move(rewards)}};
+    ReportSequences(scored, loss.beta, result);
   }
 };
 

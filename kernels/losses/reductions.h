@@ -126,7 +126,14 @@ struct SoftmaxPair {
 };
 
 template <typename Row>
-LOSSD_INLINE SoftmaxPair BothSoftmaxes(Row& row, float sharpness) {
+LOSSD_INLINE SoftmaxPair BothSoftmaxes(const ScoreArgs& args, const RowInputs& in, Row& row,
+                                       float sharpness) {
+  if (args.student_softmax != nullptr) {
+    const auto of = [&](const KnownSoftmax& known) {
+      return Softmax({sharpness, known.max, known.argmax, known.rest});
+    };
+    return {of(in.student_softmax), of(in.teacher_softmax)};
+  }
   const auto add = [](auto& sums, auto& column) {
     sums.student.Add(column.student, column.index);
     sums.teacher.Add(column.teacher, column.index);

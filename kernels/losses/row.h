@@ -3,9 +3,10 @@
 // A row function scores one row of logits in a few passes over a `Row`, which each back end
 // implements. A pass visits every column once, as a Column<F>:
 //
-//   row.Visit<kWrites>(fn)                  calls fn(column) and keeps the changes that kWrites
-//   names row.Reduce<kWrites>(accumulator, fn)    calls fn(accumulator, column) and merges over the
-//   row row.Write(fn)                           stores fn(column) as the row of G
+// - row.Visit<kWrites>(fn) calls fn(column), and keeps the changes that kWrites names.
+// - row.Reduce<kWrites>(accumulator, fn) calls fn(accumulator, column), and merges over the row.
+// - row.Write(fn) stores fn(column) as the row of G.
+// - row.WriteSplit(scale) stores scale * column.student as a row of SplitRows.
 //
 // An accumulator is a struct of F's alone, with Merge(other) and the alias With<OtherF>.
 
@@ -16,6 +17,7 @@
 
 #include "lossd/kernels/losses/lanes.h"
 #include "lossd/kernels/matrix.h"
+#include "lossd/kernels/split_rows.h"
 
 namespace lossd::kernels {
 
@@ -50,8 +52,8 @@ struct LogitMap {
   float scale = 1;
   float softcap = 0;  // 0 for none.
 
-  LOSSD_INLINE bool has_unit_slope() const { return scale == 1 && softcap == 0; }
-  LOSSD_INLINE bool is_identity() const { return bias == nullptr && has_unit_slope(); }
+  constexpr bool has_unit_slope() const { return scale == 1 && softcap == 0; }
+  constexpr bool is_identity() const { return bias == nullptr && has_unit_slope(); }
 
   template <typename F>
   LOSSD_INLINE F Apply(F z, const Column<F>& column) const {
@@ -82,6 +84,13 @@ struct RowStats {
   float grad_factor = 1;  // The stored row of G, times this, is the true one.
 };
 
+// A row's ExpSum at the function's temperature, where the projection has found it already.
+struct KnownSoftmax {
+  float max = 0;
+  float argmax = 0;
+  float rest = 0;
+};
+
 // Rows of logits to score. Pointers are on the device.
 struct ScoreArgs {
   int64_t rows = 0;
@@ -98,7 +107,12 @@ struct ScoreArgs {
   const float* entropy_weights = nullptr;
   void* grad = nullptr;  // G, [rows, stride], or null for no gradient.
   DType grad_dtype = DType::kFloat32;
-  RowStats* stats = nullptr;  // [rows]
+  RowStats* stats = nullptr;                // [rows]
+  Precision precision = Precision::kExact;  // With kFast, G is SplitRows.
+
+  // Both [rows] or both null.
+  const KnownSoftmax* student_softmax = nullptr;
+  const KnownSoftmax* teacher_softmax = nullptr;
 };
 
 // The part of ScoreArgs that is one row's own.
@@ -107,6 +121,8 @@ struct RowInputs {
   float label_logit = 0;
   float value_weight = 1;
   float entropy_weight = 0;
+  KnownSoftmax student_softmax;
+  KnownSoftmax teacher_softmax;
 };
 
 // Call before any pass changes the row.
@@ -120,6 +136,10 @@ LOSSD_INLINE RowInputs ReadRowInputs(const ScoreArgs& args, int64_t row) {
   if (args.entropy_weights != nullptr) {
     in.value_weight = args.value_weights[row];
     in.entropy_weight = args.entropy_weights[row];
+  }
+  if (args.student_softmax != nullptr) {
+    in.student_softmax = args.student_softmax[row];
+    in.teacher_softmax = args.teacher_softmax[row];
   }
   return in;
 }

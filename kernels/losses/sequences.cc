@@ -62,4 +62,22 @@ std::vector<SequenceScore> ScoreSequences(const Scores& scores, const Sequences&
   return result;
 }
 
+void CountSequence(const std::string& side, const SequenceScore& score, double beta,
+                   LossResult& result) {
+  result.metrics[side + "_log_prob"].Add(score.log_prob);
+  result.metrics[side + "_reward"].Add(score.Reward(beta));
+  result.metrics[side + "_logit"].sum += score.logit.sum;
+  result.metrics[side + "_logit"].count += score.logit.count;
+}
+
+void ReportSequences(const std::vector<SequenceScore>& scored, double beta, LossResult& result) {
+  std::vector<float> log_probs;
+  std::vector<float> rewards;
+  for (const SequenceScore& score : scored) {
+    log_probs.push_back(static_cast<float>(score.log_prob));
+    rewards.push_back(static_cast<float>(score.Reward(beta)));
+  }
+  result.per_sequence = {{"log_prob", log_probs}, {"reward", rewards}};
+}
+
 }  // namespace lossd::kernels

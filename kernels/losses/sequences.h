@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -50,10 +51,19 @@ struct SequenceScore {
   double length = 1;  // Live rows, but at least 1.
   double slope = 1;   // d log_prob / d a row's log-probability
   Metric logit;       // The mean logit of its rows.
+
+  double Reward(double beta) const { return beta * (log_prob - reference); }
 };
 
 std::vector<SequenceScore> ScoreSequences(const Scores& scores, const Sequences& sequences,
                                           const Reference& reference, bool average);
+
+// Adds a sequence to the metrics SIDE_log_prob, SIDE_reward and SIDE_logit.
+void CountSequence(const std::string& side, const SequenceScore& score, double beta,
+                   LossResult& result);
+
+// Sets the series log_prob and reward.
+void ReportSequences(const std::vector<SequenceScore>& scored, double beta, LossResult& result);
 
 }  // namespace lossd::kernels
 

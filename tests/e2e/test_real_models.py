@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lossd
-from tests import calls
+from tests import bounds, calls, oracle
 from tests.oracle import Head
 
 
@@ -32,3 +32,26 @@ def test_gpt2_into_distilgpt2_meets_the_bounds(client, states, objective, dtype)
         "labels": states["labels"],
     }
     calls.check(client, objective, call)
+
+
+@pytest.mark.parametrize(
+    "objective", [lossd.JSD(), lossd.KL(), lossd.CrossEntropy()], ids=calls.label
+)
+def test_fast_gradients_meet_their_bound(client, states, objective, record_property):
+    call = {
+        "hidden": states["student_hidden"],
+        "head": Head(states["student_weight"]),
+        "labels": states["labels"],
+    }
+    if not isinstance(objective, lossd.CrossEntropy):
+        call |= {
+            "teacher_hidden": states["teacher_hidden"],
+            "teacher_head": Head(states["teacher_weight"]),
+        }
+    actual = calls.run(client, objective, call, precision="fast")
+    expected = oracle.evaluate(objective, **call)
+    bounds.assert_values(actual, expected)
+    for name in ("grad_input", "grad_weight"):
+        ours, exact = getattr(actual, name), getattr(expected, name)
+        record_property(name, float((ours - exact).norm() / exact.norm()))
+        bounds.assert_within(ours, exact, bounds.FAST_BOUND, name)

@@ -17,19 +17,23 @@ struct Outputs {
   std::vector<float> grad_input, grad_weight, grad_bias;
 };
 
+using Change = std::function<void(Backend&, Request&)>;
+
 Outputs Compute(Backend& backend, const EngineOptions& options, const Objective& objective,
-                const HeadSpec& spec, int64_t rows) {
+                const HeadSpec& spec, int64_t rows, const Change& change) {
   const bool paired =
       std::holds_alternative<Dpo>(objective) || std::holds_alternative<Orpo>(objective);
   const bool with_teacher =
       !std::holds_alternative<CrossEntropy>(objective) && !std::holds_alternative<Orpo>(objective);
   Request request = NoisyRequest(backend, objective, spec, rows, with_teacher);
   if (paired) request.batch.inputs["sequence_offsets"] = std::vector<int64_t>{0, rows / 3, rows};
+  if (change) change(backend, request);
   const std::shared_ptr<HeadGradient> target =
-      HeadGradient::Allocate(backend, {spec.vocab, spec.hidden, true, true}).value();
+      HeadGradient::Allocate(backend, {spec.vocab, spec.hidden, true, spec.has_bias}).value();
   const LossResult result = Engine::Create(backend, options).value()->Run(request, target).value();
   return {result.loss, ReadFloats(backend, request.grad_input),
-          ReadFloats(backend, target->weight()), ReadFloats(backend, target->bias())};
+          ReadFloats(backend, target->weight()),
+          spec.has_bias ? ReadFloats(backend, target->bias()) : std::vector<float>()};
 }
 
 class EngineTest : public testing::TestWithParam<BackendOptions> {
@@ -41,11 +45,11 @@ class EngineTest : public testing::TestWithParam<BackendOptions> {
   }
 
   void ExpectAsOnTheCpu(const EngineOptions& options, const Objective& objective,
-                        const HeadSpec& spec, int64_t rows) {
+                        const HeadSpec& spec, int64_t rows, const Change& change = {}) {
     SCOPED_TRACE(testing::Message() << "objective " << objective.index() << ", vocab " << spec.vocab
                                     << ", " << NameOf(spec.dtype));
-    const Outputs expected = Compute(*cpu_, {256 << 20}, objective, spec, rows);
-    const Outputs actual = Compute(*backend_, options, objective, spec, rows);
+    const Outputs expected = Compute(*cpu_, {256 << 20}, objective, spec, rows, change);
+    const Outputs actual = Compute(*backend_, options, objective, spec, rows, change);
     const double bound = spec.dtype == DType::kFloat32 ? 1e-4 : 4e-3;
     EXPECT_NEAR(actual.loss, expected.loss, 1e-4 * std::abs(expected.loss));
     EXPECT_LE(RelativeError(actual.grad_input, expected.grad_input), bound);
@@ -76,6 +80,36 @@ TEST_P(EngineTest, EveryClusterSizeAgrees) {
       ExpectAsOnTheCpu({32 << 20}, objective, {.vocab = vocab, .hidden = 8, .has_bias = true}, 3);
     }
   }
+}
+
+TEST_P(EngineTest, FusedProjectionsAgree) {
+  for (const Objective& objective :
+       {Objective(Jsd{}), Objective(CrossEntropy{}), Objective(Dpo{})}) {
+    ExpectAsOnTheCpu({8 << 20}, objective, {.vocab = 1003, .hidden = 72}, 200);
+  }
+}
+
+TEST_P(EngineTest, SplitGradientsAgree) {
+  if (!backend_->can_split()) GTEST_SKIP() << "needs fp8";
+  ExpectAsOnTheCpu({8 << 20}, CrossEntropy{}, {.vocab = 1003, .hidden = 48}, 200,
+                   [](Backend&, Request& request) { request.precision = Precision::kFast; });
+}
+
+TEST_P(EngineTest, OtherSourcesOfTeachersAgree) {
+  const HeadSpec spec = {.vocab = 1003, .hidden = 13, .dtype = DType::kFloat32};
+  ExpectAsOnTheCpu({1 << 20}, Jsd{}, spec, 9, [&](Backend& backend, Request& request) {
+    HeadSpec normed = spec;
+    normed.norm = {NormKind::kLayer, 1e-5};
+    const std::shared_ptr<Head> head = NoisyHead(backend, normed, 6);
+    FillWithNoise(backend, {head->norm(), DType::kFloat32, 2, spec.hidden}, 7);
+    request.teachers = {{std::move(request.teacher_head), request.teacher_hidden.Rows(0, 4)},
+                        {head, request.teacher_hidden.Rows(4, 5)}};
+  });
+  ExpectAsOnTheCpu({1 << 20}, Kl{}, spec, 2, [](Backend&, Request& request) {
+    request.teacher_head = nullptr;
+    request.batch.inputs["teacher_top_ids"] = std::vector<int64_t>{5, 1002, 0, -1};
+    request.batch.inputs["teacher_top_log_probs"] = std::vector<float>{-1, -2, -0.5, 0};
+  });
 }
 
 // Without a GEMM, so that racecheck sees our kernels alone.

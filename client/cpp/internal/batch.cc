@@ -176,6 +176,7 @@ Call Batch::ToCall(const Request& request) const {
   *header.mutable_denominators() = request.denominators;
   header.set_ignore_index(request.ignore_index);
   header.set_cut_vocab(request.cut_vocab);
+  if (request.precision) header.set_precision(*request.precision);
   if (request.upstream_scale) header.set_upstream_scale(*request.upstream_scale);
 
   const auto send = [&](v1::Input input, v1::TensorSpec tensor, PackedRows bytes) {

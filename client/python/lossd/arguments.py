@@ -35,6 +35,8 @@ class Arguments(_Required, total=False):
 
     dtype: object
     """Casts both hidden states, as autocast would."""
+    precision: str | None
+    """By default "exact"; or "fast" for gradients partly in fp8."""
     grad_input: bool
     """Default True."""
     grad_weight: bool

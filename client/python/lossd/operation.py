@@ -62,6 +62,7 @@ class Operation:
             head=head.ref(),
             ignore_index=given.get("ignore_index", -100),
             cut_vocab=given.get("cut_vocab", False),
+            precision=given.get("precision"),
         )
         if isinstance(denominator := given.get("denominator"), Denominators):
             self._header.denominators.CopyFrom(denominator.to_proto())

@@ -15,7 +15,7 @@ from lossd.objectives import Divergence
 from lossd.teacher_states import TeacherStates
 
 _HEAD_OPTIONS = ("logit_scale", "softcap", "teacher_logit_scale", "teacher_softcap")
-_NOT_TRACED = (*_HEAD_OPTIONS, "cut_vocab", "ignore_index")
+_NOT_TRACED = (*_HEAD_OPTIONS, "cut_vocab", "ignore_index", "precision")
 # Arguments of Client.compute that follow from the arrays and from what is differentiated.
 _DECIDED_HERE = {
     *("head", "teacher_head", "accumulator", "dtype", "upstream_scale"),

@@ -23,6 +23,7 @@ class Extras(TypedDict, total=False):
 
     denominator: Denominators | float | torch.Tensor | None
     cut_vocab: bool
+    precision: str | None
     logit_scale: float
     softcap: float | None
     teacher_logit_scale: float

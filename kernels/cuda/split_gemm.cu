@@ -1,0 +1,212 @@
+// The kernels around the fp8 GEMMs of Precision::kFast; see split_rows.h. Hopper's fp8 instructions
+// want the summed axis last in both operands, so operands are transposed as they are rounded.
+
+#include <cuda_fp8.h>
+
+#include "lossd/kernels/cuda/element_type.cuh"
+#include "lossd/kernels/cuda/launchers.h"
+#include "lossd/kernels/split_rows.h"
+
+namespace lossd::kernels {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kTile = 128;
+constexpr int kPeakBlocks = 2048;
+
+template <typename T>
+__device__ float4 LoadFour(const T* values) {
+  struct alignas(4 * sizeof(T)) Four {
+    T x, y, z, w;
+  };
+  const Four four = *reinterpret_cast<const Four*>(values);
+  return {static_cast<float>(four.x), static_cast<float>(four.y), static_cast<float>(four.z),
+          static_cast<float>(four.w)};
+}
+
+__global__ void ClearCountsKernel(SplitRows grad, int64_t rows) {
+  if (const int64_t row = blockIdx.x * kThreads + threadIdx.x; row < rows) *grad.count(row) = 0;
+}
+
+// *scale = max |in| / kLargestFp8, from 0. As unsigned integers, magnitudes are in order, with NaN
+// above them all.
+template <typename T>
+__global__ void FindScaleKernel(const T* in, int64_t count, float* scale) {
+  unsigned largest = 0;
+#pragma unroll 8
+  for (int64_t i = 4 * (blockIdx.x * kThreads + threadIdx.x); i < count;
+       i += 4 * kPeakBlocks * kThreads) {
+    const float4 four = LoadFour(in + i);
+    for (const float value : {four.x, four.y, four.z, four.w})
+      largest = max(largest, __float_as_uint(value) & 0x7fffffffu);
+  }
+  const float peak = __uint_as_float(__reduce_max_sync(~0u, largest));
+  if (threadIdx.x % warpSize == 0)
+    atomicMax(reinterpret_cast<unsigned*>(scale), __float_as_uint(peak / kLargestFp8));
+}
+
+// Sources give four consecutive entries of a row as fp8.
+struct TailSource {
+  const uint8_t* data;
+  int64_t pitch;
+
+  __device__ auto Reader() const {
+    return [*this](int64_t row, int col) {
+      return __ldcs(reinterpret_cast<const uint32_t*>(data + row * pitch + col));
+    };
+  }
+};
+
+template <typename T>
+struct RoundingSource {
+  const T* data;
+  int64_t pitch;
+  const float* scale;
+
+  __device__ auto Reader() const {
+    return [*this, factor = *scale == 0 ? 0 : 1 / *scale](int64_t row, int col) {
+      const float4 four = LoadFour(data + row * pitch + col);
+      return __nv_fp8x4_e4m3(
+                 float4{four.x * factor, four.y * factor, four.z * factor, four.w * factor})
+          .__x;
+    };
+  }
+};
+
+// out[col, row] = in[row, col], with zeros up to a multiple of 16 rows. One block for each tile; a
+// thread turns 16 rows of 4 columns.
+template <typename Source>
+__global__ void __launch_bounds__(kThreads)
+    TransposeKernel(Source source, int64_t rows, int cols, uint8_t* out) {
+  // [column][16 rows]. The XOR spreads a warp's accesses over all the banks, both times.
+  __shared__ uint4 tile[kTile][kTile / 16];
+  const auto place = [&](int col, int part) -> uint4& { return tile[col][part ^ (col / 4 % 8)]; };
+  const int64_t first_row = int64_t{blockIdx.x} * kTile;
+  const int first_col = blockIdx.y * kTile;
+  const int lane = threadIdx.x % 32;
+  const int warp = threadIdx.x / 32;
+
+  const auto read = source.Reader();
+  uint32_t words[16];
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const int64_t row = first_row + 16 * warp + i;
+    words[i] = row < rows && first_col + 4 * lane < cols ? read(row, first_col + 4 * lane) : 0;
+  }
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    const auto column = [&](int i) {
+      const int both = 0x40 + 0x11 * j;  // Byte j of each of two words.
+      return __byte_perm(__byte_perm(words[i], words[i + 1], both),
+                         __byte_perm(words[i + 2], words[i + 3], both), 0x5410);
+    };
+    place(4 * lane + j, warp) = {column(0), column(4), column(8), column(12)};
+  }
+  __syncthreads();  // The tile is whole.
+
+  const int64_t depth = RoundUp(rows, kFp8Multiple);
+  const int part = threadIdx.x % 8;
+  for (int col = threadIdx.x / 8; col < kTile; col += kThreads / 8) {
+    if (first_col + col >= cols || first_row + 16 * part >= depth) continue;
+    *reinterpret_cast<uint4*>(out + (first_col + col) * depth + first_row + 16 * part) =
+        place(col, part);
+  }
+}
+
+template <typename Source>
+void Transpose(const Source& source, const Matrix& shape, uint8_t* out, cudaStream_t stream) {
+  const dim3 tiles(CeilDiv(shape.rows, kTile), CeilDiv(shape.cols, kTile));
+  TransposeKernel<<<tiles, kThreads, 0, stream>>>(source, shape.rows, shape.cols, out);
+}
+
+// out[row] += alpha * the sum of value * b[column] over the row's large entries. One block per row.
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    GatherLargeKernel(SplitRows grad, const T* b, int64_t cols, const float* alpha, float* out) {
+  __shared__ LargeEntry sorted[kMostLargeEntries];
+  const int64_t row = blockIdx.x;
+  const int count = min(*grad.count(row), grad.capacity());
+  const LargeEntry* const large = grad.large(row);
+  // They were listed in no fixed order, and the sum must have one.
+  for (int i = threadIdx.x; i < count; i += kThreads) {
+    int rank = 0;
+    for (int j = 0; j < count; ++j) rank += large[j].column < large[i].column;
+    sorted[rank] = {large[i].column, large[i].value * (alpha != nullptr ? *alpha : 1)};
+  }
+  __syncthreads();  // The list is whole.
+  for (int col = 4 * threadIdx.x; col < cols && count > 0; col += 4 * kThreads) {
+    float4& to = *reinterpret_cast<float4*>(out + row * cols + col);
+    float4 sum = to;
+#pragma unroll 4
+    for (int i = 0; i < count; ++i) {
+      const float value = sorted[i].value;
+      const float4 four = LoadFour(b + sorted[i].column * cols + col);
+      sum = {sum.x + value * four.x, sum.y + value * four.y, sum.z + value * four.z,
+             sum.w + value * four.w};
+    }
+    to = sum;
+  }
+}
+
+// out[column] += alpha * value * b[row] for each of the row's large entries. One block per row.
+// Rows that share a column add in no fixed order.
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    ScatterLargeKernel(SplitRows grad, const T* b, int64_t cols, const float* alpha, float* out) {
+  const int64_t row = blockIdx.x;
+  const int count = min(*grad.count(row), grad.capacity());
+  const float factor = alpha != nullptr ? *alpha : 1;
+  for (int col = 4 * threadIdx.x; col < cols; col += 4 * kThreads) {
+    const float4 four = LoadFour(b + row * cols + col);
+    for (int i = 0; i < count; ++i) {
+      const LargeEntry entry = grad.large(row)[i];
+      const float value = entry.value * factor;
+      float* const to = out + entry.column * cols + col;
+#if __CUDA_ARCH__ >= 900
+      atomicAdd(reinterpret_cast<float4*>(to),
+                {value * four.x, value * four.y, value * four.z, value * four.w});
+#else
+      atomicAdd(to, value * four.x);
+      atomicAdd(to + 1, value * four.y);
+      atomicAdd(to + 2, value * four.z);
+      atomicAdd(to + 3, value * four.w);
+#endif
+    }
+  }
+}
+
+}  // namespace
+
+void ClearSplitRows(const ScoreArgs& args, cudaStream_t stream) {
+  if (args.precision != Precision::kFast || args.grad == nullptr) return;
+  ClearCountsKernel<<<CeilDiv(args.rows, kThreads), kThreads, 0, stream>>>({args.grad, args.stride},
+                                                                           args.rows);
+}
+
+cudaError_t PrepareSplitOperands(const GemmArgs& args, cudaStream_t stream) {
+  const SplitOperands& split = *args.split;
+  if (args.transpose_a) {
+    const SplitRows grad = {args.a.data, args.a.cols};
+    Transpose(TailSource{static_cast<const uint8_t*>(grad.data), grad.row_bytes()}, args.a,
+              split.a.values(), stream);
+  }
+  if (split.b_is_rounded) return cudaGetLastError();
+  cudaMemsetAsync(split.b.scale(), 0, sizeof(float), stream);
+  return WithType(args.b.dtype, [&]<typename T>(T) {
+    const T* const b = static_cast<const T*>(args.b.data);
+    FindScaleKernel<<<kPeakBlocks, kThreads, 0, stream>>>(b, args.b.rows * args.b.cols,
+                                                          split.b.scale());
+    Transpose(RoundingSource<T>{b, args.b.cols, split.b.scale()}, args.b, split.b.values(), stream);
+  });
+}
+
+cudaError_t AddLargeEntries(const GemmArgs& args, cudaStream_t stream) {
+  return WithType(args.b.dtype, [&]<typename T>(T) {
+    const auto kernel = args.transpose_a ? ScatterLargeKernel<T> : GatherLargeKernel<T>;
+    kernel<<<args.a.rows, kThreads, 0, stream>>>({args.a.data, args.a.cols},
+                                                 static_cast<const T*>(args.b.data), args.b.cols,
+                                                 args.alpha, static_cast<float*>(args.out.data));
+  });
+}
+
+}  // namespace lossd::kernels
