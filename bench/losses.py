@@ -111,7 +111,9 @@ def measure(bench: Bench, workload: Workload) -> dict[str, Figures]:
         record(name, figures | {"error": _errors(actual, expected)})
 
     if bench.peers and workload.with_peers:
-        others = peers.pytorch(tensors) | (peers.liger(tensors) if workload.for_gpu else {})
+        others = peers.pytorch(tensors)
+        if workload.for_gpu:
+            others |= peers.liger(tensors) | peers.trl(tensors) | peers.cut_cross_entropy(tensors)
         for name, loss in others.items():
             try:
                 record(name, _time_peer(bench, tensors, loss, expected))

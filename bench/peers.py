@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from bench import plain
-from bench.workloads import SEQUENCE_LENGTH, Tensors
+from bench.workloads import SEQUENCE_LENGTH, Tensors, Workload
 
 Loss = Callable[[], Tensor]
+
+_TRL_COLUMNS = 32768  # What its trainers use.
 
 
 def floor(tensors: Tensors) -> Callable[[], None]:
@@ -69,6 +71,62 @@ def liger(tensors: Tensors) -> dict[str, Loss]:
     return {"Liger chunked": lambda: paired(weight, padded(hidden), padded(labels), *others)[0]}
 
 
+def trl(tensors: Tensors) -> dict[str, Loss]:
+    """Its two per-token kernels, given the live rows, as its trainers call them."""
+    if importlib.util.find_spec("trl") is None:
+        return {}
+
+    def log_probs(model: plain.Model, labels: Tensor) -> Tensor:
+        from trl.kernels import ChunkedLogProbFunction
+
+        values: Tensor = ChunkedLogProbFunction.apply(
+            *model, None, labels, 1.0, _TRL_COLUMNS, None, 1.0, ()
+        )[0]
+        return values
+
+    def row_values(
+        workload: Workload, student: plain.Model, teacher: plain.Model | None, labels: Tensor
+    ) -> Tensor:
+        from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+        if teacher is None:
+            return log_probs(student, labels)
+        if workload.loss == "dpo":
+            return log_probs(student, labels) - log_probs(teacher, labels)
+        values: Tensor = ChunkedDivergenceFunction.apply(*student, None, *teacher, None, 0.5)[0]
+        return values
+
+    return {"TRL": functools.partial(_on_live_rows, tensors, row_values)}
+
+
+def cut_cross_entropy(tensors: Tensors) -> dict[str, Loss]:
+    if (
+        importlib.util.find_spec("cut_cross_entropy") is None
+        or tensors.workload.loss != "cross_entropy"
+    ):
+        return {}
+
+    def loss() -> Tensor:
+        from cut_cross_entropy import linear_cross_entropy
+
+        value: Tensor = linear_cross_entropy(tensors.hidden, tensors.weight, tensors.labels)
+        return value
+
+    return {"Cut Cross-Entropy": loss}
+
+
+def _on_live_rows(tensors: Tensors, row_values: Callable[..., Tensor]) -> Tensor:
+    workload, weight, teacher = tensors.workload, tensors.weight, tensors.teacher
+    if not workload.ignored:
+        values = row_values(workload, (tensors.hidden, weight), teacher, tensors.labels)
+        return plain.reduce(workload, values, tensors.labels)
+    live = tensors.live.nonzero()[:, 0]
+    other = teacher and (teacher[0][live], teacher[1])
+    values = row_values(workload, (tensors.hidden[live], weight), other, tensors.labels[live])
+    whole = values.new_zeros(workload.rows).index_copy(0, live, values)
+    return plain.reduce(workload, whole, tensors.labels)
+
+
 def pytorch(tensors: Tensors) -> dict[str, Loss]:
     workload, weight, teacher = tensors.workload, tensors.weight, tensors.teacher
     arguments = (workload, (tensors.hidden, weight), teacher, tensors.labels)
@@ -76,17 +134,7 @@ def pytorch(tensors: Tensors) -> dict[str, Loss]:
     if weight.device.type == "cpu":
         return peers
     compiled = torch.compile(plain.row_values, dynamic=False)
-
-    def on_live_rows() -> Tensor:
-        if not workload.ignored:
-            return plain.reduce(workload, compiled(*arguments), tensors.labels)
-        live = tensors.live.nonzero()[:, 0]
-        other = teacher and (teacher[0][live], teacher[1])
-        values = compiled(workload, (tensors.hidden[live], weight), other, tensors.labels[live])
-        whole = values.new_zeros(workload.rows).index_copy(0, live, values)
-        return plain.reduce(workload, whole, tensors.labels)
-
-    return peers | {"torch.compile, live rows": on_live_rows}
+    return peers | {"torch.compile, live rows": functools.partial(_on_live_rows, tensors, compiled)}
 
 
 def step(tensors: Tensors, loss: Loss) -> plain.Gradients:

@@ -34,21 +34,30 @@ class Workload:
         return self.loss in ("dpo", "orpo")
 
 
-_A = Workload("A", "jsd")
+_FAST: dict[str, dict[str, object]] = {"fast": {"fast": True}}
+_A = Workload("A", "jsd", variants=_FAST)
 _GPT2 = Workload("GPT-2", "jsd", 1024, 768, 768, 50257, for_gpu=False)
-_like_a = functools.partial(dataclasses.replace, _A, with_peers=False)
+_like_a = functools.partial(dataclasses.replace, _A, with_peers=False, variants={})
+BY_ROWS = [
+    dataclasses.replace(_A, name="C", rows=1024),
+    dataclasses.replace(_A, name="A-rows-2048", rows=2048),
+    dataclasses.replace(_A, name="A-rows-4096", rows=4096),
+    dataclasses.replace(
+        _A, variants=_FAST | {"1 GiB": {"workspace": GIB}, "portable": {"portable_kernels": True}}
+    ),
+    dataclasses.replace(_A, name="A-rows-16384", rows=16384),
+]
 WORKLOADS = {
     workload.name: workload
     for workload in [
-        dataclasses.replace(
-            _A, variants={"1 GiB": {"workspace": GIB}, "portable": {"portable_kernels": True}}
+        *BY_ROWS,
+        Workload(
+            "B", "jsd", hidden=2048, teacher_hidden=5120, vocab=151936, ignored=0.4, variants=_FAST
         ),
-        Workload("B", "jsd", hidden=2048, teacher_hidden=5120, vocab=151936, ignored=0.4),
-        Workload("C", "jsd", rows=1024),
-        Workload("D", "dpo"),
+        Workload("D", "dpo", variants=_FAST),
         Workload("D40", "dpo", ignored=0.4),
         Workload("E", "orpo", teacher_hidden=0),
-        Workload("F", "cross_entropy", teacher_hidden=0),
+        Workload("F", "cross_entropy", teacher_hidden=0, variants=_FAST),
         _like_a(name="A-rows-x10", rows=81920),
         _like_a(name="A-vocab-50257", vocab=50257),
         _like_a(name="A-vocab-262144", vocab=262144),
