@@ -1,18 +1,19 @@
 #!/usr/bin/env bash
-# usage: gpu_check.sh [tests] [sanitize] [bench] [-- BENCH_FLAG...]
-# Everything that needs a GPU; by default all three parts. Needs lossd's programs on the PATH and a
+# usage: gpu_check.sh [tests] [sanitize] [soak] [bench] [-- BENCH_FLAG...]
+# Everything that needs a GPU; by default all four parts. Needs lossd's programs on the PATH and a
 # Python with lossd, torch, pytest and pytest-xdist, as `./run gpu` arranges.
 set -uo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 parts=()
 while (($#)) && [[ $1 != -- ]]; do parts+=("$1") && shift; done
 (($#)) && shift
-((${#parts[@]})) || parts=(tests sanitize bench)
+((${#parts[@]})) || parts=(tests sanitize soak bench)
 failed=0
+export XLA_PYTHON_CLIENT_PREALLOCATE=false # Or JAX takes most of the GPU from the other tests.
 
 sanitize() {
-  compute-sanitizer --tool "$1" --error-exitcode 1 lossd-kernels-test --gtest_filter="$2" \
-    --gtest_brief=1 || failed=1
+  compute-sanitizer --tool "$1" "${@:3}" --error-exitcode 1 lossd-kernels-test \
+    --gtest_filter="$2" --gtest_brief=1 || failed=1
 }
 
 for part in "${parts[@]}"; do
@@ -20,17 +21,29 @@ for part in "${parts[@]}"; do
   case $part in
     tests)
       pytest=(python -m pytest -q --tb=short --backends cuda,cuda-portable)
-      large=tests/kernels/test_large_offsets.py # It needs much of the GPU's memory to itself.
-      OMP_NUM_THREADS=1 "${pytest[@]}" -n logical --maxprocesses 10 --ignore $large || failed=1
-      "${pytest[@]}" $large || failed=1
+      # These need much of the GPU's memory to themselves.
+      large=(tests/kernels/test_large_offsets.py tests/operators/test_large_operands.py)
+      OMP_NUM_THREADS=1 "${pytest[@]}" -n logical --maxprocesses 12 --dist loadfile \
+        "${large[@]/#/--ignore=}" || failed=1
+      "${pytest[@]}" "${large[@]}" || failed=1
       ;;
     sanitize)
       sanitize memcheck 'Cuda*'
-      # Only the row kernels use shared memory, and racecheck reports races inside cuBLAS's own.
-      sanitize racecheck 'Cuda*RowKernel*'
+      # Our own kernels alone: racecheck reports races inside cuBLAS's.
+      sanitize racecheck 'Cuda*RowKernel*:Cuda*Fused*:Cuda*Split*:Cuda*OtherSources*' \
+        --kernel-name kns=lossd --kernel-name-exclude kns=cutlass
+      PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=lossd --error-exitcode 1 \
+        python -m pytest -q tests/operators/test_{divergences,cross_entropy,layers}.py -k cuda ||
+        failed=1
       ;;
-    bench) python -m bench "$@" || failed=1 ;;
-    *) echo "gpu_check.sh: the parts are tests, sanitize and bench" >&2 && exit 2 ;;
+    soak) python -m tests.faults.soak --device cuda --seconds 40 || failed=1 ;;
+    bench)
+      python -m bench "$@" || failed=1
+      for other in curve teacher operators operators.served; do
+        python -m bench.$other || failed=1
+      done
+      ;;
+    *) echo "gpu_check.sh: the parts are tests, sanitize, soak and bench" >&2 && exit 2 ;;
   esac
 done
 exit $failed

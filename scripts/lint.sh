@@ -16,7 +16,8 @@ sources 'cc|h|cu|cuh' | xargs clang-format --dry-run --Werror
 tidy() {
   local source=$1 object=$2
   [[ $object.tidy -nt $object && $object.tidy -nt .clang-tidy ]] && return
-  clang-tidy --quiet -p build --extra-arg="-isystem$PWD/.tools/cpp/include" "$source" \
+  clang-tidy --quiet -p build --extra-arg="-isystem$PWD/.tools/cpp/include" \
+    --extra-arg="-idirafter$(g++ -print-file-name=include)" "$source" \
     2> >(grep -v 'warnings\? generated' >&2) && touch "$object.tidy"
 }
 export -f tidy

@@ -1,5 +1,7 @@
 """lossd-server as an operator meets it."""
 
+import importlib
+import pkgutil
 import signal
 import subprocess
 import urllib.request
@@ -43,10 +45,9 @@ def test_reflection_serves_the_protocol_that_the_python_stubs_were_made_from(cli
     with grpc.insecure_channel(client.address) as channel:
         served = database.ProtoReflectionDescriptorDatabase(channel)
         assert "lossd.v1.LossService" in served.get_services()
-        for name in ("accumulator", "compute", "head", "objective", "service", "tensor"):
-            ours = FileDescriptorProto.FromString(
-                getattr(v1, f"{name}_pb2").DESCRIPTOR.serialized_pb
-            )
+        for module in pkgutil.iter_modules(v1.__path__):
+            stub = importlib.import_module(f"lossd.v1.{module.name}")
+            ours = FileDescriptorProto.FromString(stub.DESCRIPTOR.serialized_pb)
             assert served.FindFileByName(ours.name) == ours, "run ./run stubs"
 
 
