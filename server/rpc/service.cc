@@ -6,12 +6,15 @@
 #include "absl/status/status_macros.h"
 #include "lossd/server/rpc/decode.h"
 #include "lossd/server/rpc/handler.h"
+#include "lossd/server/rpc/message_bytes.h"
 #include "lossd/server/rpc/unary.h"
 #include "lossd/v1/service.grpc.pb.h"
 
 namespace lossd::server {
 namespace {
 
+using Bytes = grpc::ByteBuffer;
+using Bidirectional = grpc::ServerBidiReactor<Bytes, Bytes>;
 using Context = grpc::CallbackServerContext;
 
 std::string Authorization(const Context& context) {
@@ -20,44 +23,57 @@ std::string Authorization(const Context& context) {
   return {found->second.data(), found->second.size()};
 }
 
-class Service final : public v1::LossService::CallbackService {
+// The generated service, with each of those methods taking and giving bytes.
+template <template <typename> typename... Methods>
+struct Raw {
+  using Type = v1::LossService::Service;
+};
+
+template <template <typename> typename Method, template <typename> typename... Others>
+struct Raw<Method, Others...> {
+  using Type = Method<typename Raw<Others...>::Type>;
+};
+
+using Rpcs = v1::LossService;
+using RawService =
+    Raw<Rpcs::WithRawCallbackMethod_Compute, Rpcs::WithRawCallbackMethod_ComputeDistribution,
+        Rpcs::WithRawCallbackMethod_Teach, Rpcs::WithRawCallbackMethod_PutHead,
+        Rpcs::WithRawCallbackMethod_ReadAccumulator, Rpcs::WithRawCallbackMethod_ClaimHead,
+        Rpcs::WithRawCallbackMethod_ListHeads, Rpcs::WithRawCallbackMethod_DropHead,
+        Rpcs::WithRawCallbackMethod_DropAccumulator, Rpcs::WithRawCallbackMethod_Prefetch,
+        Rpcs::WithRawCallbackMethod_ListTeachers, Rpcs::WithRawCallbackMethod_DropTeacher,
+        Rpcs::WithRawCallbackMethod_GetServerInfo>::Type;
+
+class Service final : public RawService {
  public:
   Service(State& state, Metrics& metrics, OpenStreams& streams)
       : state_(state), metrics_(metrics), streams_(streams) {}
 
-  grpc::ServerBidiReactor<v1::ComputeRequest, v1::ComputeResponse>* Compute(
-      Context* context) override {
-    return Start<grpc::ServerBidiReactor<v1::ComputeRequest, v1::ComputeResponse>>(
-        context, NewComputeHandler);
+  Bidirectional* Compute(Context* context) override {
+    return Start<Bidirectional>(context, NewComputeHandler);
   }
 
-  using DistributionReactor =
-      grpc::ServerBidiReactor<v1::ComputeDistributionRequest, v1::ComputeDistributionResponse>;
-  DistributionReactor* ComputeDistribution(Context* context) override {
-    return Start<DistributionReactor>(context, NewDistributionHandler);
+  Bidirectional* ComputeDistribution(Context* context) override {
+    return Start<Bidirectional>(context, NewDistributionHandler);
   }
 
-  grpc::ServerBidiReactor<v1::TeachRequest, v1::TeachResponse>* Teach(Context* context) override {
-    return Start<grpc::ServerBidiReactor<v1::TeachRequest, v1::TeachResponse>>(context,
-                                                                               NewTeachHandler);
+  Bidirectional* Teach(Context* context) override {
+    return Start<Bidirectional>(context, NewTeachHandler);
   }
 
-  grpc::ServerReadReactor<v1::PutHeadRequest>* PutHead(Context* context,
-                                                       v1::PutHeadResponse* response) override {
-    return Start<grpc::ServerReadReactor<v1::PutHeadRequest>>(context, NewPutHeadHandler, nullptr,
-                                                              response);
+  grpc::ServerReadReactor<Bytes>* PutHead(Context* context, Bytes* response) override {
+    return Start<grpc::ServerReadReactor<Bytes>>(context, NewPutHeadHandler, nullptr, response);
   }
 
-  grpc::ServerWriteReactor<v1::ReadAccumulatorResponse>* ReadAccumulator(
-      Context* context, const v1::ReadAccumulatorRequest* request) override {
-    return Start<grpc::ServerWriteReactor<v1::ReadAccumulatorResponse>>(
-        context, NewReadAccumulatorHandler, request);
+  grpc::ServerWriteReactor<Bytes>* ReadAccumulator(Context* context,
+                                                   const Bytes* request) override {
+    return Start<grpc::ServerWriteReactor<Bytes>>(context, NewReadAccumulatorHandler, request);
   }
 
-#define LOSSD_UNARY(Rpc)                                                           \
-  grpc::ServerUnaryReactor* Rpc(Context* context, const v1::Rpc##Request* request, \
-                                v1::Rpc##Response* response) override {            \
-    return Unary(context, *request, *response);                                    \
+#define LOSSD_UNARY(Rpc)                                                                 \
+  grpc::ServerUnaryReactor* Rpc(Context* context, const Bytes* request, Bytes* response) \
+      override {                                                                         \
+    return Unary<v1::Rpc##Request, v1::Rpc##Response>(context, request, response);       \
   }
   LOSSD_UNARY(ClaimHead)
   LOSSD_UNARY(ListHeads)
@@ -79,8 +95,7 @@ class Service final : public v1::LossService::CallbackService {
 
   template <typename Reactor, typename Handler>
   Reactor* Start(Context* context, std::unique_ptr<Handler> (*make)(HandlerContext),
-                 const typename Handler::Request* request = nullptr,
-                 typename Handler::Response* response = nullptr) {
+                 const Bytes* request = nullptr, Bytes* response = nullptr) {
     const std::string authorization = Authorization(*context);
     const auto make_handler =
         [this, authorization,
@@ -96,12 +111,18 @@ class Service final : public v1::LossService::CallbackService {
   }
 
   // Answers on a worker, since a store's lock may be held through an allocation.
-  grpc::ServerUnaryReactor* Unary(Context* context, const auto& request, auto& response) {
+  template <typename Request, typename Response>
+  grpc::ServerUnaryReactor* Unary(Context* context, const Bytes* in, Bytes* out) {
     grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
-    const auto answer = [this, context, &request, &response]() -> absl::Status {
+    const auto answer = [this, context, in, out]() -> absl::Status {
       ABSL_ASSIGN_OR_RETURN(Tenant * tenant, FindTenant(Authorization(*context)));
+      Request request;
+      Response response;
+      ABSL_RETURN_IF_ERROR(Parse(*in, request));
       ABSL_RETURN_IF_ERROR(RefuseUnknownFields(request));
-      return Answer(state_, *tenant, request, response);
+      ABSL_RETURN_IF_ERROR(Answer(state_, *tenant, request, response));
+      *out = Serialize(response);
+      return absl::OkStatus();
     };
     state_.workers.Post(
         [context, reactor, answer] { reactor->Finish(ToGrpc(answer(), *context)); });

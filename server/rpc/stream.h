@@ -14,11 +14,13 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "grpcpp/grpcpp.h"
 #include "lossd/server/rpc/handler.h"
+#include "lossd/server/rpc/message_bytes.h"
 #include "lossd/server/worker_pool.h"
 
 namespace lossd::server {
@@ -73,17 +75,15 @@ template <typename Reactor, typename Handler>
 class Stream final : public Reactor,
                      public OpenStreams::Member,
                      public std::enable_shared_from_this<Stream<Reactor, Handler>> {
-  using Request = typename Handler::Request;
-  using Response = typename Handler::Response;
-  static constexpr bool kReads = !std::is_same_v<Reactor, grpc::ServerWriteReactor<Response>>;
-  static constexpr bool kWrites = !std::is_same_v<Reactor, grpc::ServerReadReactor<Request>>;
-  static constexpr int kUntouched = 0;  // No message has a field of this number.
+  using Bytes = grpc::ByteBuffer;
+  static constexpr bool kReads = !std::is_same_v<Reactor, grpc::ServerWriteReactor<Bytes>>;
+  static constexpr bool kWrites = !std::is_same_v<Reactor, grpc::ServerReadReactor<Bytes>>;
 
  public:
   // An RPC that does not stream its requests passes the `request`, and one that does not stream its
   // responses the place for the `response`.
   Stream(grpc::CallbackServerContext& context, State& state, OpenStreams& open,
-         const Request* request, Response* response)
+         const Bytes* request, Bytes* response)
       : context_(context),
         state_(state),
         open_(open),
@@ -111,7 +111,7 @@ class Stream final : public Reactor,
       if constexpr (kReads) {
         Read();
       } else {
-        Check(handler_->OnMessage(std::move(request_)));
+        Check(Deliver(std::exchange(request_, {})));
       }
     });
     return this;
@@ -125,11 +125,11 @@ class Stream final : public Reactor,
       read_at_ = absl::Now();
       if (!ok) {
         input_ended_ = true;
-        return Check(WhyInputEnded());
+        return Check(context_.IsCancelled() ? absl::CancelledError() : handler_->OnInputEnd());
       }
-      Request request = std::exchange(request_, {});
-      if (handler_->CanRead()) Read();  // gRPC parses the next while this one is copied.
-      Check(handler_->OnMessage(std::move(request)));
+      const Bytes request = std::exchange(request_, {});
+      if (handler_->CanRead()) Read();  // gRPC receives the next while this one is copied.
+      Check(Deliver(request));
     });
   }
 
@@ -187,30 +187,23 @@ class Stream final : public Reactor,
   void Read() {
     if constexpr (kReads) {
       reading_ = true;
-      request_.mutable_unknown_fields()->AddVarint(kUntouched, 0);
       this->StartRead(&request_);
     }
   }
 
-  // gRPC reports a message that does not parse as it does the end of the input. But parsing begins
-  // by clearing the request, and with it the mark that Read has left there.
-  absl::Status WhyInputEnded() {
-    if (context_.IsCancelled()) return absl::CancelledError();
-    const google::protobuf::UnknownFieldSet& marks = request_.unknown_fields();
-    if (marks.field_count() == 1 && marks.field(0).number() == kUntouched) {
-      return handler_->OnInputEnd();
-    }
-    return absl::InvalidArgumentError(
-        absl::StrFormat("a message is malformed: it is no %s", request_.GetTypeName()));
+  absl::Status Deliver(const Bytes& bytes) {
+    typename Handler::Request request;
+    ABSL_RETURN_IF_ERROR(Parse(bytes, request));
+    return handler_->OnMessage(std::move(request));
   }
 
   void Write() {
     if constexpr (kWrites) {
-      response_ = *std::exchange(next_, std::nullopt);
+      response_ = Serialize(*std::exchange(next_, std::nullopt));
       writing_since_ = absl::Now();
       this->StartWrite(&response_);
     } else {
-      *only_response_ = *std::exchange(next_, std::nullopt);
+      *only_response_ = Serialize(*std::exchange(next_, std::nullopt));
     }
   }
 
@@ -238,12 +231,12 @@ class Stream final : public Reactor,
   State& state_;
   OpenStreams& open_;
   const std::shared_ptr<Strand> strand_;
-  Response* const only_response_;
+  Bytes* const only_response_;
   std::function<absl::Status()> still_allowed_;
   std::unique_ptr<Handler> handler_;  // Null once the RPC's end is decided.
-  Request request_;
-  Response response_;
-  std::optional<Response> next_;
+  Bytes request_;
+  Bytes response_;
+  std::optional<typename Handler::Response> next_;
   bool reading_ = false;
   bool input_ended_ = false;
   absl::Time read_at_ = absl::Now();

@@ -183,3 +183,29 @@ def test_a_worker_has_limits_too(host, requests, words):
     failure = raw.Stream(host.channel, "Teach", registration("teacher"), *requests).failure()
     assert failure.code() == EXHAUSTED and words in failure.details()
     host.check_at_rest()
+
+
+@pytest.mark.parametrize(
+    ("method", "field", "entry"),
+    [
+        ("Prefetch", 1, b"\x12\x00"),  # Sequences.
+        ("Compute", 1, b"\x22\x00"),  # A header's inputs.
+        ("ListHeads", 9, b""),  # Unknown fields.
+    ],
+)
+def test_a_message_of_tiny_fields_is_refused_before_it_is_parsed(host, method, field, entry):
+    """Parsed, it would take many times its size."""
+    count = 7 << 20
+    length = bytes([0x80, 0x80, 0x80, 2 * count >> 21])
+    message = (
+        bytes([field << 3 | 2]) + length + entry * count
+        if entry
+        else bytes([field << 3, 0]) * count
+    )
+    calls = [
+        host.channel.stream_stream(f"/lossd.v1.LossService/{method}")(iter([message]))
+        for _ in range(4)
+    ]
+    for each in calls:
+        assert each.code() == EXHAUSTED and "more fields than the limit" in each.details()
+    host.check_at_rest()

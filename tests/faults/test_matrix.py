@@ -117,10 +117,7 @@ def test_faults_race_with_an_rpc_of_one_request(host, method):
     raw.Stream(host.channel, "Teach").finish(registration("prefetching"))
     request = ONE_REQUEST[method]
     with Proxy(host.address) as proxy, raw.connect(proxy.address) as channel:
-        assert raw.Stream(channel, method, raw.GARBAGE).failure().code() in (
-            StatusCode.INTERNAL,
-            StatusCode.UNIMPLEMENTED,
-        )
+        assert "malformed" in raw.Stream(channel, method, raw.GARBAGE).failure().details()
         newer = raw.Stream(channel, method, b"\xf8\x07\x01").failure()
         assert newer.code() == StatusCode.INVALID_ARGUMENT and "field 127" in newer.details()
         streams = [raw.Stream(channel, method, request, timeout=i / 2000) for i in range(1, 9)]
