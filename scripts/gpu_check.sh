@@ -12,8 +12,8 @@ failed=0
 export XLA_PYTHON_CLIENT_PREALLOCATE=false # Or JAX takes most of the GPU from the other tests.
 
 sanitize() {
-  compute-sanitizer --tool "$1" "${@:3}" --error-exitcode 1 lossd-kernels-test \
-    --gtest_filter="$2" --gtest_brief=1 || failed=1
+  compute-sanitizer --tool "$1" --error-exitcode 1 lossd-kernels-test --gtest_filter="$2" \
+    --gtest_brief=1 || failed=1
 }
 
 for part in "${parts[@]}"; do
@@ -29,9 +29,9 @@ for part in "${parts[@]}"; do
       ;;
     sanitize)
       sanitize memcheck 'Cuda*'
-      # Our own kernels alone: racecheck reports races inside cuBLAS's.
-      sanitize racecheck 'Cuda*RowKernel*:Cuda*Fused*:Cuda*Split*:Cuda*OtherSources*' \
-        --kernel-name kns=lossd --kernel-name-exclude kns=cutlass
+      # Tests with few GEMMs: racecheck reports races inside some of cuBLAS's kernels, and fails on
+      # them if it is told to leave them out.
+      sanitize racecheck 'Cuda*RowKernel*:Cuda*Fused*:Cuda*Split*:Cuda*OtherSources*'
       PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=lossd --error-exitcode 1 \
         python -m pytest -q tests/operators/test_{divergences,cross_entropy,layers}.py -k cuda ||
         failed=1

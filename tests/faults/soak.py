@@ -90,7 +90,7 @@ class Soak:
         if self.device == "cuda":  # Of the whole GPU, since a container hides each process's.
             query = [
                 "nvidia-smi",
-                "-i0",
+                "--id=0",
                 "--query-gpu=memory.used",
                 "--format=csv,noheader,nounits",
             ]
