@@ -30,9 +30,8 @@ def train(
         hidden.device
     )
     weight = states["student_weight"].float().requires_grad_()
-    optimizer = torch.optim.Adam(
-        [{"params": layer.parameters()}, {"params": [weight], "lr": 1e-5}], lr=1e-3
-    )
+    optimizer = torch.optim.Adam(layer.parameters(), lr=1e-3)
+    optimizer.add_param_group({"params": [weight], "lr": 1e-5})
     losses = []
     for _ in range(args.steps):
         rows = torch.randperm(len(hidden))[: args.rows]

@@ -61,7 +61,8 @@ struct CudaGemm::Product {
   }
 
   absl::Status Set(cublasLtMatmulDescAttributes_t attribute, auto value) {
-    return Check(cublasLtMatmulDescSetAttribute(&matmul, attribute, &value, sizeof(value)));
+    const auto* bytes = static_cast<const void*>(&value);
+    return Check(cublasLtMatmulDescSetAttribute(&matmul, attribute, bytes, sizeof(value)));
   }
 
   Operand a;

@@ -1,6 +1,5 @@
 """Head gradients that add up on the server, and late upstream gradients."""
 
-
 import pytest
 import torch
 
