@@ -11,6 +11,11 @@ MODEL = Model()
 IDS = tokens()
 
 
+def versions(client, name):
+    """Other tests leave teachers on the shared server."""
+    return [info for info in client.list_teachers() if info.name == name]
+
+
 def test_a_prefetch_starts_the_teacher_and_no_call_runs_it_again(client):
     student = Student(client)
     with served(client, "big", MODEL) as (worker, teacher):
@@ -66,9 +71,9 @@ def test_versions_of_a_teacher_keep_their_own_states_and_a_client_keeps_its_vers
     with served(client, "big", MODEL) as (_, old):
         student.distil(old, MODEL, IDS)
         with Worker(client, "big", newer):
-            eventually(lambda: [i.workers for i in client.list_teachers()] == [1, 1], "both pull")
+            eventually(lambda: [i.workers for i in versions(client, "big")] == [1, 1], "both pull")
             new = client.teacher("big", TOKENIZER)
-            assert [i.version for i in client.list_teachers()] == [
+            assert [i.version for i in versions(client, "big")] == [
                 t.info.version for t in (new, old)
             ]
             student.distil(new, newer, IDS)
@@ -112,4 +117,4 @@ def test_precomputed_states_of_the_wrong_form_are_named(client):
         for words, wrong in mistakes.items():
             with pytest.raises(lossd.InvalidArgument, match=words):
                 client.put_teacher("stored", head, None, [(IDS[0], states), wrong])
-    assert not client.list_teachers()
+    assert not versions(client, "stored")
