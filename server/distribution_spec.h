@@ -29,7 +29,7 @@ struct DistributionSpec {
   std::optional<std::vector<int64_t>> labels;
   int64_t ignore_index = -100;
   std::optional<std::vector<float>> class_weights;
-  std::map<std::string, double> denominators;  // By their names in the protocol.
+  std::map<std::string, double, std::less<>> denominators;  // By their names in the protocol.
   int64_t first_row = 0;
   int64_t end_row = 0;
   int64_t block_rows = 0;

@@ -152,7 +152,7 @@ int main(int argc, char** argv) {
   }
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kInfo);
-  if (absl::GetFlag(FLAGS_log_calls)) absl::SetVLogLevel("compute_handler", 1);
+  if (absl::GetFlag(FLAGS_log_calls)) absl::SetVLogLevel("call_report", 1);
 
   // Messages are allocated and freed by the megabyte. Left alone, malloc would hand each back to
   // the kernel and fault it in again.

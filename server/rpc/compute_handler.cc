@@ -6,12 +6,11 @@
 #include <string>
 #include <utility>
 
-#include "absl/log/log.h"
-#include "absl/log/vlog_is_on.h"
 #include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
 #include "lossd/server/call.h"
 #include "lossd/server/limits.h"
+#include "lossd/server/rpc/call_report.h"
 #include "lossd/server/rpc/decode.h"
 #include "lossd/server/rpc/handler.h"
 
@@ -44,19 +43,7 @@ void EncodeOutcome(const Call::Outcome& outcome, Responses& out) {
   const kernels::LossResult& result = outcome.result;
   EncodeSeries(result.per_row, /*per_sequence=*/false, out);
   EncodeSeries(result.per_sequence, /*per_sequence=*/true, out);
-  v1::Summary& summary = *out.emplace_back().mutable_summary();
-  summary.set_loss(result.loss);
-  summary.set_live_rows(result.live_rows);
-  for (const auto& [name, metric] : result.metrics) {
-    v1::Metric& encoded = (*summary.mutable_metrics())[name];
-    encoded.set_sum(metric.sum);
-    encoded.set_count(metric.count);
-  }
-  summary.mutable_timings()->set_queue_seconds(absl::ToDoubleSeconds(outcome.queue_time));
-  summary.mutable_timings()->set_receive_seconds(absl::ToDoubleSeconds(outcome.receive_time));
-  summary.mutable_timings()->set_compute_seconds(absl::ToDoubleSeconds(outcome.compute_time));
-  summary.mutable_timings()->set_teacher_seconds(
-      absl::ToDoubleSeconds(outcome.teacher_time.value_or(absl::ZeroDuration())));
+  EncodeSummary(outcome, *out.emplace_back().mutable_summary());
 }
 
 v1::Output EncodeGradient(Gradient gradient) {
@@ -130,11 +117,7 @@ class ComputeStream final : public ComputeHandler {
     if (is_lane_) return;
     context_.metrics.CountCall(loss_, status);
     if (status.ok()) context_.metrics.ObserveSend(absl::Now() - sending_since_);
-    const bool failed = !status.ok() && !absl::IsCancelled(status);
-    LOG_IF(INFO, failed || VLOG_IS_ON(1))
-        << "call " << (call_ ? call_->id() : "(not admitted)") << " (" << loss_
-        << (context_.tenant.name.empty() ? "" : ", of " + Quote(context_.tenant.name))
-        << "): " << status.ToString(absl::StatusToStringMode::kWithNoExtraData);
+    LogCall("call " + (call_ ? call_->id() : "(not admitted)"), loss_, context_.tenant, status);
   }
 
  private:

@@ -151,6 +151,17 @@ absl::StatusOr<std::string> DecodeInputName(v1::Input input) {
   return absl::AsciiStrToLower(absl::StripPrefix(v1::Input_Name(input), "INPUT_"));
 }
 
+std::map<std::string, double, std::less<>> DecodeDenominators(
+    const v1::Denominators& denominators) {
+  const google::protobuf::Reflection& reflection = *v1::Denominators::GetReflection();
+  std::vector<const google::protobuf::FieldDescriptor*> given;
+  reflection.ListFields(denominators, &given);
+  std::map<std::string, double, std::less<>> values;
+  for (const auto* field : given)
+    values.emplace(field->name(), reflection.GetDouble(denominators, field));
+  return values;
+}
+
 absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, State& state,
                                       Tenant& tenant) {
   CallSpec spec = {.await_backward = header.await_backward(), .lanes = header.lanes()};
@@ -160,12 +171,7 @@ absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, State& st
   ABSL_RETURN_IF_ERROR(DecodeOutputs(header, spec));
   ABSL_ASSIGN_OR_RETURN(spec.piece_bytes, DecodePieceBytes(header));
 
-  std::vector<const google::protobuf::FieldDescriptor*> given;
-  v1::Denominators::GetReflection()->ListFields(header.denominators(), &given);
-  for (const auto* field : given) {
-    request.batch.denominators.emplace(
-        field->name(), v1::Denominators::GetReflection()->GetDouble(header.denominators(), field));
-  }
+  request.batch.denominators = DecodeDenominators(header.denominators());
   if (header.has_ignore_index()) request.batch.ignore_index = header.ignore_index();
   request.cut_vocab = header.cut_vocab();
   ABSL_ASSIGN_OR_RETURN(request.precision, DecodePrecision(header));

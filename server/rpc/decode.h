@@ -3,6 +3,7 @@
 #ifndef LOSSD_SERVER_RPC_DECODE_H_
 #define LOSSD_SERVER_RPC_DECODE_H_
 
+#include <map>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -52,6 +53,9 @@ absl::StatusOr<std::string> DecodeInputName(v1::Input input);
 std::string LossName(const v1::Objective& objective);
 
 absl::StatusOr<kernels::Objective> DecodeObjective(const v1::Objective& objective);
+
+// Those that are set, by their fields' names.
+std::map<std::string, double, std::less<>> DecodeDenominators(const v1::Denominators& denominators);
 
 // Finds the heads and teachers among those that the tenant may use.
 absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, State& state,

@@ -97,12 +97,7 @@ absl::StatusOr<DistributionSpec> DecodeHeader(const v1::DistributionHeader& head
   spec.block_rows = header.block_rows();
   ABSL_ASSIGN_OR_RETURN(spec.piece_bytes, DecodePieceBytes(header));
 
-  const google::protobuf::Reflection& reflection = *v1::Denominators::GetReflection();
-  std::vector<const google::protobuf::FieldDescriptor*> given;
-  reflection.ListFields(header.denominators(), &given);
-  for (const auto* field : given) {
-    spec.denominators.emplace(field->name(), reflection.GetDouble(header.denominators(), field));
-  }
+  spec.denominators = DecodeDenominators(header.denominators());
   return spec;
 }
 

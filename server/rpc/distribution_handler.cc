@@ -6,12 +6,11 @@
 #include <utility>
 #include <vector>
 
-#include "absl/log/log.h"
-#include "absl/log/vlog_is_on.h"
 #include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
 #include "lossd/server/distribution_call.h"
 #include "lossd/server/limits.h"
+#include "lossd/server/rpc/call_report.h"
 #include "lossd/server/rpc/decode.h"
 #include "lossd/server/rpc/decode_distribution.h"
 #include "lossd/server/rpc/handler.h"
@@ -29,19 +28,6 @@ void EncodeSeries(std::string_view name, std::span<const RowLoss> rows, Field Ro
   series.set_name(name);
   series.set_dtype(std::is_integral_v<T> ? v1::D_TYPE_INT64 : v1::D_TYPE_FLOAT32);
   series.set_data(values.data(), values.size() * sizeof(T));
-}
-
-void EncodeSummary(const Call::Outcome& outcome, v1::Summary& summary) {
-  summary.set_loss(outcome.result.loss);
-  summary.set_live_rows(outcome.result.live_rows);
-  for (const auto& [name, metric] : outcome.result.metrics) {
-    v1::Metric& encoded = (*summary.mutable_metrics())[name];
-    encoded.set_sum(metric.sum);
-    encoded.set_count(metric.count);
-  }
-  summary.mutable_timings()->set_queue_seconds(absl::ToDoubleSeconds(outcome.queue_time));
-  summary.mutable_timings()->set_receive_seconds(absl::ToDoubleSeconds(outcome.receive_time));
-  summary.mutable_timings()->set_compute_seconds(absl::ToDoubleSeconds(outcome.compute_time));
 }
 
 class DistributionStream final : public DistributionHandler {
@@ -72,7 +58,7 @@ class DistributionStream final : public DistributionHandler {
 
   absl::Status OnInputEnd() override {
     if (call_) return call_->EndInput();
-    return absl::InvalidArgumentError("the stream ended, or was malformed, before its header");
+    return absl::InvalidArgumentError("the stream ended before its header");
   }
 
   absl::StatusOr<Move> Poll() override {
@@ -97,11 +83,7 @@ class DistributionStream final : public DistributionHandler {
   void OnEnd(const absl::Status& status) override {
     context_.metrics.CountCall(loss_, status);
     if (status.ok()) context_.metrics.ObserveSend(absl::Now() - *summary_at_);
-    const bool failed = !status.ok() && !absl::IsCancelled(status);
-    LOG_IF(INFO, failed || VLOG_IS_ON(1))
-        << "call (" << loss_
-        << (context_.tenant.name.empty() ? "" : ", of " + Quote(context_.tenant.name))
-        << "): " << status.ToString(absl::StatusToStringMode::kWithNoExtraData);
+    LogCall("call", loss_, context_.tenant, status);
   }
 
  private:
