@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -209,3 +210,13 @@ class Client:
     ) -> distribution.Result:
         """A loss on full [rows..., vocab] tensors, and its gradient. See lossd.distribution."""
         return DistributionCall(objective, student, teacher, arguments).run(self.link)
+
+
+@functools.cache
+def _client_at(address: str | None) -> Client:
+    return Client(address)
+
+
+def default_client() -> Client:
+    """The process's client of $LOSSD_ADDRESS, for a loss that is given none."""
+    return _client_at(os.environ.get("LOSSD_ADDRESS"))

@@ -13,7 +13,7 @@ from lossd._link import SERVICE, Deadline, Link, split_rows
 from lossd._threads import run_all
 from lossd.distribution import Arguments, CrossEntropy, Objective, Result
 from lossd.errors import FailedPrecondition, InvalidArgument, reading_arguments
-from lossd.objectives import Denominators
+from lossd.objectives import fill_denominators
 from lossd.v1 import compute_pb2, distribution_pb2, tensor_pb2
 
 _Request = distribution_pb2.ComputeDistributionRequest
@@ -114,10 +114,7 @@ class DistributionCall:
     def _take_options(self, given: dict[str, Any]) -> None:
         if "class_weights" in given:
             self._header.class_weights = _small("class_weights", given["class_weights"]).tobytes()
-        if isinstance(denominator := given.get("denominator"), Denominators):
-            self._header.denominators.CopyFrom(denominator.to_proto())
-        elif denominator is not None:
-            self._header.denominators.sole = float(denominator)
+        fill_denominators(self._header.denominators, given.get("denominator"))
 
     def _take_rows(self, name: str, array: Array) -> Host:
         kind = kind_of(array)

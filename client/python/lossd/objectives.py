@@ -189,3 +189,13 @@ class GRPO(Objective):
     vespo_lambda_pos: float | None = None
     vespo_k_neg: float | None = None
     vespo_lambda_neg: float | None = None
+
+
+def fill_denominators(
+    message: objective_pb2.Denominators, given: Denominators | float | None
+) -> None:
+    """A number stands for the only denominator that applies."""
+    if isinstance(given, Denominators):
+        message.CopyFrom(given.to_proto())
+    elif given is not None:
+        message.sole = float(given)

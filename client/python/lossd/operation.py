@@ -15,7 +15,7 @@ from lossd._streams import Streams
 from lossd.accumulator import Accumulator, GradientLayout, HeadGradient
 from lossd.arguments import Arguments
 from lossd.head import Head
-from lossd.objectives import Denominators, Objective
+from lossd.objectives import Objective, fill_denominators
 from lossd.result import Result, assemble
 from lossd.teacher import find_teacher
 from lossd.teacher_states import TeacherStates
@@ -64,10 +64,7 @@ class Operation:
             cut_vocab=given.get("cut_vocab", False),
             precision=given.get("precision"),
         )
-        if isinstance(denominator := given.get("denominator"), Denominators):
-            self._header.denominators.CopyFrom(denominator.to_proto())
-        elif denominator is not None:
-            self._header.denominators.sole = float(denominator)
+        fill_denominators(self._header.denominators, given.get("denominator"))
         self.upstream_scale = float(given["upstream_scale"]) if "upstream_scale" in given else None
 
         states = given.get("teacher_hidden")

@@ -1,7 +1,5 @@
 """Uploads the weights that callbacks see, and frees their old versions."""
 
-import functools
-import os
 import threading
 import weakref
 from typing import Any
@@ -13,15 +11,6 @@ _lock = threading.Lock()
 _uploaded: weakref.WeakKeyDictionary[Client, dict[str, dict[bytes, bool]]] = (
     weakref.WeakKeyDictionary()
 )
-
-
-@functools.cache
-def _client_at(address: str | None) -> Client:
-    return Client(address)
-
-
-def default_client() -> Client:
-    return _client_at(os.environ.get("LOSSD_ADDRESS"))
 
 
 def on_server(

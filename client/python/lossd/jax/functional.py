@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from lossd import JSD, Client, Denominators, Head, InvalidArgument, LogProbs, Objective
 from lossd.arguments import Arguments
-from lossd.jax import _heads, _vjp
+from lossd.client import default_client
+from lossd.jax import _vjp
 from lossd.jax._call import GRADIENTS, Call
 from lossd.jax.states import TracedStates
 from lossd.objectives import Divergence
@@ -95,7 +96,7 @@ def _prepare(
         kind: (each,) if isinstance(each, str) else tuple(each) for kind, each in names.items()
     }
     asked = dict.fromkeys(Details._fields, ()) | asked
-    call = Call(client or _heads.default_client(), objective, options, asked)
+    call = Call(client or default_client(), objective, options, asked)
     return call, leaves, jax.lax.stop_gradient(arrays)
 
 

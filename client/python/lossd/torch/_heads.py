@@ -1,14 +1,12 @@
 """Keeps the server's copies of a trainer's weights current."""
 
-import functools
-import os
 import threading
 import weakref
 from dataclasses import dataclass, field
 
 import torch
 
-from lossd.client import Client
+from lossd.client import Client, default_client
 from lossd.head import Head
 from lossd.torch._shards import gathered
 
@@ -29,13 +27,8 @@ _uploaded: weakref.WeakKeyDictionary[Client, dict[str, dict[bytes, _Version]]] =
 )
 
 
-@functools.cache
-def _client_at(address: str | None) -> Client:
-    return Client(address)
-
-
 def client_or_default(client: Client | None) -> Client:
-    return client or _client_at(os.environ.get("LOSSD_ADDRESS"))
+    return client or default_client()
 
 
 @dataclass(frozen=True)
