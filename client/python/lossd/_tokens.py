@@ -9,6 +9,7 @@ import numpy as np
 
 from lossd._arrays import Array, Host, dtype_name, kind_of
 from lossd._link import Deadline
+from lossd._rows import check_offsets
 from lossd.errors import InvalidArgument
 from lossd.v1 import teacher_pb2
 
@@ -96,12 +97,7 @@ def _offsets(sequence_offsets: Array | None, ids: Host) -> Host:
     if sequence_offsets is None:
         return np.arange(len(np.atleast_2d(ids)) + 1) * int(ids.shape[-1])
     offsets = integers("sequence_offsets", sequence_offsets)
-    ends = (offsets[0], offsets[-1]) if offsets.ndim == 1 and len(offsets) else None
-    if ends != (0, ids.size) or (np.diff(offsets) < 0).any():
-        raise InvalidArgument(
-            "sequence_offsets must start at 0, never fall, and end at the number of tokens, "
-            f"{ids.size}"
-        )
+    check_offsets(offsets, ids.size, "tokens")
     return offsets
 
 

@@ -9,7 +9,7 @@ import ctypes
 import numpy as np
 from numpy.typing import NDArray
 
-from lossd.v1 import accumulator_pb2, compute_pb2, head_pb2
+from lossd.v1 import accumulator_pb2, compute_pb2, distribution_pb2, head_pb2
 
 Bytes = NDArray[np.uint8]
 
@@ -98,6 +98,15 @@ def weight_piece(data: Bytes) -> bytes:
     return _join(_opening(head_pb2.PutHeadRequest.WEIGHT_FIELD_NUMBER, len(data)), data)
 
 
+def distribution_block(fields: dict[int, Bytes]) -> bytes:
+    """A ComputeDistributionRequest, from its block's contents by field number."""
+    parts: list[bytes | memoryview] = []
+    for number, data in fields.items():
+        parts += [_opening(number, len(data)), data.data]
+    block = distribution_pb2.ComputeDistributionRequest.BLOCK_FIELD_NUMBER
+    return b"".join([_opening(block, sum(map(len, parts))), *parts])
+
+
 def _data(message: bytes, fields: dict[int, int], number: int) -> Bytes:
     return np.frombuffer(message, np.uint8)[fields[number] : fields[-number]]
 
@@ -113,6 +122,15 @@ def output_piece(message: bytes) -> tuple[int, int, Bytes] | None:
         fields.get(piece.OFFSET_FIELD_NUMBER, 0),
         _data(message, fields, piece.DATA_FIELD_NUMBER),
     )
+
+
+def distribution_piece(message: bytes) -> tuple[int, Bytes] | None:
+    """The field number and data of a ComputeDistributionResponse; None if it holds no piece."""
+    response, fields = distribution_pb2.ComputeDistributionResponse, _fields(message)
+    for number in (response.GRAD_FIELD_NUMBER, response.ELEMENTS_FIELD_NUMBER):
+        if number in fields:
+            return number, _data(message, fields, number)
+    return None
 
 
 def accumulator_piece(message: bytes) -> Bytes:

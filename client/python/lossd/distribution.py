@@ -7,8 +7,9 @@ Client.compute, which sends hidden states. docs/operators.md has the formulas.
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypedDict
 
+from lossd import _summaries
 from lossd._arrays import Array
-from lossd.objectives import Denominators, _fill
+from lossd.objectives import Denominators, fill_options
 from lossd.v1 import distribution_pb2
 
 Reduction = Literal["batchmean", "mean", "sum", "none"]
@@ -23,7 +24,7 @@ class Objective:
 
     def to_proto(self) -> distribution_pb2.DistributionObjective:
         message = distribution_pb2.DistributionObjective()
-        _fill(getattr(message, self._field), self)
+        fill_options(getattr(message, self._field), self)
         return message
 
 
@@ -105,4 +106,4 @@ class Result:
     @property
     def metrics(self) -> dict[str, float]:
         """Each metric's mean; 0 where nothing was counted."""
-        return {name: total / (count or 1) for name, (total, count) in self.totals.items()}
+        return _summaries.means(self.totals)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from lossd import _upload
-from lossd._arrays import Array, float_dtype, kind_of, wire_dtype
+from lossd._arrays import Array, dtype_name, float_dtype, kind_of, wire_dtype
 from lossd._link import Deadline, Link
 from lossd.errors import FailedPrecondition, InvalidArgument, NotFound, reading_arguments
 from lossd.norm import Norm
@@ -160,7 +160,7 @@ class Head:
         digest = xxhash.xxh3_128(self._options)
         for array in (self._weight, self._bias):
             if array is not None:
-                digest.update(str(array.dtype).removeprefix("torch.").encode())
+                digest.update(dtype_name(array.dtype).encode())
                 digest.update(kind_of(array).digest(array))
         return digest.digest()
 

@@ -8,7 +8,8 @@ from lossd.errors import InvalidArgument
 from lossd.v1 import objective_pb2
 
 
-def _fill(message: Any, options: Any) -> None:
+def fill_options(message: Any, options: Any) -> None:
+    """Copies a dataclass's fields, except those that are None, to the message's of their names."""
     message.SetInParent()
     for field in dataclasses.fields(options):
         value = getattr(options, field.name)
@@ -29,7 +30,7 @@ class Objective:
 
     def to_proto(self) -> objective_pb2.Objective:
         message = objective_pb2.Objective()
-        _fill(getattr(message, self._field), self)
+        fill_options(getattr(message, self._field), self)
         return message
 
 
@@ -45,7 +46,7 @@ class Denominators:
 
     def to_proto(self) -> objective_pb2.Denominators:
         message = objective_pb2.Denominators()
-        _fill(message, self)
+        fill_options(message, self)
         return message
 
 

@@ -97,7 +97,7 @@ class Operation:
         self.accumulator: Accumulator | None = given.get("accumulator")
         weight = bool(given.get("grad_weight", self.accumulator is not None))
         bias = bool(given.get("grad_bias", weight and head.has_bias))
-        self.layout = GradientLayout(head, self.batch.kind, weight, bias)
+        self.layout = GradientLayout(head, self.batch.rows.kind, weight, bias)
         self._grad_weight_dtype = given.get("grad_weight_dtype")
         self.on_sequences = objective.on_sequences
         self._id = uuid.uuid4().hex
@@ -153,7 +153,7 @@ class Operation:
         outputs: dict[int, Host] = {}
         if grad_input and self._grad_input_dtype is not None:
             shape = self.batch.tensors["hidden"].shape
-            outputs[compute_pb2.OUTPUT_GRAD_INPUT] = self.batch.kind.staging(
+            outputs[compute_pb2.OUTPUT_GRAD_INPUT] = self.batch.rows.kind.staging(
                 shape, self._grad_input_dtype
             )
         if head_gradient and (contribution := self.contribution()) is not None:
@@ -174,7 +174,7 @@ class Attempt:
 
     def __init__(self, operation: Operation, streams: Streams, outputs: dict[int, Host]) -> None:
         self.streams = streams
-        self._batch, self._layout = operation.batch, operation.layout
+        self._rows, self._layout = operation.batch.rows, operation.layout
         self._outputs = outputs
 
     def head_gradient(self) -> HeadGradient:
@@ -185,7 +185,7 @@ class Attempt:
         assert self.streams.summary is not None
         grad_input = self._outputs.get(compute_pb2.OUTPUT_GRAD_INPUT)
         return assemble(
-            self._batch, self.streams.summary, self.streams.series, grad_input, head_gradient
+            self._rows, self.streams.summary, self.streams.series, grad_input, head_gradient
         )
 
 

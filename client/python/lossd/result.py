@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lossd import _summaries
 from lossd._arrays import Array, Host
-from lossd._batch import Batch
+from lossd._rows import Rows
 from lossd.accumulator import HeadGradient
 from lossd.v1 import compute_pb2, tensor_pb2
 
@@ -33,11 +34,11 @@ class Result:
     @property
     def metrics(self) -> dict[str, float]:
         """Each metric's mean; 0 where nothing was counted."""
-        return {name: total / (count or 1) for name, (total, count) in self.totals.items()}
+        return _summaries.means(self.totals)
 
 
 def assemble(
-    batch: Batch,
+    rows: Rows,
     summary: compute_pb2.Summary,
     series: Sequence[compute_pb2.Series],
     grad_input: Host | None,
@@ -50,20 +51,16 @@ def assemble(
     per_row, per_sequence = {}, {}
     for (of_sequences, name), values in parts.items():
         if of_sequences:
-            per_sequence[name] = batch.kind.from_host(np.concatenate(values))
+            per_sequence[name] = rows.kind.from_host(np.concatenate(values))
         else:
-            per_row[name] = batch.restore_series(np.concatenate(values))
-    with np.errstate(over="ignore"):
-        loss = np.array(summary.loss).astype(np.float32)
+            per_row[name] = rows.restore(np.concatenate(values))
     timings = summary.timings
     return Result(
-        loss=batch.kind.from_host(loss),
-        grad_input=None if grad_input is None else batch.restore_rows(grad_input),
+        loss=rows.kind.from_host(_summaries.loss([summary])),
+        grad_input=None if grad_input is None else rows.restore(grad_input),
         grad_weight=head_gradient.grad_weight,
         grad_bias=head_gradient.grad_bias,
-        totals={
-            name: (metric.sum, metric.count) for name, metric in sorted(summary.metrics.items())
-        },
+        totals=_summaries.totals([summary]),
         per_row=per_row,
         per_sequence=per_sequence,
         live_rows=summary.live_rows,
