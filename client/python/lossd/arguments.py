@@ -8,6 +8,12 @@ from lossd.head import Head
 from lossd.objectives import Denominators
 from lossd.teacher_states import TeacherStates
 
+# lossd.torch and lossd.jax set these from the arrays, and from what is being differentiated.
+SET_BY_AUTODIFF = frozenset(
+    {"head", "teacher_head", "accumulator", "dtype", "upstream_scale"}
+    | {"grad_input", "grad_weight", "grad_bias", "grad_input_dtype", "grad_weight_dtype"}
+)
+
 
 class _Required(TypedDict):
     hidden: Array

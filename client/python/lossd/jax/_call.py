@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lossd import Client, Denominators, InvalidArgument, Objective, Result
-from lossd.jax import _heads
+from lossd import Client, Denominators, Head, InvalidArgument, Objective, Result
+from lossd._head_versions import make_current
 from lossd.jax.states import TracedStates
 
 GRADIENTS = {"hidden": "grad_input", "weight": "grad_weight", "bias": "grad_bias"}
@@ -62,15 +62,18 @@ class Call:
         arguments = self.options | arrays
         for prefix, role in (("", "student"), ("teacher_", "teacher")):
             if f"{prefix}weight" in arguments:
-                arguments[f"{prefix}head"] = _heads.on_server(
-                    self.client,
-                    role,
-                    arguments.pop(f"{prefix}weight"),
+                weight = arguments.pop(f"{prefix}weight")
+                arguments[f"{prefix}head"] = head = Head(
+                    self.client.link,
+                    "/".join(["jax", role, "x".join(map(str, weight.shape))]),
+                    weight,
                     arguments.pop(f"{prefix}bias", None),
                     arguments.pop(f"{prefix}logit_scale", 1.0),
                     arguments.pop(f"{prefix}softcap", None),
-                    trained=bool({f"{prefix}weight", f"{prefix}bias"} & gradients.keys()),
+                    dtype=None,
                 )
+                trained = bool({f"{prefix}weight", f"{prefix}bias"} & gradients.keys())
+                make_current(self.client, head, trained=trained)
         if isinstance(states := arguments.get("teacher_hidden"), TracedStates):
             arguments["teacher_hidden"] = states.on_host()
         if isinstance(denominators := arguments.get("denominator"), dict):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from lossd import JSD, Client, Denominators, Head, InvalidArgument, LogProbs, Objective
-from lossd.arguments import Arguments
+from lossd.arguments import SET_BY_AUTODIFF, Arguments
 from lossd.client import default_client
 from lossd.jax import _vjp
 from lossd.jax._call import GRADIENTS, Call
@@ -17,13 +17,8 @@ from lossd.teacher_states import TeacherStates
 
 _HEAD_OPTIONS = ("logit_scale", "softcap", "teacher_logit_scale", "teacher_softcap")
 _NOT_TRACED = (*_HEAD_OPTIONS, "cut_vocab", "ignore_index", "precision")
-# Arguments of Client.compute that follow from the arrays and from what is differentiated.
-_DECIDED_HERE = {
-    *("head", "teacher_head", "accumulator", "dtype", "upstream_scale"),
-    *("grad_input_dtype", "grad_weight_dtype", *GRADIENTS.values()),
-}
 _KEYWORDS = {
-    *(Arguments.__annotations__.keys() - _DECIDED_HERE),
+    *(Arguments.__annotations__.keys() - SET_BY_AUTODIFF),
     *("weight", "bias", "teacher_weight", "teacher_bias", *_HEAD_OPTIONS),
 }
 

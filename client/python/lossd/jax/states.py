@@ -88,7 +88,6 @@ def teacher_states(
     index = jnp.arange(tokens["input_ids"].size).reshape(tokens["input_ids"].shape)
     states = TracedStates(teachers, tokens, None if choice is None else jnp.asarray(choice), index)
     if prefetch:
-        jax.debug.callback(
-            _prefetch, states
-        )  # Unlike a pure callback, it runs with no result used.
+        # Unlike a pure callback, it runs with no result used.
+        jax.debug.callback(_prefetch, states)
     return states

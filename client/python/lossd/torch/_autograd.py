@@ -58,10 +58,8 @@ class Call:
         if isinstance(self.teacher, LocalHead):
             arguments["teacher_head"] = self.teacher.on_server(self.client, "teacher", dtype)
         elif self.teacher is not None:
-            arguments |= {
-                "teacher_head": self.teacher,
-                "dtype": None,
-            }  # apply() has done the casts.
+            # apply() has done the casts.
+            arguments |= {"teacher_head": self.teacher, "dtype": None}
         if (dtype or hidden.dtype) == torch.float16:
             arguments["grad_input_dtype"] = torch.float32  # It would underflow before its scaling.
         if wanted[1] or wanted[2]:

@@ -10,10 +10,9 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from lossd import distribution
-from lossd.client import Client
+from lossd.client import Client, default_client
 from lossd.distribution import Reduction
 from lossd.errors import InvalidArgument
-from lossd.torch._heads import client_or_default
 from lossd.torch._module import LossModule
 from lossd.torch.cross_entropy import CrossEntropyOutput
 
@@ -60,7 +59,7 @@ class _DistributionLoss(LossModule):
         unreduced = objective.reduction == "none"
         if wanted and student.dtype == torch.float16:
             arguments["grad_dtype"] = torch.float32  # It would underflow before its scaling.
-        result = client_or_default(self.client).compute_distribution(
+        result = (self.client or default_client()).compute_distribution(
             objective,
             student,
             teacher,

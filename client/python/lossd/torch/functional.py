@@ -6,19 +6,14 @@ from typing import Any, NamedTuple
 import torch
 
 from lossd import TeacherStates
-from lossd.client import Client
+from lossd.arguments import SET_BY_AUTODIFF
+from lossd.client import Client, default_client
 from lossd.errors import InvalidArgument
 from lossd.head import Head
 from lossd.objectives import GRPO, JSD, Divergence, LogProbs, Objective
 from lossd.result import Result
 from lossd.torch import _autograd
-from lossd.torch._heads import LocalHead, client_or_default
-
-# Arguments of Client.compute that follow from requires_grad, autocast and the backward pass.
-_DECIDED_HERE = (
-    *("head", "teacher_head", "accumulator", "dtype", "upstream_scale"),
-    *("grad_input", "grad_weight", "grad_bias", "grad_input_dtype", "grad_weight_dtype"),
-)
+from lossd.torch._heads import LocalHead
 
 
 class FusedOutput(NamedTuple):
@@ -53,7 +48,7 @@ def _run(
     client: Client | None = None,
     **arguments: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None, Result]:
-    for name in arguments.keys() & _DECIDED_HERE:
+    for name in arguments.keys() & SET_BY_AUTODIFF:
         raise InvalidArgument(f"lossd.torch sets {name} itself; pass it only to Client.compute")
     teacher: LocalHead | Head | None
     if teacher_weight is not None and not isinstance(teacher_weight, Head):
@@ -72,7 +67,7 @@ def _run(
     if per_row is not None and arguments.keys() & {"row_weights", "entropy_weights"}:
         raise InvalidArgument("per-token values take no weights; multiply the result instead")
     head = LocalHead(weight, bias, logit_scale, softcap)
-    call = _autograd.Call(client_or_default(client), objective, head, teacher, arguments, per_row)
+    call = _autograd.Call(client or default_client(), objective, head, teacher, arguments, per_row)
     value, entropy = _autograd.apply(call, hidden, teacher_hidden)
     assert call.result is not None
     return value, entropy, call.result

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lossd import Client, InvalidArgument, StepLost, Teacher
+from lossd.client import default_client
 from lossd.torch import HeadAccumulator
-from lossd.torch._heads import client_or_default
 
 if TYPE_CHECKING:
     Base = Any
@@ -21,7 +21,7 @@ _log = logging.getLogger("lossd")
 def choose_client(client: Client | None, *teachers: object) -> Client:
     """The one that was given, or else a teacher's, or else one of $LOSSD_ADDRESS."""
     own = (teacher.client for teacher in teachers if isinstance(teacher, Teacher))
-    return client_or_default(client or next(own, None))
+    return client or next(own, None) or default_client()
 
 
 def refuse_options(args: Any, reason: str, *names: str) -> None:
