@@ -1,15 +1,32 @@
-// Abseil's libraries are built without ThreadSanitizer, which therefore cannot see their locks. In
-// such a build the linker routes each lock and unlock through here, to tell it of them.
+// Abseil's libraries are built without ThreadSanitizer, which therefore cannot see how they
+// synchronise. In such a build the linker routes their locks, and the counting of references to a
+// Status, through here.
 
 #ifdef __SANITIZE_THREAD__
 
 #include <sanitizer/tsan_interface.h>
 
+#include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 
+using absl::status_internal::StatusRep;
 using absl::synchronization_internal::KernelTimeout;
 
 void absl::Mutex::Dtor() {}
+
+// Copies of a Status share one StatusRep, which the last thread to let go of it frees.
+void StatusRep::Unref() const {
+  if (ref_.fetch_sub(1, std::memory_order_acq_rel) == 1) delete this;
+}
+
+StatusRep* StatusRep::CloneAndUnref(absl::optional_ref<absl::string_view> message, bool payloads,
+                                    bool locations) const {
+  Ref();  // Or Clone could find, unseen, that there is no other owner, and return this.
+  StatusRep* copy = Clone(message, payloads, locations);
+  Unref();
+  Unref();
+  return copy;
+}
 
 // CMakeLists.txt defines these macros as the functions' mangled names.
 #define LOSSD_JOIN(a, b) a##b
@@ -29,6 +46,11 @@ void absl::Mutex::Dtor() {}
   }
 
 extern "C" {
+
+// The pool that seeds absl::BitGen is private to its library, and has a spin lock.
+const char* __tsan_default_suppressions() {
+  return "called_from_lib:libabsl_random_internal_entropy_pool.so\n";
+}
 
 LOSSD_WRAP_PAIR(MUTEX_LOCK, MUTEX_UNLOCK)
 LOSSD_WRAP_PAIR(MUTEX_LOCK_SHARED, MUTEX_UNLOCK_SHARED)
