@@ -9,6 +9,13 @@ from lossd.errors import InvalidArgument, Unavailable
 _NAME_AND_PORT = re.compile(r"(?!localhost:|unix:)([^:/\[\]]+):([0-9]+)", re.IGNORECASE)
 
 
+def split(address: str) -> list[str]:
+    """The parts between commas. gRPC's own lists, such as ipv4:A,B, stay whole."""
+    if address.startswith(("ipv4:", "ipv6:")):
+        return [address]
+    return [part.strip() for part in address.split(",") if part.strip()]
+
+
 def replicas(address: str) -> list[str]:
     """The HOST:PORT of every server at an address, sorted. Client(address, rank=i) takes entry i.
 
@@ -20,9 +27,7 @@ def replicas(address: str) -> list[str]:
 
 def resolve(address: str) -> dict[str, str]:
     """Each server, in order, with the part of the address that led to it."""
-    is_grpc_list = address.startswith(("ipv4:", "ipv6:"))
-    parts = [address] if is_grpc_list else [part.strip() for part in address.split(",")]
-    found = {server: part for part in sorted(parts) if part for server in _servers(part)}
+    found = {server: part for part in sorted(split(address)) for server in _servers(part)}
     if not found:
         raise InvalidArgument(f"the address is {address!r}, but must be HOST:PORT")
     return dict(sorted(found.items()))

@@ -36,6 +36,10 @@ if TYPE_CHECKING:
 DEFAULT_ADDRESS = "127.0.0.1:50551"
 
 
+def address_or_default(address: str | None) -> str:
+    return address or os.environ.get("LOSSD_ADDRESS") or DEFAULT_ADDRESS
+
+
 class Client:
     """A client of one server. It connects on first use, and is safe to share between threads.
 
@@ -64,7 +68,7 @@ class Client:
             raise InvalidArgument(f"connections is {connections}, but must be from 1 to 16")
         if rank is not None and rank < 0:
             raise InvalidArgument(f"rank is {rank}, but must not be negative")
-        self.address = address or os.environ.get("LOSSD_ADDRESS") or DEFAULT_ADDRESS
+        self.address = address_or_default(address)
         self.link = Link(self.address, connections, timeout, connect_timeout, credentials, rank)
 
     @property

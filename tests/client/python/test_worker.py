@@ -175,3 +175,8 @@ def test_a_worker_follows_the_replicas_behind_a_name(client, name, tmp_path, mon
         records[:] = [client.address]
         for each in (client, draining):
             assert_loss(losses_by_name(each, name, tokens), local_losses(model, tokens))
+
+
+def test_given_credentials_may_complete_those_of_the_environment(monkeypatch):
+    monkeypatch.setenv("LOSSD_SERVER_NAME", "lossd.test")  # Alone, it is refused: TLS is off.
+    Worker("teacher", tiny(), None, credentials=lossd.Credentials(tls=True))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import lossd
-from lossd.client import DEFAULT_ADDRESS
+from lossd.client import DEFAULT_ADDRESS, address_or_default
 
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -85,7 +85,7 @@ def credentials(args: argparse.Namespace) -> lossd.Credentials:
 
 def clients(args: argparse.Namespace) -> Iterator[lossd.Client]:
     """One for each replica, open until the next is taken."""
-    address = lossd.Client(args.address, credentials=credentials(args)).address
+    address = address_or_default(args.address)
     for rank in range(len(lossd.replicas(address))):
         with lossd.Client(
             address, timeout=3600, credentials=credentials(args), rank=rank

@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 
-from lossd import Client, Credentials, errors, replicas
+from lossd import Client, Credentials, addresses, errors, replicas
 from lossd._link import Busy, Unimplemented
 from lossd._threads import spawn
 
@@ -35,8 +35,7 @@ class Replicas:
         fail: Callable[[BaseException], None],
     ) -> None:
         # Each name is looked up alone, so that one that does not resolve holds up no other.
-        parts = [address] if address.startswith(("ipv4:", "ipv6:")) else address.split(",")
-        self._names = [part.strip() for part in parts if part.strip()] or [address]
+        self._names = addresses.split(address) or [address]
         self._credentials, self._serve, self._fail = credentials, serve, fail
         self._lock = threading.Lock()
         self._closed = threading.Event()

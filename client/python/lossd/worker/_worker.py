@@ -13,6 +13,7 @@ from typing import Any
 from lossd import Client, Credentials, errors
 from lossd._progress import transfer_bar
 from lossd._threads import spawn
+from lossd.client import address_or_default
 from lossd.v1 import teacher_pb2
 from lossd.worker._checks import check_model
 from lossd.worker._head import head_of
@@ -65,7 +66,7 @@ class Worker:
         self._runner = Runner(model, self._head.weight.dtype, self._batch_tokens)
         self._ready_file = None if ready_file is None else Path(ready_file)
         self._replicas = Replicas(
-            Client(address).address, credentials or Credentials(), self._serve, self._end
+            address_or_default(address), credentials or Credentials(), self._serve, self._end
         )
         self._inbox: queue.SimpleQueue[tuple[Session, Sequence[Job]] | None] = queue.SimpleQueue()
         self._changed = threading.Condition()
