@@ -56,6 +56,5 @@ def _checked(number: int, pair: tuple[Array, Array], head: HeadInfo) -> _Sequenc
 def _messages(spec: teacher_pb2.TeacherSpec, sequences: list[_Sequence]) -> Iterator[bytes]:
     yield teacher_pb2.TeachRequest(spec=spec).SerializeToString()
     for ids, hidden in sequences:
-        for offset, data in _wire.pieces(as_bytes(hidden), 1 << 20):
-            piece = teacher_pb2.StatesPiece(token_ids=() if offset else ids, data=data.tobytes())
-            yield teacher_pb2.TeachRequest(states=piece).SerializeToString()
+        for request in _wire.states_pieces(ids, as_bytes(hidden)):
+            yield request.SerializeToString()

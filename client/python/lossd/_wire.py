@@ -5,16 +5,18 @@ lock is what bounds a Python client's rate, so the one copy that remains here ru
 """
 
 import ctypes
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lossd.v1 import accumulator_pb2, compute_pb2, distribution_pb2, head_pb2
+from lossd.v1 import accumulator_pb2, compute_pb2, distribution_pb2, head_pb2, teacher_pb2
 
 Bytes = NDArray[np.uint8]
 
 # Large, since each message passes the lock from thread to thread several times.
 PIECE_BYTES = 4 << 20
+_STATES_PIECE_BYTES = 1 << 20
 
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
@@ -96,6 +98,15 @@ def input_piece(which: int, offset: int, data: Bytes) -> bytes:
 def weight_piece(data: Bytes) -> bytes:
     """A PutHeadRequest."""
     return _join(_opening(head_pb2.PutHeadRequest.WEIGHT_FIELD_NUMBER, len(data)), data)
+
+
+def states_pieces(token_ids: list[int], states: Bytes) -> Iterator[teacher_pb2.TeachRequest]:
+    """A teacher's states for one sequence, as message objects. Only the first has the tokens."""
+    for offset, data in pieces(states, _STATES_PIECE_BYTES):
+        request = teacher_pb2.TeachRequest()
+        request.states.token_ids.extend(() if offset else token_ids)
+        request.states.data = data.tobytes()
+        yield request
 
 
 def distribution_block(fields: dict[int, Bytes]) -> bytes:

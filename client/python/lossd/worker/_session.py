@@ -16,8 +16,6 @@ from lossd.worker._runner import Batch, Job
 
 log = logging.getLogger("lossd.worker")
 
-_PIECE_BYTES = 1 << 20
-
 
 class Session:
     """Pulls go out behind the results before them, so a slow server is not asked for more."""
@@ -82,8 +80,4 @@ def _results(job: Job, outcome: tuple[Batch, int] | str) -> Iterator[teacher_pb2
         log.warning("a sequence of %d tokens failed: %s", len(token_ids), states)
         yield teacher_pb2.TeachRequest(failure={"token_ids": token_ids, "reason": states})
         return
-    for offset, data in _wire.pieces(states, _PIECE_BYTES):
-        request = teacher_pb2.TeachRequest()
-        request.states.token_ids.extend(() if offset else token_ids)
-        request.states.data = data.tobytes()
-        yield request
+    yield from _wire.states_pieces(token_ids, states)
