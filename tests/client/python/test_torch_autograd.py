@@ -215,3 +215,14 @@ def test_a_version_that_another_rank_has_freed_is_uploaded_again(client):
 def test_keywords_that_autograd_decides_are_refused(client, name):
     with pytest.raises(lossd.InvalidArgument, match=name):
         fused_loss(JSD, **keywords(random_call(JSD)), client=client, **{name: 1})
+
+
+def test_an_accumulator_in_a_pytorch_built_without_distributed(client, monkeypatch):
+    call = trainable(random_call(JSD))
+    with monkeypatch.context() as build:
+        build.setattr(torch.distributed, "is_available", lambda: False)
+        build.delattr(torch.distributed, "is_initialized")
+        with lossd.torch.HeadAccumulator(call["head"].weight, call["head"].bias) as summed:
+            loss_on(client, JSD, call).backward()
+            summed.flush()
+    assert_grads(call, oracle.evaluate(JSD, **call))

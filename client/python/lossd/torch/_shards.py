@@ -1,9 +1,13 @@
-"""Weights that FSDP2 has sharded, which are DTensors. Every function passes other tensors on."""
+"""Ranks, and weights that FSDP2 has sharded, which are DTensors. Other tensors are passed on."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()  # Some builds lack the second function.
 
 
 def is_sharded(tensor: torch.Tensor | None) -> bool:
@@ -14,8 +18,7 @@ def gathered(tensor: Any) -> Any:
     """The whole tensor. A collective over its mesh."""
     if is_sharded(tensor):
         return tensor.detach().full_tensor()
-    ranks = dist.is_available() and dist.is_initialized()
-    if ranks and isinstance(tensor, torch.Tensor) and tensor.is_cpu:
+    if is_distributed() and isinstance(tensor, torch.Tensor) and tensor.is_cpu:
         # FSDP2 frees what it has gathered by resizing the storage, which a numpy view forbids.
         return tensor.detach().clone()
     return tensor

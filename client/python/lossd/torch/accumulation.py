@@ -13,7 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from lossd.accumulator import Accumulator
 from lossd.client import Client
 from lossd.errors import Error, InvalidArgument
-from lossd.torch._shards import is_sharded, own_shard
+from lossd.torch._shards import is_distributed, is_sharded, own_shard
 
 _by_weight = WeakTensorKeyDictionary()
 _by_layer: "weakref.WeakKeyDictionary[torch.nn.Module, HeadAccumulator]" = (
@@ -66,7 +66,7 @@ class HeadAccumulator:
             weight, bias = self._of_layer()
         self._parameters = (weight, bias)
         self._group = group
-        self._ranks = dist.get_world_size(group) if dist.is_initialized() else 1
+        self._ranks = dist.get_world_size(group) if is_distributed() else 1
         self._name = self._gather(uuid.uuid4().hex)[0]
         self._step = 0
         self._sums: dict[str, Accumulator] = {}

@@ -19,6 +19,7 @@ from lossd.torch._module import (
     scalars,
     unless_default,
 )
+from lossd.torch._shards import is_distributed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -163,7 +164,7 @@ def _masked_labels(token_ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
 
 def _tokens_per_rank(mask: torch.Tensor, total: torch.Tensor | float | None) -> float:
     """The mean over ranks, so that averaging their gradients gives the mean over all tokens."""
-    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    ranks = dist.get_world_size() if is_distributed() else 1
     if total is None:
         total = mask.count_nonzero()
         if ranks > 1:
