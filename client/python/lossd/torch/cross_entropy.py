@@ -27,6 +27,11 @@ class CrossEntropyOutput:
     """For each row; -1 in ignored ones."""
 
 
+def row_accuracy(predicted: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """1 where a live row's prediction is its label, and 0 elsewhere."""
+    return ((predicted == target.to(predicted).view_as(predicted)) & (predicted >= 0)).float()
+
+
 class FusedLinearCrossEntropyLoss(LossModule):
     """Cross-entropy, with lse_square_scale times the squared log-sum-exp added.
 
@@ -86,8 +91,7 @@ class FusedLinearCrossEntropyLoss(LossModule):
             return out.loss
         metrics, predicted = out.details.metrics, out.details.per_row["prediction"]
         if self.reduction == "none":
-            right = (predicted == target.to(predicted).view_as(predicted)) & (predicted >= 0)
-            z_loss, accuracy = out.details.per_row["z_loss"], right.float()
+            z_loss, accuracy = out.details.per_row["z_loss"], row_accuracy(predicted, target)
         else:
             z_loss, accuracy = scalars(out, metrics["z_loss"], metrics["accuracy"])
         return CrossEntropyOutput(

@@ -14,7 +14,7 @@ from lossd.client import Client, default_client
 from lossd.distribution import Reduction
 from lossd.errors import InvalidArgument
 from lossd.torch._module import LossModule
-from lossd.torch.cross_entropy import CrossEntropyOutput
+from lossd.torch.cross_entropy import CrossEntropyOutput, row_accuracy
 
 
 class _WithGradient(torch.autograd.Function):
@@ -196,9 +196,7 @@ class CrossEntropyLoss(_DistributionLoss):
         if not (self.return_z_loss or self.return_token_accuracy or self.return_predicted_tokens):
             return loss.to(dtype)
         predicted, z_loss = result.per_row["prediction"], result.per_row["z_loss"]
-        accuracy = (
-            (predicted == target.to(predicted).view_as(predicted)) & (predicted >= 0)
-        ).float()
+        accuracy = row_accuracy(predicted, target)
         if self.reduction != "none":
             rows = max(result.live_rows, 1)
             z_loss = z_loss.sum() / (rows if self.reduction == "mean" else 1)
