@@ -10,6 +10,7 @@ import trl
 
 import lossd
 import lossd.trl
+from tests import bounds
 from tests.e2e.harness import eventually
 from tests.trainers import meters, models, trl_runs
 from tests.trainers.trl_runs import STEPS
@@ -53,6 +54,20 @@ def test_under_bf16_autocast_a_step_matches_to_bf16s_precision(client, teachers,
     assert ours["logs"][0]["grad_norm"] == pytest.approx(theirs["logs"][0]["grad_norm"], 0.05)
     for weight, moved in theirs["moved"].items():
         assert (ours["moved"][weight] - moved).norm() < 0.05 * moved.norm(), weight
+
+
+@pytest.mark.parametrize("name", trl_runs.CLASSES)
+def test_fast_precision_changes_the_gradient_only_a_little(client, teachers, tmp_path, name):
+    """The teacher's hidden size, 24, would be refused in a head that is trained."""
+    run = dict(student="llama", teacher="scaled", by_name=name == "distillation")
+    exact, fast = (
+        trl_runs.train(client, name, tmp_path, options={"max_steps": 1}, precision=each, **run)
+        for each in (None, "fast")
+    )
+    assert fast["logs"][0]["loss"] == exact["logs"][0]["loss"]
+    moved, expected = (each["moved"]["lm_head.weight"] for each in (fast, exact))
+    assert not moved.equal(expected)
+    bounds.assert_within(moved, expected, bounds.FLAT_BOUND)
 
 
 @pytest.mark.parametrize("name", trl_runs.CLASSES)

@@ -30,11 +30,13 @@ def replaced(owner: object, **values: object) -> Iterator[None]:
             setattr(owner, name, value)
 
 
-def fused_heads_on(client: Client) -> contextlib.AbstractContextManager[None]:
+def fused_heads_on(
+    client: Client, precision: str | None
+) -> contextlib.AbstractContextManager[None]:
     """Within the block, every model's fused head is computed by the server."""
     return replaced(
         utils,
-        _ChunkedLogProbFunction=_LogProbFunction(client),
+        _ChunkedLogProbFunction=_LogProbFunction(client, precision),
         _use_triton=lambda device: True,  # Then TRL passes only the rows that have a label.
         DTensor=(),  # Then it leaves a sharded weight for lossd.torch to gather and to average.
     )
@@ -45,6 +47,7 @@ class _LogProbFunction:
     """Has the arguments and results of trl.kernels.ChunkedLogProbFunction."""
 
     client: Client
+    precision: str | None
 
     def apply(
         self,
@@ -68,7 +71,11 @@ class _LogProbFunction:
             labels=labels, logit_scale=logit_scale, softcap=softcap, client=self.client
         )
         objective = LogProbs(temperature=temperature)
-        (log_probs, entropy), details = token_values(objective, "log_prob", *head, **inputs)
+        # It changes only gradients, and a reference's head need not meet its conditions.
+        precision = self.precision if torch.is_grad_enabled() else None
+        (log_probs, entropy), details = token_values(
+            objective, "log_prob", *head, precision=precision, **inputs
+        )
 
         log_sum_sq_probs = None
         if "log_sum_sq_probs" in outputs:

@@ -40,8 +40,10 @@ def refuse_images(inputs: dict[str, Any]) -> None:
 class RemoteHead(Base):  # type: ignore[misc]
     """Comes before a TRL trainer among a class's bases."""
 
-    def __init__(self, client: Client, *arguments: Any, **keywords: Any) -> None:
-        self.lossd_client = client
+    def __init__(
+        self, client: Client, precision: str | None, *arguments: Any, **keywords: Any
+    ) -> None:
+        self.lossd_client, self.lossd_precision = client, precision
         self._head_gradient: HeadAccumulator | None = None
         client.server_info()  # Fails now if there is no server, and not after the model has loaded.
         super().__init__(*arguments, **keywords)

@@ -40,6 +40,7 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
             which each sample's `teacher_id` chooses.
         client: by default a lossd.Teacher's, or else one of $LOSSD_ADDRESS.
         cut_vocab: cuts vocabularies of different sizes to their shared prefix.
+        precision: by default "exact"; or "fast" for gradients partly in fp8.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
         *arguments: Any,
         client: Client | None = None,
         cut_vocab: bool = False,
+        precision: str | None = None,
         **keywords: Any,
     ) -> None:
         given: Mapping[Any, str | Teacher] = (
@@ -64,7 +66,7 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
         loading = ("teacher_model_init_kwargs", "teacher_model_revision")
         refuse_options(args, "the teacher's worker loads it", *loading)
         client = choose_client(client, *given.values())
-        super().__init__(client, model, None, args, *arguments, **keywords)
+        super().__init__(client, precision, model, None, args, *arguments, **keywords)
         self.cut_vocab = cut_vocab
         self._multi_teacher = isinstance(teacher_model, Mapping)
         self.teacher_models = {
@@ -108,6 +110,7 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
                 labels=torch.where(live, 0, _IGNORED),
                 denominator=num_items_in_batch,
                 cut_vocab=self.cut_vocab,
+                precision=self.lossd_precision,
                 client=self.lossd_client,
             )
 

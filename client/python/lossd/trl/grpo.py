@@ -12,7 +12,7 @@ from lossd.trl._trainer import RemoteHead, choose_client
 
 
 class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
-    """trl.GRPOTrainer, with two more keywords: `client` and `ref_model`.
+    """trl.GRPOTrainer, with three more keywords: `client`, `precision` and `ref_model`.
 
     `ref_model` is a teacher's name or a lossd.Teacher. With it no reference is loaded.
     """
@@ -27,9 +27,11 @@ class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
         *arguments: Any,
         ref_model: str | Teacher | None = None,
         client: Client | None = None,
+        precision: str | None = None,
         **keywords: Any,
     ) -> None:
-        arguments = (choose_client(client, ref_model), model, reward_funcs, args, *arguments)
+        client = choose_client(client, ref_model)
+        arguments = (client, precision, model, reward_funcs, args, *arguments)
         self._reference: Teacher | None = None
         if ref_model is None:
             super().__init__(*arguments, **keywords)
@@ -66,7 +68,7 @@ class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
         if self._reference is not None and not torch.is_grad_enabled():
             # New completions, which TRL scores a few at a time. This prefetches all of them.
             self._reference(input_ids, attention_mask)
-        with fused_heads_on(self.lossd_client):
+        with fused_heads_on(self.lossd_client, self.lossd_precision):
             return super()._get_per_token_logps_and_entropies(
                 model, input_ids, attention_mask, *arguments, **keywords
             )

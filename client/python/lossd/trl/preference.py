@@ -20,19 +20,20 @@ class _PreferenceTrainer(RemoteHead):
         args: Any = None,
         *arguments: Any,
         client: Client | None = None,
+        precision: str | None = None,
         **keywords: Any,
     ) -> None:
         client = choose_client(client, ref_model)
         named = None
         if isinstance(ref_model, str | Teacher):
             ref_model = named = NamedReference.of(self, ref_model, args)
-        super().__init__(client, model, ref_model, args, *arguments, **keywords)
+        super().__init__(client, precision, model, ref_model, args, *arguments, **keywords)
         self._reference = None if named is None else named.teacher
         if named is not None:
             self.ref_model = named  # Without what accelerate has wrapped it in.
 
     def compute_ref_log_probs(self, model: Any, inputs: dict[str, Any]) -> Any:
-        with fused_heads_on(self.lossd_client):
+        with fused_heads_on(self.lossd_client, self.lossd_precision):
             return super().compute_ref_log_probs(model, inputs)
 
     def compute_loss(
@@ -42,19 +43,19 @@ class _PreferenceTrainer(RemoteHead):
             for prefix in ("KL_", ""):  # These prefetch: the teacher runs while the policy does.
                 if f"{prefix}input_ids" in inputs:
                     self._reference(inputs[f"{prefix}input_ids"], inputs[f"{prefix}attention_mask"])
-        with fused_heads_on(self.lossd_client):
+        with fused_heads_on(self.lossd_client, self.lossd_precision):
             return super().compute_loss(model, inputs, *arguments, **keywords)
 
 
 class DPOTrainer(_PreferenceTrainer, dpo_trainer.DPOTrainer):
-    """trl.DPOTrainer, with one more keyword, `client`.
+    """trl.DPOTrainer, with two more keywords: `client` and `precision`.
 
     `ref_model` may also be a teacher's name or a lossd.Teacher, and then no reference is loaded.
     """
 
 
 class KTOTrainer(_PreferenceTrainer, kto_trainer.KTOTrainer):
-    """trl.KTOTrainer, with one more keyword, `client`.
+    """trl.KTOTrainer, with two more keywords: `client` and `precision`.
 
     `ref_model` may also be a teacher's name or a lossd.Teacher, and then no reference is loaded.
     """
