@@ -1,8 +1,8 @@
-add_executable(train_head train_head.cc)
-target_link_libraries(train_head PRIVATE lossd::client absl::status_macros)
-
-add_executable(raw_call raw_call.cc)
-target_link_libraries(raw_call PRIVATE lossd::proto)
-
-add_executable(operators operators.cc)
-target_link_libraries(operators PRIVATE lossd::operators absl::status_macros)
+foreach(example remote_jsd:client train_head:client raw_call:proto local_jsd:kernels
+    operators:operators)
+  string(REPLACE ":" ";" example ${example})
+  list(GET example 0 name)
+  list(GET example 1 library)
+  add_executable(${name} ${name}.cc)
+  target_link_libraries(${name} PRIVATE lossd::${library})
+endforeach()

@@ -5,3 +5,6 @@ lint:
     - COMMENTS
   except:
     - COMMENT_ONEOF
+breaking:
+  use:
+    - FILE

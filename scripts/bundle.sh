@@ -12,4 +12,5 @@ ldd "$@" | awk '$2 == "=>" && $3 ~ /^\// { print $3 }' | sort -u |
   while read -r library; do cp -L "$library" "$folder/lib/"; done
 chmod u+w "$folder"/lib/*
 strip --strip-unneeded "$folder"/bin/* "$folder"/lib/*
-patchelf --set-rpath '$ORIGIN/../lib' "$folder"/bin/* "$folder"/lib/*
+# Unlike a run path, this kind comes before LD_LIBRARY_PATH, which may hold an older libstdc++.
+patchelf --force-rpath --set-rpath '$ORIGIN/../lib' "$folder"/bin/* "$folder"/lib/*

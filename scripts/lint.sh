@@ -8,6 +8,10 @@ ruff format --check
 ruff check
 mypy
 buf lint proto
+buf breaking proto --against proto/baseline.binpb
+# The other way round finds what has been added since, and which the baseline does not yet guard.
+buf breaking proto/baseline.binpb --against proto --config proto/buf.yaml >/dev/null ||
+  { echo "proto/baseline.binpb lacks part of the protocol: run ./run stubs" >&2 && exit 1; }
 buf format --diff --exit-code proto
 sources 'cc|h|cu|cuh' | xargs clang-format --dry-run --Werror
 

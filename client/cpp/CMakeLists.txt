@@ -20,6 +20,5 @@ lossd_library(client
   internal/views.cc)
 target_include_directories(lossd_client SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(lossd_client
-  PUBLIC lossd::proto absl::status absl::statusor absl::time
-  PRIVATE absl::cord absl::random_random absl::status_macros absl::str_format
-    absl::synchronization)
+  PUBLIC lossd::proto absl::status absl::status_macros absl::statusor absl::time
+  PRIVATE absl::cord absl::random_random absl::str_format absl::synchronization)

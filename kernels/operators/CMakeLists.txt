@@ -3,9 +3,8 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cc)
 list(APPEND cpu_sources ../cpu/convert.cc)
 lossd_library(operators checks.cc layers.cc losses.cc ${cpu_sources})
 target_link_libraries(lossd_operators
-  PUBLIC absl::status
-  PRIVATE absl::status_macros absl::statusor absl::str_format OpenMP::OpenMP_CXX
-    $<BUILD_INTERFACE:xsimd>)
+  PUBLIC absl::status absl::status_macros
+  PRIVATE absl::statusor absl::str_format OpenMP::OpenMP_CXX $<BUILD_INTERFACE:xsimd>)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS -march=x86-64-v3)
 endif()

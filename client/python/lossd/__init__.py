@@ -1,6 +1,7 @@
 """The client of lossd: the last layer of a language model, as a service."""
 
 from lossd import distribution
+from lossd._version import __version__
 from lossd.accumulator import Accumulator, HeadGradient
 from lossd.addresses import replicas
 from lossd.client import Client
@@ -79,6 +80,7 @@ __all__ = [
     "TeacherStates",
     "Unauthenticated",
     "Unavailable",
+    "__version__",
     "distribution",
     "local_server",
     "replicas",

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import subprocess
+import sysconfig
 import tempfile
 from collections.abc import Iterator
 
@@ -13,14 +14,22 @@ _READY = "listening on "
 
 
 def find_server() -> str:
-    """$LOSSD_SERVER, or else lossd-server on the PATH."""
-    wanted = os.environ.get("LOSSD_SERVER") or "lossd-server"
-    if (path := shutil.which(wanted)) is None:
-        raise NotFound(
-            f"there is no program {wanted!r}. Put lossd-server on the PATH or name it in "
-            "$LOSSD_SERVER; in a checkout of lossd, `./run python` builds it and does so"
-        )
-    return path
+    """$LOSSD_SERVER, or else lossd-server on the PATH, in this environment or in ~/.local/bin."""
+    named = os.environ.get("LOSSD_SERVER")
+    folders = [
+        *os.get_exec_path(),
+        sysconfig.get_path("scripts"),
+        os.path.expanduser("~/.local/bin"),
+    ]
+    if path := shutil.which(named or "lossd-server", path=os.pathsep.join(folders)):
+        return path
+    if named:
+        raise NotFound(f"$LOSSD_SERVER is {named!r}, which is not a program; correct or unset it")
+    raise NotFound(
+        "lossd-server is not installed; pip installs only the client. In a checkout of lossd, "
+        "`./run package` makes an archive of it: unpack that, and put its bin/ on the PATH or "
+        "name bin/lossd-server in $LOSSD_SERVER (docs/install.md). `./run python` needs neither"
+    )
 
 
 @contextlib.contextmanager
