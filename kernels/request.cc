@@ -14,7 +14,9 @@ absl::Status CheckHidden(std::string_view name, const Matrix& hidden, const Head
     return absl::InvalidArgumentError(absl::StrFormat(
         "%s has size %d, but its head has shape [%d, %d]%s", name, hidden.cols, head.vocab,
         head.hidden,
-        hidden.cols == head.vocab ? "; a weight must be [vocab, hidden], so transpose it" : ""));
+        hidden.cols == head.vocab ? "; a weight must be [vocab, hidden], so transpose it or, if "
+                                    "these are logits, pass the states before them"
+                                  : ""));
   }
   if (hidden.dtype != head.dtype) {
     return absl::InvalidArgumentError(

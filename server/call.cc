@@ -52,9 +52,8 @@ absl::StatusOr<std::shared_ptr<Call>> Call::Open(State& state, Tenant& tenant, C
   ABSL_RETURN_IF_ERROR(
       kernels::CheckPrecision(spec.request, *state.backend, spec.grad_bias.has_value()));
   // A draining server still lets a step that has begun reach its end.
-  if (state.draining &&
-      !(spec.contribution && tenant.accumulators.Contains(spec.contribution->accumulator))) {
-    return absl::UnavailableError("the server is shutting down");
+  if (!spec.contribution || !tenant.accumulators.Contains(spec.contribution->accumulator)) {
+    ABSL_RETURN_IF_ERROR(state.CheckNotDraining());
   }
   std::shared_ptr<Call> call(new Call(state, tenant, std::move(spec)));
   {

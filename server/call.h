@@ -15,10 +15,10 @@
 #include "absl/strings/cord.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "lossd/kernels/batch.h"
 #include "lossd/server/call_inputs.h"
 #include "lossd/server/call_spec.h"
 #include "lossd/server/download.h"
+#include "lossd/server/outcome.h"
 #include "lossd/server/range_set.h"
 #include "lossd/server/state.h"
 
@@ -31,13 +31,6 @@ enum class Gradient : uint8_t { kInput, kWeight, kBias };
 // Destroying it cancels the job, unless its contribution is on record.
 class Call : public std::enable_shared_from_this<Call> {
  public:
-  struct Outcome {
-    kernels::LossResult result;
-    double flops = 0;
-    absl::Duration queue_time, receive_time, compute_time;
-    std::optional<absl::Duration> teacher_time;  // For teachers by name.
-  };
-
   struct Piece {
     Gradient gradient;
     Download::Piece bytes;

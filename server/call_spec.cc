@@ -12,7 +12,6 @@ namespace {
 // The plan, the row statistics and the series, for each row and each sequence.
 constexpr int64_t kHostBytesPerRow = 192;
 constexpr int64_t kHostBytesPerLesson = 512;  // With its spans.
-constexpr int64_t kHostBytesPerCall = 16 << 10;
 
 }  // namespace
 

@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "lossd/server/limits.h"
 
 namespace lossd::server {
 namespace {
@@ -15,7 +16,6 @@ namespace {
 using operators::LossTotals;
 using operators::RowLoss;
 
-constexpr int64_t kHostBytesPerCall = 16 << 10;
 constexpr int64_t kHostBytesPerBlockRow = 64;  // Its results, and their series.
 
 template <typename T>
@@ -54,7 +54,7 @@ DistributionCall::DistributionCall(State& state, DistributionSpec spec)
 absl::StatusOr<std::unique_ptr<DistributionCall>> DistributionCall::Open(
     State& state, DistributionSpec spec, std::function<void()> wake) {
   ABSL_RETURN_IF_ERROR(spec.Resolve());
-  if (state.draining) return absl::UnavailableError("the server is shutting down");
+  ABSL_RETURN_IF_ERROR(state.CheckNotDraining());
   std::unique_ptr<DistributionCall> call(new DistributionCall(state, std::move(spec)));
   ABSL_RETURN_IF_ERROR(state.calls.CheckLimit(call->layout_.bytes, "the call"));
   ABSL_ASSIGN_OR_RETURN(call->on_host_,

@@ -15,10 +15,10 @@
 #include "absl/time/time.h"
 #include "lossd/kernels/backend.h"
 #include "lossd/kernels/operators/losses.h"
-#include "lossd/server/call.h"
 #include "lossd/server/distribution_spec.h"
 #include "lossd/server/download.h"
 #include "lossd/server/memory_budget.h"
+#include "lossd/server/outcome.h"
 #include "lossd/server/state.h"
 
 namespace lossd::server {
@@ -57,7 +57,7 @@ class DistributionCall {
   Download& terms() { return terms_; }
 
   // Null until the input has ended and every block has been scored. It has no series.
-  const Call::Outcome* outcome() const {
+  const Outcome* outcome() const {
     return input_ended_ && waiting_.empty() && admitted_at_ ? &outcome_ : nullptr;
   }
 
@@ -101,7 +101,7 @@ class DistributionCall {
   std::deque<Block> waiting_;
   Download grad_;
   Download terms_;
-  Call::Outcome outcome_;
+  Outcome outcome_;
 };
 
 }  // namespace lossd::server

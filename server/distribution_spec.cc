@@ -1,11 +1,11 @@
 #include "lossd/server/distribution_spec.h"
 
 #include <algorithm>
-#include <span>
-#include <string_view>
+#include <ranges>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "lossd/kernels/losses/options.h"
 
 namespace lossd::server {
@@ -101,9 +101,8 @@ absl::Status SetDenominators(DistributionSpec& spec) {
     const bool is_sole = name == "sole" && counts.size() == 1 && spec.denominators.size() == 1;
     const auto count = is_sole ? counts.begin() : counts.find(name);
     if (count == counts.end()) {
-      const auto key = [](std::string* out, const auto& entry) { out->append(entry.first); };
       return Invalid("the denominator %s does not apply; this loss, with these options, takes: %s",
-                     name, counts.empty() ? "none" : absl::StrJoin(counts, ", ", key));
+                     name, counts.empty() ? "none" : absl::StrJoin(std::views::keys(counts), ", "));
     }
     if (value == 0 && count->second == 0) continue;
     ABSL_RETURN_IF_ERROR(kernels::CheckPositive("the denominator for " + count->first, value));

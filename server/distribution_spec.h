@@ -42,7 +42,9 @@ struct DistributionSpec {
   // a block at a time.
   absl::Status Resolve();
 
-  bool is_cross_entropy() const { return loss.index() == 1; }
+  bool is_cross_entropy() const {
+    return std::holds_alternative<operators::CrossEntropyArgs>(loss);
+  }
   int64_t input_row_bytes() const {
     return student.row_bytes() + (teacher ? teacher->row_bytes() : 0);
   }

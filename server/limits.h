@@ -31,6 +31,7 @@ inline constexpr int kMaxMessageBytes = 16 << 20;
 inline constexpr int64_t kPieceBytes = 1 << 20;  // Of what the server sends, by default.
 inline constexpr int64_t kLeastPieceBytes = 64 << 10;
 inline constexpr int64_t kMostPieceBytes = 8 << 20;
+inline constexpr int64_t kHostBytesPerCall = 16 << 10;  // What even an empty one is charged.
 
 // A client's text, made safe for a message or a log line.
 inline std::string Quote(std::string_view text) {

@@ -10,6 +10,7 @@
 #include <memory>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
@@ -118,8 +119,13 @@ absl::StatusOr<std::unique_ptr<prometheus::Exposer>> Expose(
 
 absl::Status Serve(const sigset_t& signals) {
   const Options options = OptionsFromFlags();
-  ABSL_ASSIGN_OR_RETURN(auto backend, kernels::OpenBackend(options.backend));
-  ABSL_ASSIGN_OR_RETURN(const auto state, State::Create(options, std::move(backend)));
+  auto backend = kernels::OpenBackend(options.backend);
+  if (absl::IsFailedPrecondition(backend.status()) && options.backend.device.starts_with("cuda")) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("%s; --device=cpu runs without a GPU", backend.status().message()));
+  }
+  ABSL_RETURN_IF_ERROR(backend.status());
+  ABSL_ASSIGN_OR_RETURN(const auto state, State::Create(options, *std::move(backend)));
   LOG(INFO) << "lossd " << LOSSD_VERSION << " on " << state->backend->description() << ", with "
             << (state->options.workspace_bytes >> 20) << " MiB of workspace";
   const auto metrics = std::make_shared<Metrics>(*state);
@@ -146,8 +152,13 @@ int main(int argc, char** argv) {
   };
   usage.version_string = [] { return "lossd-server " LOSSD_VERSION "\n"; };
   absl::SetFlagsUsageConfig(usage);
-  if (const auto words = absl::ParseCommandLine(argc, argv); words.size() > 1) {
-    std::cerr << "lossd-server: \"" << words[1] << "\" is not a flag; see --help\n";
+  std::vector<char*> words;
+  std::vector<absl::UnrecognizedFlag> unknown;
+  absl::ParseAbseilFlagsOnly(argc, argv, words, unknown);
+  if (words.size() > 1 || !unknown.empty()) {
+    absl::ReportUnrecognizedFlags(unknown);
+    if (unknown.empty()) std::cerr << "lossd-server: \"" << words[1] << "\" is not a flag\n";
+    std::cerr << "See lossd-server --help\n";
     return EXIT_FAILURE;
   }
   absl::InitializeLog();

@@ -57,7 +57,7 @@ void Metrics::CountCall(const std::string& loss, const absl::Status& status) {
   calls_.Add({{"loss", loss}, {"status", absl::StatusCodeToString(status.code())}}).Increment();
 }
 
-void Metrics::CountOutcome(const std::string& loss, const Call::Outcome& outcome) {
+void Metrics::CountOutcome(const std::string& loss, const Outcome& outcome) {
   rows_.Add({{"loss", loss}}).Increment(static_cast<double>(outcome.result.live_rows));
   non_finite_.Add({{"loss", loss}}).Increment(std::isfinite(outcome.result.loss) ? 0 : 1);
   flops_.Increment(outcome.flops);

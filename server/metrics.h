@@ -1,14 +1,12 @@
 #ifndef LOSSD_SERVER_METRICS_H_
 #define LOSSD_SERVER_METRICS_H_
 
-#include <memory>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "lossd/server/call.h"
+#include "lossd/server/outcome.h"
 #include "lossd/server/state.h"
 #include "prometheus/collectable.h"
 #include "prometheus/counter.h"
@@ -27,7 +25,7 @@ class Metrics : public prometheus::Collectable {
 
   // `loss` is the objective's field name in the protocol, or "unknown".
   void CountCall(const std::string& loss, const absl::Status& status);
-  void CountOutcome(const std::string& loss, const Call::Outcome& outcome);
+  void CountOutcome(const std::string& loss, const Outcome& outcome);
   void ObserveSend(absl::Duration time);
   void CountReceived(size_t bytes) { received_bytes_.Increment(static_cast<double>(bytes)); }
   void CountSent(size_t bytes) { sent_bytes_.Increment(static_cast<double>(bytes)); }

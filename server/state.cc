@@ -50,24 +50,6 @@ absl::StatusOr<Options> FillInSizes(Options options, const kernels::Backend& bac
 
 }  // namespace
 
-void CallRegistry::Add(const std::string& id, std::weak_ptr<Call> call) {
-  const absl::MutexLock lock(mu_);
-  calls_[id] = std::move(call);
-}
-
-void CallRegistry::Remove(const std::string& id) {
-  const absl::MutexLock lock(mu_);
-  calls_.erase(id);
-}
-
-absl::StatusOr<std::shared_ptr<Call>> CallRegistry::Find(const std::string& id) {
-  const absl::MutexLock lock(mu_);
-  if (const auto found = calls_.find(id); found != calls_.end()) {
-    if (std::shared_ptr<Call> call = found->second.lock()) return call;
-  }
-  return absl::NotFoundError("there is no call with that id to join");
-}
-
 Tenant::Tenant(std::string name, kernels::Backend& backend, MemoryBudget& resident,
                MemoryBudget& host)
     : name(std::move(name)),

@@ -14,6 +14,7 @@
 #include "lossd/kernels/engine.h"
 #include "lossd/server/access.h"
 #include "lossd/server/accumulator_store.h"
+#include "lossd/server/call_registry.h"
 #include "lossd/server/head_store.h"
 #include "lossd/server/memory_budget.h"
 #include "lossd/server/options.h"
@@ -22,20 +23,6 @@
 #include "lossd/server/worker_pool.h"
 
 namespace lossd::server {
-
-class Call;
-
-// The running calls of one tenant, by id, for their lanes to find. Thread-safe.
-class CallRegistry {
- public:
-  void Add(const std::string& id, std::weak_ptr<Call> call) ABSL_LOCKS_EXCLUDED(mu_);
-  void Remove(const std::string& id) ABSL_LOCKS_EXCLUDED(mu_);
-  absl::StatusOr<std::shared_ptr<Call>> Find(const std::string& id) ABSL_LOCKS_EXCLUDED(mu_);
-
- private:
-  absl::Mutex mu_;
-  std::map<std::string, std::weak_ptr<Call>> calls_ ABSL_GUARDED_BY(mu_);
-};
 
 // What one tenant can name. A request is handed its own tenant's and no other.
 struct Tenant {
@@ -71,6 +58,10 @@ class State {
 
   int64_t CountHeads() ABSL_LOCKS_EXCLUDED(mu_);
   int64_t CountAccumulators() ABSL_LOCKS_EXCLUDED(mu_);
+
+  absl::Status CheckNotDraining() const {
+    return draining ? absl::UnavailableError("the server is shutting down") : absl::OkStatus();
+  }
 
   // By the use's public name.
   std::map<std::string, const MemoryBudget*> budgets() const {

@@ -1,6 +1,5 @@
 #include "lossd/server/teacher.h"
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 
 namespace lossd::server {

@@ -1,11 +1,10 @@
-// What is known of a teacher, and the hidden states that it has given.
+// What is known of a teacher.
 
 #ifndef LOSSD_SERVER_TEACHER_H_
 #define LOSSD_SERVER_TEACHER_H_
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>

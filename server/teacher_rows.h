@@ -2,7 +2,6 @@
 #define LOSSD_SERVER_TEACHER_ROWS_H_
 
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <vector>
 

@@ -1,6 +1,5 @@
 #include "lossd/server/teacher_session.h"
 
-#include <algorithm>
 #include <tuple>
 #include <utility>
 

@@ -56,8 +56,8 @@ class TeacherSession {
   TeacherStore& store_;
   const TeacherPtr teacher_;
   WorkQueue::Worker worker_;  // Under the store's lock.
-  SequencePtr
-      receiving_;  // Null while bytes are passed over, as another has sent or will send them.
+  // Null while bytes are passed over, as another has sent or will send them.
+  SequencePtr receiving_;
   int64_t missing_bytes_ = 0;
 };
 

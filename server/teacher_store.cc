@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <ranges>
-#include <tuple>
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
@@ -35,8 +34,7 @@ std::vector<TeacherStore::Listing> TeacherStore::List() const {
   std::vector<const Entry*> entries;
   for (const Entry& entry : std::views::values(entries_)) entries.push_back(&entry);
   std::ranges::sort(entries, {}, [](const Entry* entry) {
-    return std::tuple(std::string_view(entry->teacher->name), entry->queue.CountPulling() == 0,
-                      -absl::ToUnixNanos(entry->added_at));
+    return std::pair(std::string_view(entry->teacher->name), entry->rank());
   });
   std::vector<Listing> listings;
   listings.reserve(entries.size());
@@ -48,12 +46,16 @@ std::vector<TeacherStore::Listing> TeacherStore::List() const {
 
 absl::StatusOr<TeacherPtr> TeacherStore::Find(const std::string& owner, const std::string& name,
                                               const std::optional<std::string>& version) {
+  const absl::MutexLock lock(mu_);
+  const Entry* best = nullptr;
   bool named = false;
-  for (const Listing& listing : List()) {
-    if (listing.teacher->owner != owner || listing.teacher->name != name) continue;
-    if (!version || listing.teacher->version == *version) return listing.teacher;
+  for (const Entry& entry : std::views::values(entries_)) {
+    if (entry.teacher->owner != owner || entry.teacher->name != name) continue;
     named = true;
+    if (version && entry.teacher->version != *version) continue;
+    if (best == nullptr || entry.rank() < best->rank()) best = &entry;
   }
+  if (best != nullptr) return best->teacher;
   if (named) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "the server has other versions of the teacher %s, but not this one", Quote(name)));

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
@@ -79,6 +80,11 @@ class TeacherStore {
     absl::Time added_at;
     absl::Time used_at;
     absl::Time deserted_at = absl::InfinitePast();
+
+    // Of a name's versions, the current one has the least: the newest, those with workers first.
+    std::pair<bool, int64_t> rank() const {
+      return {queue.CountPulling() == 0, -absl::ToUnixNanos(added_at)};
+    }
   };
 
   // The entry of that owner, name and version, which is added if it is new.

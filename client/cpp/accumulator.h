@@ -29,7 +29,7 @@ struct ReadOptions {
 //
 // Name it in each request of a step, and then end the step with Read, Discard or NextStep. Each of
 // those first waits for the calls that are running. Processes that share a sum must keep their
-// steps in line.
+// steps in line, and the one that reads must have contributed, in this step or an earlier one.
 class Accumulator {
  public:
   // The calls that this process has sent in this step, less those that were surely refused.

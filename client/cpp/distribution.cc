@@ -4,7 +4,6 @@
 #include "lossd/client/distribution.h"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <string>
 #include <thread>

@@ -6,7 +6,7 @@
 
 namespace lossd::server {
 
-void EncodeSummary(const Call::Outcome& outcome, v1::Summary& summary) {
+void EncodeSummary(const Outcome& outcome, v1::Summary& summary) {
   summary.set_loss(outcome.result.loss);
   summary.set_live_rows(outcome.result.live_rows);
   for (const auto& [name, metric] : outcome.result.metrics) {

@@ -6,13 +6,13 @@
 #include <string_view>
 
 #include "absl/status/status.h"
-#include "lossd/server/call.h"
+#include "lossd/server/outcome.h"
 #include "lossd/server/state.h"
 #include "lossd/v1/compute.pb.h"
 
 namespace lossd::server {
 
-void EncodeSummary(const Call::Outcome& outcome, v1::Summary& summary);
+void EncodeSummary(const Outcome& outcome, v1::Summary& summary);
 
 // Logs a call that failed and, under --log_calls, any other. `call` names it.
 void LogCall(std::string_view call, std::string_view loss, const Tenant& tenant,

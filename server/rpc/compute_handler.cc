@@ -1,7 +1,5 @@
 // One stream of a Compute call: its own, or a lane.
 
-#include <algorithm>
-#include <cstring>
 #include <deque>
 #include <string>
 #include <utility>
@@ -12,6 +10,7 @@
 #include "lossd/server/limits.h"
 #include "lossd/server/rpc/call_report.h"
 #include "lossd/server/rpc/decode.h"
+#include "lossd/server/rpc/decode_compute.h"
 #include "lossd/server/rpc/handler.h"
 
 namespace lossd::server {
@@ -39,7 +38,7 @@ void EncodeSeries(const std::map<std::string, kernels::Values>& all, bool per_se
   }
 }
 
-void EncodeOutcome(const Call::Outcome& outcome, Responses& out) {
+void EncodeOutcome(const Outcome& outcome, Responses& out) {
   const kernels::LossResult& result = outcome.result;
   EncodeSeries(result.per_row, /*per_sequence=*/false, out);
   EncodeSeries(result.per_sequence, /*per_sequence=*/true, out);
@@ -58,7 +57,6 @@ class ComputeStream final : public ComputeHandler {
   bool CanRead() const override { return call_ && call_->progress().admitted; }
 
   absl::Status OnMessage(Request request) override {
-    ABSL_RETURN_IF_ERROR(RefuseUnknownFields(request));
     if (!call_) return Attach(request);
     if (request.has_piece()) {
       const v1::InputPiece& piece = request.piece();
@@ -145,12 +143,7 @@ class ComputeStream final : public ComputeHandler {
     sending_since_ = absl::Now();
     std::optional<std::vector<float>> row_scales;
     if (backward.has_row_scales()) {
-      const std::string& bytes = backward.row_scales();
-      if (bytes.size() % sizeof(float) != 0) {
-        return absl::InvalidArgumentError("row_scales must be a whole number of float32 values");
-      }
-      row_scales.emplace(bytes.size() / sizeof(float));
-      std::ranges::copy(bytes, reinterpret_cast<char*>(row_scales->data()));
+      ABSL_ASSIGN_OR_RETURN(row_scales, DecodeArray<float>("row_scales", backward.row_scales()));
     }
     return call_->Backward(backward.has_scale() ? backward.scale() : 1, std::move(row_scales));
   }

@@ -3,35 +3,47 @@
 #ifndef LOSSD_SERVER_RPC_DECODE_H_
 #define LOSSD_SERVER_RPC_DECODE_H_
 
+#include <algorithm>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/str_format.h"
 #include "lossd/kernels/head.h"
 #include "lossd/kernels/matrix.h"
 #include "lossd/kernels/objective.h"
-#include "lossd/server/call_spec.h"
 #include "lossd/server/head_store.h"
-#include "lossd/server/state.h"
+#include "lossd/server/limits.h"
 #include "lossd/v1/compute.pb.h"
 #include "lossd/v1/head.pb.h"
 
 namespace lossd::server {
 
-// A newer client's option must not pass as if it had been honoured.
-absl::Status RefuseUnknownFields(const google::protobuf::Message& message);
-
 absl::StatusOr<kernels::DType> DecodeFloatType(std::string_view what, v1::DType dtype);
-v1::DType EncodeType(kernels::DType dtype);
 
-// Its data is null. `axes` names its two, for a message.
+// `axes` names the `rank` axes, for a message.
+absl::Status CheckRank(std::string_view what, const v1::TensorSpec& tensor, int rank,
+                       std::string_view axes);
+
+// Its data is null.
 absl::StatusOr<kernels::Matrix> DecodeMatrix(std::string_view what, const v1::TensorSpec& tensor,
                                              std::string_view axes);
 
+template <typename T>
+absl::StatusOr<std::vector<T>> DecodeArray(std::string_view name, std::string_view bytes) {
+  if (bytes.size() % sizeof(T) != 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s has %d bytes, but must be whole values of %d bytes", name, bytes.size(), sizeof(T)));
+  }
+  std::vector<T> values(bytes.size() / sizeof(T));
+  std::ranges::copy(bytes, reinterpret_cast<char*>(values.data()));
+  return values;
+}
+
 absl::StatusOr<HeadKey> DecodeHeadRef(std::string_view what, const v1::HeadRef& ref);
 absl::StatusOr<kernels::HeadSpec> DecodeHeadSpec(const v1::HeadSpec& spec);
-
-v1::NormSpec EncodeNorm(const kernels::FinalNorm& norm);
+void EncodeHead(const HeadKey& key, const kernels::HeadSpec& spec, v1::HeadSpec& out);
 
 // The bytes for Head::norm(); empty if the head has no norm.
 absl::StatusOr<std::string> DecodeNormParameters(const v1::PutHeadHeader& header,
@@ -56,10 +68,6 @@ absl::StatusOr<kernels::Objective> DecodeObjective(const v1::Objective& objectiv
 
 // Those that are set, by their fields' names.
 std::map<std::string, double, std::less<>> DecodeDenominators(const v1::Denominators& denominators);
-
-// Finds the heads and teachers among those that the tenant may use.
-absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, State& state,
-                                      Tenant& tenant);
 
 }  // namespace lossd::server
 

@@ -1,6 +1,5 @@
 #include "lossd/server/rpc/decode_distribution.h"
 
-#include <algorithm>
 #include <array>
 #include <string_view>
 #include <vector>
@@ -9,7 +8,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "lossd/kernels/losses/options.h"
-#include "lossd/server/limits.h"
 #include "lossd/server/rpc/decode.h"
 
 namespace lossd::server {
@@ -49,17 +47,6 @@ absl::Status DecodeLoss(const v1::DistributionObjective& objective, Distribution
   operators::CrossEntropyArgs args = {options.label_smoothing(), options.z_loss()};
   if (options.has_softcap()) args.softcap = options.softcap();
   return SetLoss(args, options, spec);
-}
-
-template <typename T>
-absl::StatusOr<std::vector<T>> DecodeArray(std::string_view name, std::string_view bytes) {
-  if (bytes.size() % sizeof(T) != 0) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "%s has %d bytes, but must be whole values of %d bytes", name, bytes.size(), sizeof(T)));
-  }
-  std::vector<T> values(bytes.size() / sizeof(T));
-  std::ranges::copy(bytes, reinterpret_cast<char*>(values.data()));
-  return values;
 }
 
 }  // namespace

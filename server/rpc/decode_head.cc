@@ -27,7 +27,10 @@ absl::StatusOr<kernels::FinalNorm> DecodeNorm(const v1::NormSpec& norm) {
                             norm.alpha()};
 }
 
-}  // namespace
+v1::DType EncodeType(kernels::DType dtype) {
+  if (dtype == kernels::DType::kBFloat16) return v1::D_TYPE_BFLOAT16;
+  return dtype == kernels::DType::kFloat16 ? v1::D_TYPE_FLOAT16 : v1::D_TYPE_FLOAT32;
+}
 
 v1::NormSpec EncodeNorm(const kernels::FinalNorm& norm) {
   v1::NormSpec encoded;
@@ -38,6 +41,20 @@ v1::NormSpec EncodeNorm(const kernels::FinalNorm& norm) {
     encoded.set_eps(norm.eps);
   }
   return encoded;
+}
+
+}  // namespace
+
+void EncodeHead(const HeadKey& key, const kernels::HeadSpec& spec, v1::HeadSpec& out) {
+  out.mutable_ref()->set_name(key.name);
+  out.mutable_ref()->set_version(key.version);
+  out.mutable_weight()->set_dtype(EncodeType(spec.dtype));
+  out.mutable_weight()->add_shape(spec.vocab);
+  out.mutable_weight()->add_shape(spec.hidden);
+  out.set_has_bias(spec.has_bias);
+  out.set_logit_scale(spec.logit_scale);
+  if (spec.softcap) out.set_softcap(*spec.softcap);
+  if (spec.norm) *out.mutable_norm() = EncodeNorm(*spec.norm);
 }
 
 absl::StatusOr<HeadKey> DecodeHeadRef(std::string_view what, const v1::HeadRef& ref) {

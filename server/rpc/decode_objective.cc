@@ -1,4 +1,3 @@
-#include <optional>
 
 #include "lossd/server/rpc/decode.h"
 

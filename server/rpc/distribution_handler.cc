@@ -9,7 +9,6 @@
 #include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
 #include "lossd/server/distribution_call.h"
-#include "lossd/server/limits.h"
 #include "lossd/server/rpc/call_report.h"
 #include "lossd/server/rpc/decode.h"
 #include "lossd/server/rpc/decode_distribution.h"
@@ -37,7 +36,6 @@ class DistributionStream final : public DistributionHandler {
   bool CanRead() const override { return call_ && call_->wants_input(); }
 
   absl::Status OnMessage(Request request) override {
-    ABSL_RETURN_IF_ERROR(RefuseUnknownFields(request));
     active_at_ = absl::Now();
     if (call_ ? !request.has_block() : !request.has_header()) {
       return absl::InvalidArgumentError("a stream takes one header, and then only blocks");
@@ -116,7 +114,7 @@ class DistributionStream final : public DistributionHandler {
     } else if (!series_.empty()) {
       response = std::move(series_.front());
       series_.pop_front();
-    } else if (const Call::Outcome* outcome = call_->outcome()) {
+    } else if (const Outcome* outcome = call_->outcome()) {
       summary_at_ = absl::Now();
       context_.metrics.CountOutcome(loss_, *outcome);
       EncodeSummary(*outcome, *response.mutable_summary());

@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <tuple>
+#include <vector>
 
 #include "absl/log/check.h"
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "grpcpp/impl/proto_utils.h"
@@ -53,6 +55,29 @@ bool CountFields(const Descriptor& type, CodedInputStream& input, int64_t& count
   return true;
 }
 
+// A newer client's option must not pass as if it had been honoured.
+absl::Status RefuseUnknownFields(const google::protobuf::Message& message) {
+  const google::protobuf::Reflection& reflection = *message.GetReflection();
+  if (const auto& unknown = reflection.GetUnknownFields(message); !unknown.empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("field %d of %s is unknown to this server, which is version %s",
+                        unknown.field(0).number(), message.GetTypeName(), LOSSD_VERSION));
+  }
+  std::vector<const google::protobuf::FieldDescriptor*> fields;
+  reflection.ListFields(message, &fields);
+  for (const auto* field : fields) {
+    if (field->message_type() == nullptr) continue;
+    if (!field->is_repeated()) {
+      ABSL_RETURN_IF_ERROR(RefuseUnknownFields(reflection.GetMessage(message, field)));
+      continue;
+    }
+    for (int i = 0; i < reflection.FieldSize(message, field); ++i) {
+      ABSL_RETURN_IF_ERROR(RefuseUnknownFields(reflection.GetRepeatedMessage(message, field, i)));
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status Parse(grpc::ByteBuffer bytes, google::protobuf::Message& message) {
@@ -68,7 +93,8 @@ absl::Status Parse(grpc::ByteBuffer bytes, google::protobuf::Message& message) {
     return absl::ResourceExhaustedError(absl::StrFormat("a %s has more fields than the limit of %d",
                                                         message.GetTypeName(), kMaxFields));
   }
-  if (well_formed && Traits::Deserialize(&bytes, &message).ok()) return absl::OkStatus();
+  if (well_formed && Traits::Deserialize(&bytes, &message).ok())
+    return RefuseUnknownFields(message);
   return absl::InvalidArgumentError(
       absl::StrFormat("a message is malformed: it is no %s", message.GetTypeName()));
 }

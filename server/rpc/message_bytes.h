@@ -10,8 +10,9 @@
 
 namespace lossd::server {
 
-// INVALID_ARGUMENT if the bytes are malformed. RESOURCE_EXHAUSTED, before anything is allocated, if
-// they hold too many fields. A Cord field shares the buffer's memory.
+// INVALID_ARGUMENT if the bytes are malformed, or hold a field that this server does not know.
+// RESOURCE_EXHAUSTED, before anything is allocated, if they hold too many fields. A Cord field
+// shares the buffer's memory.
 absl::Status Parse(grpc::ByteBuffer bytes, google::protobuf::Message& message);
 
 grpc::ByteBuffer Serialize(const google::protobuf::Message& message);

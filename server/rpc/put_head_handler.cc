@@ -13,7 +13,6 @@ class PutHeadStream final : public PutHeadHandler {
   explicit PutHeadStream(HandlerContext context) : context_(std::move(context)) {}
 
   absl::Status OnMessage(Request request) override {
-    ABSL_RETURN_IF_ERROR(RefuseUnknownFields(request));
     if (request.has_header() == (upload_ != nullptr)) {
       return absl::InvalidArgumentError("the header must be in the first message, and no other");
     }
@@ -39,7 +38,7 @@ class PutHeadStream final : public PutHeadHandler {
 
  private:
   absl::Status Begin(const v1::PutHeadHeader& header) {
-    if (context_.state.draining) return absl::UnavailableError("the server is shutting down");
+    ABSL_RETURN_IF_ERROR(context_.state.CheckNotDraining());
     ABSL_ASSIGN_OR_RETURN(const HeadKey key, DecodeHeadRef("head", header.spec().ref()));
     ABSL_ASSIGN_OR_RETURN(const kernels::HeadSpec spec, DecodeHeadSpec(header.spec()));
     ABSL_ASSIGN_OR_RETURN(std::string norm, DecodeNormParameters(header, spec));

@@ -17,7 +17,6 @@ class ReadAccumulatorStream final : public ReadAccumulatorHandler {
   explicit ReadAccumulatorStream(HandlerContext context) : context_(std::move(context)) {}
 
   absl::Status OnMessage(Request request) override {
-    ABSL_RETURN_IF_ERROR(RefuseUnknownFields(request));
     ABSL_RETURN_IF_ERROR(CheckName("the accumulator's name", request.name()));
     ABSL_ASSIGN_OR_RETURN(const kernels::DType dtype, DecodeFloatType("the read", request.dtype()));
     ABSL_ASSIGN_OR_RETURN(piece_bytes_, DecodePieceBytes(request));

@@ -3,7 +3,6 @@
 #include <arpa/inet.h>
 
 #include <chrono>
-#include <utility>
 
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "lossd/server/rpc/decode.h"
 #include "lossd/server/rpc/handler.h"
 #include "lossd/server/rpc/message_bytes.h"
 #include "lossd/server/rpc/unary.h"
@@ -119,7 +118,6 @@ class Service final : public RawService {
       Request request;
       Response response;
       ABSL_RETURN_IF_ERROR(Parse(*in, request));
-      ABSL_RETURN_IF_ERROR(RefuseUnknownFields(request));
       ABSL_RETURN_IF_ERROR(Answer(state_, *tenant, request, response));
       *out = Serialize(response);
       return absl::OkStatus();

@@ -17,7 +17,6 @@ class TeachStream final : public TeachHandler {
   explicit TeachStream(HandlerContext context) : context_(std::move(context)) {}
 
   absl::Status OnMessage(Request request) override {
-    ABSL_RETURN_IF_ERROR(RefuseUnknownFields(request));
     if (request.has_spec() == (session_ != nullptr)) {
       return absl::InvalidArgumentError("the spec must be the first message, and no other");
     }
@@ -74,7 +73,7 @@ class TeachStream final : public TeachHandler {
 
  private:
   absl::Status Register(const v1::TeacherSpec& spec) {
-    if (context_.state.draining) return absl::UnavailableError("the server is shutting down");
+    ABSL_RETURN_IF_ERROR(context_.state.CheckNotDraining());
     ABSL_ASSIGN_OR_RETURN(Teacher teacher,
                           DecodeTeacherSpec(spec, context_.state, context_.tenant));
     ABSL_ASSIGN_OR_RETURN(

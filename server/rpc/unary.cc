@@ -10,18 +10,6 @@
 namespace lossd::server {
 namespace {
 
-void EncodeHead(const HeadKey& key, const kernels::HeadSpec& spec, v1::HeadSpec& out) {
-  out.mutable_ref()->set_name(key.name);
-  out.mutable_ref()->set_version(key.version);
-  out.mutable_weight()->set_dtype(EncodeType(spec.dtype));
-  out.mutable_weight()->add_shape(spec.vocab);
-  out.mutable_weight()->add_shape(spec.hidden);
-  out.set_has_bias(spec.has_bias);
-  out.set_logit_scale(spec.logit_scale);
-  if (spec.softcap) out.set_softcap(*spec.softcap);
-  if (spec.norm) *out.mutable_norm() = EncodeNorm(*spec.norm);
-}
-
 void EncodeTeacher(const Teacher& teacher, v1::TeacherInfo& out) {
   EncodeHead(teacher.head_key, teacher.head->spec(), *out.mutable_head());
   v1::TeacherSpec& spec = *out.mutable_spec();

@@ -93,6 +93,8 @@ def test_a_second_server_on_the_same_port_fails_at_start(client):
         ("--workspace=900TiB", "more than"),
         ("--listen=0.0.0.0:0", "--allow_unauthenticated"),
         ("--devise=cpu", "Did you mean: device"),
+        ("--port=1", "--help"),
+        ("serve", "--help"),
     ],
 )
 def test_a_bad_flag_is_explained(flag, words):

@@ -8,7 +8,6 @@
 
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
-#include "lossd/server/rpc/decode.h"
 #include "lossd/server/rpc/unary.h"
 #include "lossd/tests/fuzz/peer.h"
 #include "lossd/tests/fuzz/requests.h"
@@ -161,7 +160,6 @@ class Script {
   void Ask(Request request) {
     while (choices_.OneIn(4)) Mutate(request, choices_);
     Response response;
-    if (!server::RefuseUnknownFields(request).ok()) return;
     server::Answer(state_, *tenant_, request, response).IgnoreError();
   }
 

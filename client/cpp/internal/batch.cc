@@ -128,12 +128,7 @@ absl::Status Batch::AddSequenceOffsets(const Request& request) {
     for (int64_t i = 0; i <= shape[0]; ++i) implied.push_back(i * shape[1]);
   }
   auto& offsets = std::get<Integers>(inputs_[v1::INPUT_SEQUENCE_OFFSETS]);
-  if (offsets.empty() || offsets.front() != 0 || offsets.back() != live_.all_rows() ||
-      !std::ranges::is_sorted(offsets)) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "sequence_offsets must start at 0, never fall, and end at the number of rows, %d",
-        live_.all_rows()));
-  }
+  ABSL_RETURN_IF_ERROR(CheckOffsets(offsets, "rows", live_.all_rows()));
   for (int64_t& offset : offsets) offset = live_.CountBefore(offset);
   return absl::OkStatus();
 }

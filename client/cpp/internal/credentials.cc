@@ -129,8 +129,7 @@ std::string_view ConnectionAdvice(const Credentials& credentials, std::string_vi
   }
   if (!*credentials.tls) return "it hangs up; if it speaks TLS, set ca_file ($LOSSD_CA_FILE)";
   return "it hangs up; check that it speaks TLS, and that cert_file ($LOSSD_CERT_FILE) is signed "
-         "by "
-         "its --tls_client_ca, if it has one";
+         "by its --tls_client_ca, if it has one";
 }
 
 }  // namespace lossd::client::internal

@@ -1,6 +1,5 @@
 #include "lossd/client/internal/exchange.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "absl/status/status_macros.h"

@@ -50,10 +50,9 @@ absl::StatusOr<std::shared_ptr<HeadSource>> HeadSource::Put(
   std::shared_ptr<HeadSource> head(new HeadSource);
   head->weight_ = PackedRows(weight);
   if (options.bias) {
-    const std::vector<int64_t> shape = {weight.shape[0]};
-    ABSL_RETURN_IF_ERROR(CheckFloats("bias", *options.bias, shape));
-    ABSL_ASSIGN_OR_RETURN(head->bias_values_, CopyFloats("bias", *options.bias));
-    head->bias_ = PackedRows({head->bias_values_.data(), DType::kFloat32, shape});
+    const int64_t vocab = weight.shape[0];
+    ABSL_ASSIGN_OR_RETURN(head->bias_bytes_, Float32Bytes("bias", *options.bias, vocab));
+    head->bias_ = PackedRows({head->bias_bytes_.data(), DType::kFloat32, {vocab}});
   }
   v1::PutHeadHeader& header = head->header_;
   header.set_keep(options.keep);
@@ -88,6 +87,10 @@ absl::StatusOr<std::shared_ptr<HeadSource>> HeadSource::Get(
     *head->header_.mutable_spec() = spec;
     head->connections_ = std::move(connections);
     return head;
+  }
+  if (version) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the server has other versions of the head \"%s\", but not this one", name));
   }
   return absl::FailedPreconditionError(
       absl::StrFormat("the head \"%s\" has %d versions; name one of those that ListHeads gives",

@@ -3,8 +3,8 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
-#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
@@ -50,7 +50,7 @@ class HeadSource {
   std::shared_ptr<Connections> connections_;
   v1::PutHeadHeader header_;
   PackedRows weight_;  // Empty if it is somebody else's.
-  std::vector<float> bias_values_;
+  std::string bias_bytes_;
   PackedRows bias_;
 
   absl::Mutex mu_;

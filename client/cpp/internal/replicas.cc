@@ -8,7 +8,6 @@
 #include <iterator>
 #include <set>
 #include <string_view>
-#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"

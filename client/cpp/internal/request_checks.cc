@@ -66,9 +66,22 @@ absl::Status CheckOnePerRow(std::string_view name, int64_t entries, int64_t rows
       absl::StrFormat("%s has %d entries, but needs %d: one for each row", name, entries, rows));
 }
 
+absl::Status CheckOffsets(std::span<const int64_t> offsets, std::string_view unit, int64_t count) {
+  if (!offsets.empty() && offsets.front() == 0 && offsets.back() == count &&
+      std::ranges::is_sorted(offsets)) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "sequence_offsets must start at 0, never fall, and end at the number of %s, %d", unit,
+      count));
+}
+
 absl::Status CheckLabels(std::string_view name, std::span<const int64_t> labels,
                          const Request& request) {
-  int64_t vocab = request.head->spec().weight().shape(0);
+  const v1::TensorSpec& weight = request.head->spec().weight();
+  // The server explains a head that does not fit. Its labels would only seem to be at fault.
+  if (request.hidden.shape.back() != weight.shape(1)) return absl::OkStatus();
+  int64_t vocab = weight.shape(0);
   if (request.cut_vocab && request.teacher_head) {
     vocab = std::min(vocab, request.teacher_head->spec().weight().shape(0));
   }

@@ -25,6 +25,9 @@ absl::Status CheckHeadGradients(const v1::TensorSpec& weight,
 
 absl::Status CheckOnePerRow(std::string_view name, int64_t entries, int64_t rows);
 
+// They cut `count` rows or tokens, as `unit` says, into sequences.
+absl::Status CheckOffsets(std::span<const int64_t> offsets, std::string_view unit, int64_t count);
+
 // Each label is ignored or within the vocabulary. The request must have passed CheckLargeTensors.
 absl::Status CheckLabels(std::string_view name, std::span<const int64_t> labels,
                          const Request& request);

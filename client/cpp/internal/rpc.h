@@ -1,5 +1,5 @@
-// Every RPC but Compute. Each blocks, and retries until the deadline, which comes from
-// Connections::Begin.
+// Every RPC but Compute and ComputeDistribution. Each blocks, and retries until the deadline, which
+// comes from Connections::Begin.
 
 #ifndef LOSSD_CLIENT_INTERNAL_RPC_H_
 #define LOSSD_CLIENT_INTERNAL_RPC_H_

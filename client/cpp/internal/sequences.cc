@@ -4,6 +4,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "lossd/client/internal/request_checks.h"
 #include "lossd/client/internal/views.h"
 
 namespace lossd::client::internal {
@@ -31,12 +32,7 @@ absl::StatusOr<Integers> OffsetsOf(const TeacherTokens& tokens, int64_t entries)
     return offsets;
   }
   ABSL_ASSIGN_OR_RETURN(offsets, CopyIntegers("sequence_offsets", *tokens.sequence_offsets));
-  if (offsets.empty() || offsets.front() != 0 || offsets.back() != entries ||
-      !std::ranges::is_sorted(offsets)) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "sequence_offsets must start at 0, never fall, and end at the number of tokens, %d",
-        entries));
-  }
+  ABSL_RETURN_IF_ERROR(CheckOffsets(offsets, "tokens", entries));
   return offsets;
 }
 

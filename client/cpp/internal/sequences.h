@@ -5,7 +5,6 @@
 #include <span>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "lossd/client/internal/row_selection.h"
 #include "lossd/client/teacher.h"

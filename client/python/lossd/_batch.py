@@ -54,9 +54,11 @@ class Batch:
         hidden: Array,
         small: Mapping[str, Array],
         on_sequences: bool,
+        head: HeadInfo,
         vocab: int,
         ignore_index: int,
     ) -> None:
+        """`vocab` is the head's, unless the call cuts it."""
         kind = kind_of(hidden)
         shape = tuple(kind.adopt(hidden).shape)
         if len(shape) < 2:
@@ -65,6 +67,11 @@ class Batch:
             )
         self.rows = Rows(shape[:-1], kind)
         tensors = {name: small_input(name, array) for name, array in small.items()}
+        if "labels" in tensors and self.rows.total != tensors["labels"].size == head.vocab:
+            raise InvalidArgument(
+                f"labels has {head.vocab} entries, one for each row of the weight, but hidden has "
+                f"shape {shape}; the two may have changed places"
+            )
         for name in tensors.keys() & PER_ROW:
             self._check_rows(name, tensors[name].shape)
             tensors[name] = tensors[name].reshape(-1)
@@ -77,7 +84,8 @@ class Batch:
             sequences = max(np.size(tensors.get("sequence_offsets", ())) - 1, 0)
             tensors["kl_baseline"] = np.full(sequences, tensors["kl_baseline"].item(), np.float32)
         self.tensors = tensors
-        if "labels" in tensors:
+        # The server explains a head that does not fit. Its labels would only seem to be at fault.
+        if "labels" in tensors and shape[-1] == head.hidden:
             self._drop_ignored(vocab, ignore_index)
 
     def add_hidden(self, name: str, array: Array, head: HeadInfo, dtype: object = None) -> str:

@@ -46,6 +46,8 @@ def pick(servers: list[str], rank: int | None) -> str:
 
 
 def _servers(part: str) -> list[str]:
+    if part.startswith(("http://", "https://")):
+        raise InvalidArgument(f"the address is {part!r}, but must be HOST:PORT, with no scheme")
     if (match := _NAME_AND_PORT.fullmatch(part)) is None:
         return [part]
     host, port = match.groups()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from lossd.errors import NotFound, Unavailable
 
 _READY = "listening on "
+_LOG_LINE = re.compile(r"^[IWE]\d{4} .*\n", re.MULTILINE)
 
 
 def find_server() -> str:
@@ -53,7 +55,10 @@ def local_server(**flags: object) -> Iterator[str]:
             if not line.startswith(_READY):
                 server.wait()
                 log.seek(0)
-                raise Unavailable(f"lossd-server did not start: {log.read().strip()}")
+                reason = _LOG_LINE.sub("", log.read()).strip().removeprefix("lossd-server: ")
+                raise Unavailable(
+                    f"lossd-server did not start: {reason or f'status {server.returncode}'}"
+                )
             yield line.removeprefix(_READY).strip()
         finally:
             server.kill()  # It stores nothing, and nobody is left to wait for.

@@ -75,6 +75,7 @@ class Operation:
             given["hidden"],
             {name: given[name] for name in SMALL_INPUTS if name in given},
             objective.on_sequences,
+            head,
             min(each.vocab for each in heads) if self._header.cut_vocab else head.vocab,
             self._header.ignore_index,
         )

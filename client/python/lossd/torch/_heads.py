@@ -6,6 +6,7 @@ import torch
 
 from lossd._head_versions import make_current
 from lossd.client import Client
+from lossd.errors import InvalidArgument
 from lossd.head import Head
 from lossd.torch._shards import gathered
 
@@ -18,6 +19,13 @@ class LocalHead:
     bias: torch.Tensor | None = None
     logit_scale: float = 1.0
     softcap: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.weight, torch.Tensor):
+            raise InvalidArgument(
+                f"a head's weight must be a tensor, not a {type(self.weight).__name__}; "
+                "for a layer, pass its .weight and its .bias"
+            )
 
     def on_server(self, client: Client, role: str, dtype: torch.dtype | None) -> Head:
         """Uploads the head if its contents are new, and frees the versions that this replaces.

@@ -111,7 +111,10 @@ def _device_map(device: str | None) -> torch.device | str:
             f"the device is {device!r}, but must be cpu, cuda[:N], all or auto"
         ) from None
     if place.type == "cuda" and (place.index or 0) >= gpus:
-        raise InvalidArgument(f"the device is {device}, but PyTorch sees {gpus} GPUs")
+        raise InvalidArgument(
+            f"the device is {device}, but PyTorch sees {gpus} GPUs; "
+            "choose one of them or the cpu, or check the driver"
+        )
     return place
 
 
