@@ -2,7 +2,9 @@
 
 import functools
 import json
+import re
 import secrets
+import shutil
 import ssl
 import urllib.request
 
@@ -24,6 +26,7 @@ from tests.deploy.programs import (
     render,
     run,
 )
+from tests.manual import blocks_of
 
 PLACEMENT = {
     "nodeSelector": {"pool": "gpu"},
@@ -159,6 +162,22 @@ def test_a_release_can_be_upgraded_to_tls_and_teachers(cluster):
 def test_the_example_job_is_accepted_and_its_pods_are_admitted(cluster):
     cluster("kubectl", "create", "--validate=strict", "--kustomize", DEPLOY / "training")
     admit(cluster, objects(cluster("kubectl", "get", "job/distill", "-oyaml"))["Job", "distill"])
+
+
+def test_the_manuals_commands_install_it(cluster, tmp_path):
+    shutil.copytree(DEPLOY, tmp_path / "deploy")
+    _, secrets_by_hand, install, _ = blocks_of("docs/operations.md", "sh")
+    *commands, follow_the_log = (secrets_by_hand + install).splitlines()
+    assert "logs" in follow_the_log  # No pod runs here.
+    # The other tests have the namespace ml.
+    script = re.sub(r"\bml\b", "manual", "\n".join(commands))
+    cluster("bash", "-euc", f'cd "$0"\n{script}', tmp_path)
+    listed = cluster("kubectl", "-n", "manual", "get", "deployments,jobs,secrets", "-ojson")
+    found = json.loads(listed)["items"]
+    pods = [pod_of(each) for each in found if each["kind"] != "Secret"]
+    mounted = set(re.findall(r'"(?:secretName|name)": "(lossd-t\w+)"', json.dumps(pods)))
+    assert len(pods) == 3 and mounted == {"lossd-tls", "lossd-tenants", "lossd-token"}
+    assert mounted <= {each["metadata"]["name"] for each in found}
 
 
 def test_the_cluster_does_refuse_a_lax_pod_and_an_unknown_field(cluster):

@@ -1,21 +1,14 @@
 """The Python code in the manual runs as it is written."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 
 import lossd
+import lossd.torch
 from lossd import operation
+from tests.calls import noise
 from tests.client.python.worker_support import random_tokens, save, tiny, tokenizer
-
-ROOT = Path(__file__).parents[2]
-
-
-def blocks_of(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-
+from tests.manual import blocks_of
 
 BLOCKS = {
     f"{page}-{number}": code
@@ -46,6 +39,16 @@ def test_the_pages_have_examples():
 def test_an_example_runs_and_calls_a_server(code, results):
     exec(code, {})
     assert results and all(0 < result.loss < float("inf") for result in results)
+
+
+def test_a_loss_of_ones_own_is_the_focal_loss(client, monkeypatch):
+    hidden, weight, labels = noise(6, 8), noise(20, 8), torch.tensor([0, 3, -100, 19, 7, 7])
+    given = {"lossd": lossd, "hidden": hidden, "weight": weight, "labels": labels}
+    monkeypatch.setenv("LOSSD_ADDRESS", client.address)
+    exec(*blocks_of("docs/losses.md"), given)
+    nll = torch.nn.functional.cross_entropy(hidden @ weight.T, labels, reduction="none")
+    focal = ((1 - (-nll).exp()) ** 2 * nll).sum() / 5
+    assert given["loss"].item() == pytest.approx(focal.item(), rel=1e-4)
 
 
 @torch.no_grad()

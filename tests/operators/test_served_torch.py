@@ -1,14 +1,13 @@
 """lossd.torch's modules on full distributions."""
 
 import inspect
-import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import lossd.torch
 from tests.bounds import assert_gradient, assert_within
+from tests.manual import blocks_of
 from tests.operators import support
 from tests.operators.support import Arena, assert_rounded, leaves
 
@@ -89,9 +88,8 @@ def test_a_graph_can_be_retained_and_evaluation_makes_none(client):
 
 
 def test_the_manuals_example_runs():
-    page = (Path(__file__).parents[2] / "docs/operators.md").read_text()
     names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
+    exec(*blocks_of("docs/operators.md"), names)
     assert names["loss"] == names["out"].loss > 0 and names["log_q"].grad.equal(names["out"].grad)
 
 

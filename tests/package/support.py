@@ -1,4 +1,4 @@
-"""Commands as a user runs them, away from the checkout, and the call that each package must make."""
+"""Commands as a user runs them, away from the checkout, and the call that each package makes."""
 
 import os
 import subprocess

@@ -53,10 +53,10 @@ def test_the_installed_client_distils_and_needs_no_cuda(prefix, address, tmp_pat
     check_jsd(run(build(tmp_path) / "trainer", address))
 
 
-def test_the_installed_kernels_distil_and_need_no_grpc(prefix, backend, tmp_path):
+def test_the_installed_kernels_distil_and_need_no_grpc(prefix, tmp_path):
     lines = FIND_PACKAGE.replace("client", "kernels")
     configure(tmp_path, "local_jsd", lines, *without("gRPC", "Protobuf"), lossd_ROOT=prefix)
-    check_jsd(run(build(tmp_path) / "trainer", backend["device"]))
+    check_jsd(run(build(tmp_path) / "trainer", "auto"))
 
 
 def test_the_installed_operators_need_no_onednn(prefix, tmp_path):

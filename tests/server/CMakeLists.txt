@@ -24,7 +24,3 @@ if(LOSSD_SANITIZE STREQUAL "thread")  # See tsan_support.cc.
     target_link_options(lossd-server-test PRIVATE LINKER:--wrap=${symbol})
   endforeach()
 endif()
-
-if(LOSSD_SANITIZE MATCHES "fuzzer")
-  add_subdirectory(../fuzz ../fuzz)
-endif()

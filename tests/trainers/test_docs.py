@@ -1,15 +1,14 @@
 """The code in docs/trainers.md runs as it is written."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from lossd.worker import Worker
+from tests.manual import blocks_of
 from tests.trainers import models
 
-PAGE = (Path(__file__).parents[2] / "docs/trainers.md").read_text()
-BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+BLOCKS = blocks_of("docs/trainers.md")
 WORDS = ["The", "sky", "is", "blue", "green", "Two", "and", "two", "make", *models.WORDS[9:]]
 
 

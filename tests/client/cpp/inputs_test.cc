@@ -81,6 +81,17 @@ TEST_F(InputsTest, ALargerVocabularyIsRefusedOrCut) {
   ExpectLossAndScaledGradient(plain_.loss, 1);
 }
 
+TEST_F(InputsTest, ATransposedWeightIsNotBlamedOnTheLabels) {
+  c_.labels[0] = c_.vocab - 1;
+  const Head head =
+      client_.PutHead("turned", {c_.weight.data(), DType::kFloat32, {c_.width, c_.vocab}}).value();
+  EXPECT_THAT(client_.Compute({.objective = c_.request.objective,
+                               .hidden = c_.request.hidden,
+                               .head = head,
+                               .labels = View(c_.labels)}),
+              FailsWith(absl::StatusCode::kInvalidArgument, "transpose it"));
+}
+
 TEST_F(InputsTest, AGradientIsRoundedToItsViewsDtype) {
   std::vector<uint16_t> bits(c_.hidden.size());
   c_.request.grad_input = {{bits.data(), DType::kBFloat16, {c_.rows, c_.width}}};
