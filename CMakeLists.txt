@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.28)
 file(STRINGS VERSION lossd_version)
 project(lossd VERSION ${lossd_version} LANGUAGES CXX)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS VERSION)
 
 option(LOSSD_BUILD_CLIENT "Build lossd::client" ON)
 option(LOSSD_BUILD_KERNELS "Build lossd::kernels and lossd::operators" ON)

@@ -2,7 +2,6 @@
 # components of find_package(lossd). Each is exported alone, so that it needs only what it links.
 
 include(CMakePackageConfigHelpers)
-include(GNUInstallDirs)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/lossd)
 set(header_folder ${CMAKE_INSTALL_INCLUDEDIR}/lossd)
 set(lossd_components)

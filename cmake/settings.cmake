@@ -1,6 +1,7 @@
 # Compiler settings and the include layout, for every target.
 
 if(PROJECT_IS_TOP_LEVEL)
+  include(GNUInstallDirs)
   if(NOT CMAKE_BUILD_TYPE)
     set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
   endif()
@@ -41,5 +42,5 @@ function(lossd_library name)
   set_target_properties(lossd_${name} PROPERTIES EXPORT_NAME ${name})
   target_compile_features(lossd_${name} PUBLIC cxx_std_20)
   target_include_directories(lossd_${name} PUBLIC
-    $<BUILD_INTERFACE:${lossd_include}> $<INSTALL_INTERFACE:include>)
+    $<BUILD_INTERFACE:${lossd_include}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 endfunction()

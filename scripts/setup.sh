@@ -9,16 +9,19 @@ say() { printf 'lossd: %s\n' "$*" >&2; }
 die() { say "$@"; exit 1; }
 has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 
-# once NAME INPUTS COMMAND...: runs COMMAND unless it has already succeeded with these INPUTS.
-once() {
+# once NAME INPUTS COMMAND...: runs COMMAND unless it has already succeeded with these INPUTS. If
+# another ./run is at it, this waits for that.
+once() (
   local stamp=$tools/$1.stamp inputs
   inputs=$(printf '%s\n' "$PWD" "$2" | sha256sum)
   shift 2
-  [[ -f $stamp && $(<"$stamp") == "$inputs" ]] && return
   mkdir -p "$tools"
-  "$@" >&2
+  exec 9>"$stamp.lock"
+  flock 9
+  [[ -f $stamp && $(<"$stamp") == "$inputs" ]] && return
+  "$@" >&2 9>&-
   echo "$inputs" >"$stamp"
-}
+)
 
 get_micromamba() {
   say "no micromamba, mamba or conda found; installing micromamba into .tools/"
@@ -59,7 +62,7 @@ need_python_env() {
   local specs=(python=3.12 "pip>=25.1")
   has_gpu || specs+=(pytorch-cpu)
   once python "${specs[*]}" create_env "$python_env" "${specs[@]}"
-  once pip "${specs[*]} $(<pyproject.toml)" \
+  once pip "${specs[*]} $(<pyproject.toml) $(<VERSION)" \
     "$python_env/bin/python" -m pip install --quiet --root-user-action=ignore --editable . --group dev
   PATH=$python_env/bin:$PATH
 }
@@ -73,9 +76,12 @@ build() {
     -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
   if find_nvcc >/dev/null; then options+=(-DCMAKE_CUDA_COMPILER="$(find_nvcc)"); fi
   local name=cmake-${directory//\//-}
-  [[ -f $directory/build.ninja ]] || rm -f "$tools/$name.stamp"
-  once "$name" "$(<"$tools/cpp.stamp") ${options[*]} $*" \
-    cmake --fresh -S . -B "$directory" -G Ninja "${options[@]}" "$@"
-  cmake --build "$directory" --target "$target" --parallel "$(nproc)" |
-    { grep --line-buffered -v -e '^ninja: no work' -e 'Re-checking globbed' || true; } >&2
+  {
+    flock 8
+    [[ -f $directory/build.ninja ]] || rm -f "$tools/$name.stamp"
+    once "$name" "$(<"$tools/cpp.stamp") ${options[*]} $*" \
+      cmake --fresh -S . -B "$directory" -G Ninja "${options[@]}" "$@"
+    cmake --build "$directory" --target "$target" --parallel "$(nproc)" |
+      { grep --line-buffered -v -e '^ninja: no work' -e 'Re-checking globbed' || true; } >&2
+  } 8>"$tools/$name.lock"
 }

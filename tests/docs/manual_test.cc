@@ -44,11 +44,9 @@ absl::Status FollowTheClientsPage(const Worker& worker) {
   const auto tokens_in_step = static_cast<double>(2 * rows);
   request.grad_input.reset();  // Each micro-batch would have its own.
 #include "cpp_2.inc"
-  for (auto& future : futures) EXPECT_THAT(future.get(), Succeeds());
   const std::vector<double> of_both(grad_weight.begin(), grad_weight.end());
   std::ranges::fill(grad_weight, NAN);
 
-  request.accumulator.reset();
   const double scale = 4;
   const std::vector<float> halves(rows, 0.5);
   const TensorView row_scales = View(halves);

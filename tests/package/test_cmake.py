@@ -54,7 +54,7 @@ def test_the_installed_client_distils_and_needs_no_cuda(prefix, address, tmp_pat
 
 
 def test_the_installed_kernels_distil_and_need_no_grpc(prefix, tmp_path):
-    lines = FIND_PACKAGE.replace("client", "kernels")
+    lines = "set(kernels mine.cu)\n" + FIND_PACKAGE.replace("client", "kernels")
     configure(tmp_path, "local_jsd", lines, *without("gRPC", "Protobuf"), lossd_ROOT=prefix)
     check_jsd(run(build(tmp_path) / "trainer", "auto"))
 
@@ -78,11 +78,19 @@ def test_a_mistyped_component_is_named(prefix, tmp_path):
     assert "no component kernel, only client, operators, kernels" in log
 
 
+def test_a_project_that_fetches_the_client_needs_nothing_of_the_kernels(git_url, tmp_path):
+    options = without("CUDAToolkit", "dnnl", "xsimd", "OpenMP", "GTest")
+    configure(tmp_path, "remote_jsd", FETCH_CONTENT, *options, LOSSD_GIT=git_url)
+    rules = (tmp_path / "build/build.ninja").read_text()
+    assert "liblossd_client.a" in rules and "lossd_kernels" not in rules
+
+
 def test_a_project_may_fetch_lossd_from_git(git_url, address, tmp_path):
     shutil.copy(ROOT / "examples/local_jsd.cc", tmp_path)
-    lines = "add_executable(local local_jsd.cc)\ntarget_link_libraries(local lossd::kernels)\n"
+    lines = FETCH_CONTENT.replace("KERNELS OFF", "KERNELS ON")
+    lines += "add_executable(local local_jsd.cc)\ntarget_link_libraries(local lossd::kernels)\n"
     quick = ["-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_CXX_FLAGS_DEBUG=-O0", "-DLOSSD_CUDA=OFF"]
-    configure(tmp_path, "remote_jsd", FETCH_CONTENT + lines, *quick, LOSSD_GIT=git_url)
+    configure(tmp_path, "remote_jsd", lines, *quick, LOSSD_GIT=git_url)
     programs = build(tmp_path)
     check_jsd(run(programs / "trainer", address))
     check_jsd(run(programs / "local", "cpu"))
