@@ -2,14 +2,17 @@
 
 import importlib
 import pkgutil
+import re
 import signal
 import subprocess
 import urllib.request
 
 import grpc
 import pytest
+import torch
 
 import lossd
+from lossd import distribution
 from lossd.local import find_server
 from tests.conftest import has_gpu
 from tests.e2e.batches import Job
@@ -63,6 +66,22 @@ def test_metrics_count_calls_and_hold_no_text_of_a_client(start):
     assert 'lossd_calls_total{loss="dpo",status="INVALID_ARGUMENT"} 1' in page
     assert f'lossd_rows_total{{loss="jsd"}} {rows}' in page
     assert "lossd_heads 2" in page and "secret" not in page
+
+
+@pytest.mark.parametrize("log_calls", [False, True])
+def test_a_failed_call_is_logged_and_any_other_on_request(start, log_calls):
+    server, client = start(log_calls=log_calls)
+    job, halves = Job(client), torch.full((1, 2), 0.5)
+    job.compute(0)
+    client.compute_distribution(distribution.TVD(), halves, halves)
+    with pytest.raises(lossd.InvalidArgument):
+        client.compute(lossd.DPO(loss_type="typo"), **job.arguments(0))
+    client.close()
+    server.process.send_signal(signal.SIGTERM)
+    assert server.process.wait(60) == 0
+    log = server.log_path.read_text()
+    assert "(dpo): INVALID_ARGUMENT" in log
+    assert len(re.findall(r"call \w+ \(jsd\): OK|call \(\w*tvd\): OK", log)) == 2 * log_calls
 
 
 def test_sigterm_lets_a_step_finish_and_then_ends_the_server(start):
