@@ -33,6 +33,10 @@ def time_engine(bench: Bench, tensors: Tensors, **flags: object) -> Figures:
     )
 
 
+def _has_fp8(device: torch.device) -> bool:
+    return device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def _engine_gradients(folder: Path, tensors: Tensors, loss: float) -> plain.Gradients:
     def read(name: str, dtype: torch.dtype, rows: int) -> torch.Tensor:
         size = rows * tensors.workload.hidden
@@ -106,6 +110,9 @@ def measure(bench: Bench, workload: Workload) -> dict[str, Figures]:
     record("floor", {"ms": bench.median_ms(peers.floor(tensors))})
     variants = {f"lossd, {name}": flags for name, flags in workload.variants.items()}
     for name, flags in {"lossd": {}, **variants}.items():
+        if flags.get("fast") and not _has_fp8(bench.device):
+            record(name, {"failed": "this GPU has no fp8"})
+            continue
         figures = time_engine(bench, tensors, **flags)
         actual = _engine_gradients(bench.folder / workload.name, tensors, figures["loss"])
         record(name, figures | {"error": _errors(actual, expected)})

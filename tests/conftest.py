@@ -48,6 +48,13 @@ def backend(request):
 
 
 @pytest.fixture(scope="session")
+def fp8(backend):
+    """For tests of precision="fast"."""
+    if backend["device"] == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with fp8")
+
+
+@pytest.fixture(scope="session")
 def client(backend):
     with lossd.local_server(**backend, workspace="256MiB") as address, lossd.Client(address) as c:
         yield c

@@ -34,6 +34,7 @@ def test_gpt2_into_distilgpt2_meets_the_bounds(client, states, objective, dtype)
     calls.check(client, objective, call)
 
 
+@pytest.mark.usefixtures("fp8")
 @pytest.mark.parametrize(
     "objective", [lossd.JSD(), lossd.KL(), lossd.CrossEntropy()], ids=calls.label
 )

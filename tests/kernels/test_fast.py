@@ -6,6 +6,8 @@ import torch
 import lossd
 from tests import bounds, calls, oracle
 
+pytestmark = pytest.mark.usefixtures("fp8")
+
 FAST = {"precision": "fast"}
 
 

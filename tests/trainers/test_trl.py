@@ -56,6 +56,7 @@ def test_under_bf16_autocast_a_step_matches_to_bf16s_precision(client, teachers,
         assert (ours["moved"][weight] - moved).norm() < 0.05 * moved.norm(), weight
 
 
+@pytest.mark.usefixtures("fp8")
 @pytest.mark.parametrize("name", trl_runs.CLASSES)
 def test_fast_precision_changes_the_gradient_only_a_little(client, teachers, tmp_path, name):
     """The teacher's hidden size, 24, would be refused in a head that is trained."""
