@@ -23,9 +23,10 @@ for part in "${parts[@]}"; do
       pytest=(python -m pytest -q --tb=short --backends cuda,cuda-portable)
       # These need much of the GPU's memory to themselves.
       large=(tests/kernels/test_large_offsets.py tests/operators/test_large_operands.py)
-      # tests/package needs a compiler and a package index, and no GPU.
+      # These need the build's tools or a package index, and no GPU.
+      building=(tests/package tests/docs/test_adding_a_loss.py)
       OMP_NUM_THREADS=1 "${pytest[@]}" -n logical --maxprocesses 12 --dist loadfile \
-        "${large[@]/#/--ignore=}" --ignore=tests/package || failed=1
+        "${large[@]/#/--ignore=}" "${building[@]/#/--ignore=}" || failed=1
       "${pytest[@]}" "${large[@]}" || failed=1
       ;;
     sanitize)
