@@ -1,8 +1,10 @@
-foreach(example remote_jsd:client train_head:client raw_call:proto local_jsd:kernels
-    operators:operators)
-  string(REPLACE ":" ";" example ${example})
-  list(GET example 0 name)
-  list(GET example 1 library)
+function(lossd_example name library)
   add_executable(${name} ${name}.cc)
-  target_link_libraries(${name} PRIVATE lossd::${library})
-endforeach()
+  target_link_libraries(${name} PRIVATE ${library})
+endfunction()
+
+lossd_example(remote_jsd lossd::client)
+lossd_example(train_head lossd::client)
+lossd_example(raw_call lossd::proto)
+lossd_example(local_jsd lossd::kernels)
+lossd_example(operators lossd::operators)

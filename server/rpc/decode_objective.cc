@@ -1,4 +1,3 @@
-
 #include "lossd/server/rpc/decode.h"
 
 // Copies an optional field of `in` to the member of `out` that has its name, if it is set.
