@@ -81,7 +81,8 @@ def test_a_failed_call_is_logged_and_any_other_on_request(start, log_calls):
     assert server.process.wait(60) == 0
     log = server.log_path.read_text()
     assert "(dpo): INVALID_ARGUMENT" in log
-    assert len(re.findall(r"call \w+ \(jsd\): OK|call \(\w*tvd\): OK", log)) == 2 * log_calls
+    assert len(re.findall(r"call \w+ \(jsd\): OK", log)) == log_calls
+    assert log.count("call (distribution_tvd): OK") == log_calls
 
 
 def test_sigterm_lets_a_step_finish_and_then_ends_the_server(start):
