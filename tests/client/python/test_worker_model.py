@@ -92,6 +92,10 @@ def test_a_checkpoint_without_a_head_is_refused_and_not_given_a_random_one(tmp_p
         load_model(save(tiny().model, tmp_path))
 
 
+def test_a_model_does_not_fetch_kernels_from_the_hub(tmp_path, tensor_device):
+    assert not load_model(save(tiny(), tmp_path), device=str(tensor_device)).use_kernels
+
+
 def test_a_folder_without_a_tokenizer_has_none(tmp_path):
     tiny().save_pretrained(tmp_path)
     assert load_tokenizer(str(tmp_path)) is None

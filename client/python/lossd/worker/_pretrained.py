@@ -138,6 +138,7 @@ def load_model(
             dtype=dtype or "auto",
             device_map=device_map,
             trust_remote_code=False,
+            use_kernels=False,  # On a GPU it would download code from the Hub, and fail offline.
             output_loading_info=True,
         )
     if missing := sorted(report["missing_keys"]):
