@@ -38,7 +38,11 @@ ROOM_TO_GROW = 768 << 20
 def host(tmp_path_factory):
     flags = {"resident_memory": "1100MiB", "open_call_memory": "4MiB", "teacher_cache": "1MiB"}
     flags |= {"host_memory": "256MiB", "max_queued_calls": 2, "max_streams": 40}
-    with Host(tmp_path_factory.mktemp("limits") / "log", device="cpu", **flags) as host:
+    with pytest.MonkeyPatch.context() as patch:
+        # Each thread's arena would take 64 MiB of addresses: on many cores, all the room to grow.
+        patch.setenv("MALLOC_ARENA_MAX", "1")
+        host = Host(tmp_path_factory.mktemp("limits") / "log", device="cpu", **flags)
+    with host:
         status = Path(f"/proc/{host.process.pid}/status").read_text()
         cap = int(re.search(r"VmSize:\s*(\d+)", status)[1]) * 1024 + ROOM_TO_GROW
         resource.prlimit(host.process.pid, resource.RLIMIT_AS, (cap, cap))
