@@ -82,6 +82,20 @@ def test_a_fingerprint_sees_one_changed_bit_anywhere(client, tensor_device):
     assert client.drop_head("bits") == len(set(versions)) == 5
 
 
+def test_a_new_thread_puts_a_head_without_a_warning(client, tensor_device, recwarn):
+    weight = calls.noise(1024, 512).bfloat16().to(tensor_device)
+    first = client.put_head("threaded", weight)
+    torch.set_warn_always(True)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            second = pool.submit(client.put_head, "threaded", weight).result()
+    finally:
+        torch.set_warn_always(False)
+    assert second.info == first.info
+    assert [str(warning.message) for warning in recwarn] == []
+    assert client.drop_head("threaded") == 1
+
+
 def test_a_lost_head_is_uploaded_again_only_if_it_is_unchanged(start):
     _, client = start(lease="1ms")
     job = Job(client)

@@ -64,6 +64,8 @@ class TorchKind(Kind):
         """
         if not self._pinned:
             return super().digest(array)
+        # Gives a new thread its CUDA context, without which PyTorch warns before it calls cuBLAS.
+        torch.cuda.current_stream(self._device).query()
         data = array.detach().contiguous().view(-1).view(torch.int8)
         if data.data_ptr() % 16:  # A view into a flat parameter; the product needs alignment.
             data = data.clone()
