@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import faulthandler
 import importlib.util
 import sys
 from pathlib import Path
@@ -42,6 +43,11 @@ CASES = [
 TRL_STUDENTS = {"dpo": "scaled", "distillation": "tied"}
 
 
+def watch():
+    """Ends the rank, with its stacks in the log, if it hangs before the next call."""
+    faulthandler.dump_traceback_later(180, exit=True)
+
+
 def traffic(metrics_url):
     dist.barrier()
     counts = [meters.read(metrics_url, f"{way}_bytes_total") for way in ("received", "sent")]
@@ -54,6 +60,7 @@ def run_trl(results, folder, client):
 
     for wrap, each in (("stock", None), ("ddp", client), ("fsdp2", client)):
         for name, student in TRL_STUDENTS.items():
+            watch()
             with trl_runs.under_fsdp2() if wrap == "fsdp2" else contextlib.nullcontext():
                 results[f"{name}-{wrap}"] = trl_runs.train(
                     each, name, folder, student, by_name=True
@@ -68,6 +75,7 @@ def main(folder, rank, metrics_url, *addresses):
     results = {}
     try:
         for case in CASES:
+            watch()
             before, client = traffic(metrics_url), clients[case.servers]
             results[str(case)] = loop.train(case, client, [rank]) | {
                 "traffic": traffic(metrics_url) - before,

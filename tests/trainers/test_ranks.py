@@ -18,6 +18,7 @@ def of_ranks(backend, server, teachers, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     shared = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CI": "true"}
     shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    shared |= {"CUDA_VISIBLE_DEVICES": ""}  # The ranks train on the CPU; the servers have the GPU.
     with lossd.local_server(**backend, workspace="64MiB") as second:
         with (folder / "log").open("w") as log:
             places = [server.metrics_url(), server.address, second]

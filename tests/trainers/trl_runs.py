@@ -7,6 +7,7 @@ from unittest import mock
 import accelerate
 import datasets
 import peft
+import torch
 import transformers
 import trl
 
@@ -117,7 +118,9 @@ def under_fsdp2():
             fsdp_version=2, auto_wrap_policy="transformer_based_wrap", reshard_after_forward=True
         )
 
-    with mock.patch.object(transformers.Trainer, create.__name__, with_fsdp2):
+    # accelerate names no mesh, and FSDP2's default is the device that PyTorch was built for.
+    on_cpu = mock.patch.object(torch._C, "_get_accelerator", lambda *_: torch.device("cpu"))
+    with on_cpu, mock.patch.object(transformers.Trainer, create.__name__, with_fsdp2):
         yield
     accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_CPU
 
