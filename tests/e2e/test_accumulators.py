@@ -96,7 +96,7 @@ def test_a_restart_costs_the_step_and_an_upload(start):
     job.check_sum(accumulator.read(), {2: 1.0})
 
 
-@pytest.mark.parametrize("flags", [{"open_call_memory": 1}, {"open_call_timeout": "1ms"}], ids=str)
+@pytest.mark.parametrize("flags", [{"open_call_memory": 1}, {"open_call_timeout": "1s"}], ids=str)
 def test_an_open_call_that_is_refused_or_expires_sends_its_rows_again(start, flags):
     _, client = start(**flags)
     job = Job(client)

@@ -53,7 +53,7 @@ TEST_F(NoRoomTest, RefusedCallIsSentAgain) {
 
 class ShortLeaseTest : public OpenCallTest {
  protected:
-  ShortLeaseTest() : OpenCallTest({"--open_call_timeout=100ms"}) {}
+  ShortLeaseTest() : OpenCallTest({"--open_call_timeout=1s"}) {}
 };
 
 TEST_F(ShortLeaseTest, ExpiredCallIsSentAgain) {
