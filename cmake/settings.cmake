@@ -28,7 +28,8 @@ endif()
 # Headers are included as they are installed, under lossd/. Links give the build the same view.
 set(lossd_include ${PROJECT_BINARY_DIR}/include)
 file(MAKE_DIRECTORY ${lossd_include}/lossd)
-foreach(link kernels:kernels server:server client:client/cpp tests:tests bench:bench)
+foreach(link kernels:kernels server:server client:client/cpp binding:client/binding tests:tests
+    bench:bench)
   string(REPLACE ":" ";" link ${link})
   list(GET link 0 name)
   list(GET link 1 folder)

@@ -2,7 +2,7 @@
 # Every linter, on every file of its language. Needs a finished build; `./run lint` arranges that.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-sources() { find bench client/cpp examples kernels server tests -type f -regextype egrep -regex ".*\.($1)"; }
+sources() { find bench client/binding client/cpp examples kernels server tests -type f -regextype egrep -regex ".*\.($1)"; }
 
 ruff format --check
 ruff check

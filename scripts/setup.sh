@@ -4,6 +4,7 @@
 tools=$PWD/.tools
 cpp_env=$tools/cpp
 python_env=$tools/python
+binding_env=$tools/binding
 
 say() { printf 'lossd: %s\n' "$*" >&2; }
 die() { say "$@"; exit 1; }
@@ -67,6 +68,14 @@ need_python_env() {
   PATH=$python_env/bin:$PATH
 }
 
+# The headers that the binding is built with. XLA runs handlers of older headers, and no newer ones.
+need_binding_env() {
+  local headers=("nanobind==3.1.*" jaxlib==0.6.2)
+  once binding "" create_env "$binding_env" python=3.12 pip
+  once headers "${headers[*]}" \
+    "$binding_env/bin/python" -m pip install --quiet --root-user-action=ignore --no-deps "${headers[@]}"
+}
+
 # build DIRECTORY TARGET [CMAKE_OPTION...]
 build() {
   local directory=$1 target=$2
@@ -75,6 +84,8 @@ build() {
   local options=(-DCMAKE_PREFIX_PATH="$cpp_env" -DCMAKE_CXX_COMPILER="$cpp_env/bin/g++"
     -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
   if find_nvcc >/dev/null; then options+=(-DCMAKE_CUDA_COMPILER="$(find_nvcc)"); fi
+  # So that checkouts in different folders share the compiler's cache.
+  export CCACHE_BASEDIR=$PWD CCACHE_COMPILERCHECK=content
   local name=cmake-${directory//\//-}
   {
     flock 8
@@ -84,4 +95,10 @@ build() {
     cmake --build "$directory" --target "$target" --parallel "$(nproc)" |
       { grep --line-buffered -v -e '^ninja: no work' -e 'Re-checking globbed' || true; } >&2
   } 8>"$tools/$name.lock"
+}
+
+# build_with_binding DIRECTORY TARGET [CMAKE_OPTION...]
+build_with_binding() {
+  need_binding_env
+  build "$@" -DLOSSD_BUILD_BINDING=ON -DPython_EXECUTABLE="$binding_env/bin/python"
 }
