@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="for the losses section")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if gpu else "cpu")
     parser.add_argument("--no-peers", action="store_true", help="each takes 20 s to compile")
+    parser.add_argument("--kernels", action="store_true", help="list each one's time on a GPU")
     parser.add_argument("--seconds", type=float, default=1.2, help="of timing for each figure")
     parser.add_argument("--json", type=Path, default=Path("bench.json"))
     args = parser.parse_args()
@@ -44,7 +45,8 @@ def main() -> None:
     }
     print(report["device"], *(f"{name} {v}" for name, v in report["versions"].items()), sep=", ")
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(torch.device(args.device), Path(folder), args.seconds, not args.no_peers)
+        device, kernels = torch.device(args.device), args.kernels and on_gpu
+        bench = Bench(device, Path(folder), args.seconds, not args.no_peers, kernels)
         try:
             for name in names if "losses" in sections else []:
                 report.setdefault("losses", {})[name] = losses.measure(bench, WORKLOADS[name])

@@ -1,14 +1,16 @@
-"""The engine against its peers, in process."""
+"""lossd.torch on an Engine against its peers, all in process."""
 
 import functools
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+import lossd
+import lossd.torch
 from bench import peers, plain
 from bench.timing import Bench
-from bench.workloads import SEQUENCE_LENGTH, Tensors, Workload
+from bench.workloads import Tensors, Workload
 
 MIB = 1 << 20
 CHECKED_ROWS = 16384
@@ -17,37 +19,31 @@ CHECKED_ROWS = 16384
 Figures = dict[str, Any]
 
 
-def time_engine(bench: Bench, tensors: Tensors, **flags: object) -> Figures:
-    workload = tensors.workload
-    return bench.run_program(
-        "lossd-bench-engine",
-        **tensors.save(bench.folder),
-        loss=workload.loss,
-        sequences=workload.rows // SEQUENCE_LENGTH if workload.on_sequences else 0,
-        dtype=workload.dtype,
-        softcap=workload.softcap,
-        frozen=workload.frozen,
-        device=bench.device.type,
-        checked_rows=CHECKED_ROWS,
-        **flags,
+def on_engine(tensors: Tensors, precision: str | None = None, **options: Any) -> peers.Loss:
+    """The workload as a user of lossd.torch writes it. `options` are the Engine's."""
+    workload, engine = tensors.workload, lossd.Engine(**options)
+    hidden, weight, labels, teacher = (
+        tensors.hidden,
+        tensors.weight,
+        tensors.labels,
+        tensors.teacher,
     )
+    extras: dict[str, Any] = {"precision": precision}
+    if workload.softcap:
+        extras |= {"softcap": workload.softcap, "teacher_softcap": workload.softcap}
+    if workload.loss == "cross_entropy":
+        module = lossd.torch.FusedLinearCrossEntropyLoss(client=engine)
+        return functools.partial(module, weight, hidden, labels, **extras)
+    if workload.loss == "jsd":
+        assert teacher is not None
+        jsd = lossd.torch.FusedLinearJSD(client=engine)
+        return functools.partial(jsd, hidden, weight, *teacher, labels, **extras)
+    paired = getattr(lossd.torch, f"FusedLinear{workload.loss.upper()}Loss")(client=engine)
+    return lambda: paired(*peers.paired_arguments(tensors), **extras)[0]
 
 
 def _has_fp8(device: torch.device) -> bool:
     return device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 9)
-
-
-def _engine_gradients(folder: Path, tensors: Tensors, loss: float) -> plain.Gradients:
-    def read(name: str, dtype: torch.dtype, rows: int) -> torch.Tensor:
-        size = rows * tensors.workload.hidden
-        values = torch.from_file(str(folder / f"{name}.bin"), size=size, dtype=dtype)
-        return values.view(rows, -1).to(tensors.hidden.device)
-
-    return (
-        torch.tensor(loss, dtype=torch.float64),
-        read("grad_input", tensors.hidden.dtype, tensors.workload.rows),
-        None if tensors.workload.frozen else read("grad_weight", torch.float32, CHECKED_ROWS),
-    )
 
 
 def _errors(actual: plain.Gradients, expected: plain.Gradients) -> dict[str, float]:
@@ -62,9 +58,16 @@ def _errors(actual: plain.Gradients, expected: plain.Gradients) -> dict[str, flo
     return errors
 
 
-def _time_peer(
-    bench: Bench, tensors: Tensors, loss: peers.Loss, expected: plain.Gradients
-) -> Figures:
+def _kernel_times(step: Callable[[], object]) -> dict[str, float]:
+    """The GPU's time in each kernel, the longest first."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    events = sorted(profile.key_averages(), key=lambda event: -event.self_device_time_total)
+    return {f"{it.count} x {it.key}": it.self_device_time_total / 1000 for it in events[:8]}
+
+
+def _time(bench: Bench, tensors: Tensors, loss: peers.Loss, expected: plain.Gradients) -> Figures:
     step = functools.partial(peers.step, tensors, loss)
     figures: Figures = {"ms": bench.median_ms(step)}
     if bench.device.type == "cuda":
@@ -72,6 +75,8 @@ def _time_peer(
         before = torch.cuda.memory_allocated()
         step()
         figures["peak_bytes"] = torch.cuda.max_memory_allocated() - before
+    if bench.kernels:
+        figures["kernels_ms"] = _kernel_times(step)
     return figures | {"error": _errors(step(), expected)}
 
 
@@ -85,9 +90,8 @@ def _print(name: str, figures: Figures) -> None:
         line += f"{figures['peak_bytes'] / MIB:7.0f} MiB"
     if "error" in figures:
         line += "  error " + " ".join(f"{value:.1e}" for value in figures["error"].values())
-    if "parts_ms" in figures:
-        parts = ", ".join(f"{part} {ms:.2f}" for part, ms in figures["parts_ms"].items())
-        line += f"\n{'':30}{figures['working_bytes'] / MIB:.0f} MiB without the gradients; {parts}"
+    for kernel, ms in figures.get("kernels_ms", {}).items():
+        line += f"\n{ms:37.2f} ms {kernel[:90]}"
     print(line, flush=True)
 
 
@@ -96,7 +100,6 @@ def measure(bench: Bench, workload: Workload) -> dict[str, Figures]:
     print(f"{workload.name}: error of the loss, grad_input and grad_weight", flush=True)
     torch.compiler.reset()
     tensors = Tensors(workload, bench.device)
-    tensors.save(bench.folder)
     expected = plain.reference(tensors)
     results: dict[str, Figures] = {}
 
@@ -108,14 +111,12 @@ def measure(bench: Bench, workload: Workload) -> dict[str, Figures]:
         torch.cuda.empty_cache()
 
     record("floor", {"ms": bench.median_ms(peers.floor(tensors))})
-    variants = {f"lossd, {name}": flags for name, flags in workload.variants.items()}
-    for name, flags in {"lossd": {}, **variants}.items():
-        if flags.get("fast") and not _has_fp8(bench.device):
+    variants = {f"lossd, {name}": each for name, each in workload.variants.items()}
+    for name, options in {"lossd": {}, **variants}.items():
+        if options.get("precision") == "fast" and not _has_fp8(bench.device):
             record(name, {"failed": "this GPU has no fp8"})
-            continue
-        figures = time_engine(bench, tensors, **flags)
-        actual = _engine_gradients(bench.folder / workload.name, tensors, figures["loss"])
-        record(name, figures | {"error": _errors(actual, expected)})
+        else:
+            record(name, _time(bench, tensors, on_engine(tensors, **options), expected))
 
     if bench.peers and workload.with_peers:
         others = peers.pytorch(tensors)
@@ -123,7 +124,7 @@ def measure(bench: Bench, workload: Workload) -> dict[str, Figures]:
             others |= peers.liger(tensors) | peers.trl(tensors) | peers.cut_cross_entropy(tensors)
         for name, loss in others.items():
             try:
-                record(name, _time_peer(bench, tensors, loss, expected))
+                record(name, _time(bench, tensors, loss, expected))
             except Exception as error:  # A peer's failure is a result too.
                 record(name, {"failed": f"{type(error).__name__}: {str(error)[:200]}"})
     return results

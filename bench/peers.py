@@ -63,12 +63,19 @@ def liger(tensors: Tensors) -> dict[str, Loss]:
         arguments = (hidden, weight, *teacher, labels)
         return {name: functools.partial(module, *arguments) for name, module in modules.items()}
 
+    paired = getattr(chunked_loss, f"LigerFusedLinear{kind.upper()}Loss")()
+    return {"Liger chunked": lambda: paired(*paired_arguments(tensors))[0]}
+
+
+def paired_arguments(tensors: Tensors) -> tuple[Tensor | None, ...]:
+    """Of the modules for DPO and ORPO."""
+
     def padded(rows: Tensor) -> Tensor:
         return rows.view(-1, SEQUENCE_LENGTH, *rows.shape[1:])
 
+    teacher = tensors.teacher
     others = () if teacher is None else (None, padded(teacher[0]), teacher[1])
-    paired = getattr(chunked_loss, f"LigerFusedLinear{kind.upper()}Loss")()
-    return {"Liger chunked": lambda: paired(weight, padded(hidden), padded(labels), *others)[0]}
+    return tensors.weight, padded(tensors.hidden), padded(tensors.labels), *others
 
 
 def trl(tensors: Tensors) -> dict[str, Loss]:
@@ -140,5 +147,7 @@ def pytorch(tensors: Tensors) -> dict[str, Loss]:
 def step(tensors: Tensors, loss: Loss) -> plain.Gradients:
     """Forward and backward."""
     value = loss()
+    if not tensors.weight.requires_grad:
+        return value.detach(), torch.autograd.grad(value, tensors.hidden)[0], None
     grad_input, grad_weight = torch.autograd.grad(value, (tensors.hidden, tensors.weight))
     return value.detach(), grad_input, grad_weight

@@ -20,6 +20,8 @@ class Bench:
     folder: Path
     seconds: float
     peers: bool
+    kernels: bool = False
+    """Whether to list where the GPU's time goes."""
 
     def median_ms(
         self, work: Callable[[], object], prepare: Callable[[], object] = lambda: None

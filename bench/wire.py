@@ -50,7 +50,7 @@ def transfers(bench: Bench, address: str, report: Figures) -> float:
     tensors = Tensors(WORKLOADS["A"], bench.device)
     assert tensors.teacher is not None
     flags = tensors.save(bench.folder)
-    engine_ms: float = losses.time_engine(bench, tensors)["ms"]
+    engine_ms = bench.median_ms(functools.partial(peers.step, tensors, losses.on_engine(tensors)))
     down, head = tensors.hidden.nbytes, tensors.weight.nbytes
     up = down + tensors.teacher[0].nbytes
     with bare.server() as bare_address:

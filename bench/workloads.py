@@ -5,10 +5,10 @@ import functools
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
-GIB = 1 << 30
 SEQUENCE_LENGTH = 1024
 
 
@@ -26,15 +26,21 @@ class Workload:
     frozen: bool = False
     for_gpu: bool = True
     with_peers: bool = True
-    variants: dict[str, dict[str, object]] = field(default_factory=dict, hash=False)
-    """Other settings of the engine to time as well, as flags."""
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict, hash=False)
+    """Other settings to time as well: `precision`, and the Engine's."""
 
     @property
     def on_sequences(self) -> bool:
         return self.loss in ("dpo", "orpo")
 
 
-_FAST: dict[str, dict[str, object]] = {"fast": {"fast": True}}
+_FAST: dict[str, dict[str, Any]] = {"fast": {"precision": "fast"}}
+
+
+def _in(*workspaces_mib: int) -> dict[str, dict[str, Any]]:
+    return {f"{size} MiB": {"workspace": size << 20} for size in workspaces_mib}
+
+
 _A = Workload("A", "jsd", variants=_FAST)
 _GPT2 = Workload("GPT-2", "jsd", 1024, 768, 768, 50257, for_gpu=False)
 _like_a = functools.partial(dataclasses.replace, _A, with_peers=False, variants={})
@@ -43,7 +49,7 @@ BY_ROWS = [
     dataclasses.replace(_A, name="A-rows-2048", rows=2048),
     dataclasses.replace(_A, name="A-rows-4096", rows=4096),
     dataclasses.replace(
-        _A, variants=_FAST | {"1 GiB": {"workspace": GIB}, "portable": {"portable_kernels": True}}
+        _A, variants=_FAST | _in(128, 372, 3300, 4400) | {"portable": {"portable_kernels": True}}
     ),
     dataclasses.replace(_A, name="A-rows-16384", rows=16384),
 ]
@@ -52,17 +58,24 @@ WORKLOADS = {
     for workload in [
         *BY_ROWS,
         Workload(
-            "B", "jsd", hidden=2048, teacher_hidden=5120, vocab=151936, ignored=0.4, variants=_FAST
+            "B",
+            "jsd",
+            hidden=2048,
+            teacher_hidden=5120,
+            vocab=151936,
+            ignored=0.4,
+            variants=_FAST | _in(1800, 2100, 3300),
         ),
         Workload("D", "dpo", variants=_FAST),
         Workload("D40", "dpo", ignored=0.4),
         Workload("E", "orpo", teacher_hidden=0),
-        Workload("F", "cross_entropy", teacher_hidden=0, variants=_FAST),
+        Workload("F", "cross_entropy", teacher_hidden=0, variants=_FAST | _in(372)),
+        Workload("small", "jsd", rows=256, hidden=1024, vocab=151936),
         _like_a(name="A-rows-x10", rows=81920),
         _like_a(name="A-vocab-50257", vocab=50257),
         _like_a(name="A-vocab-262144", vocab=262144),
         _like_a(name="A-softcap", softcap=30.0),
-        _like_a(name="A-frozen", frozen=True),
+        _like_a(name="A-frozen", frozen=True, variants=_in(372, 1400, 2800)),
         _GPT2,
         dataclasses.replace(_GPT2, name="GPT-2-fp32", dtype="float32"),
     ]
@@ -90,7 +103,7 @@ class Tensors:
         self.hidden, self.weight = self._model(workload.hidden, seed=1)
         self.teacher = self._model(workload.teacher_hidden, 3) if workload.teacher_hidden else None
         prompt = int(SEQUENCE_LENGTH * workload.ignored)
-        self.labels.view(-1, SEQUENCE_LENGTH)[:, :prompt] = -100
+        self.labels[torch.arange(workload.rows, device=device) % SEQUENCE_LENGTH < prompt] = -100
         self.live = self.labels != -100
         self.hidden.requires_grad_()
         self.weight.requires_grad_(not workload.frozen)

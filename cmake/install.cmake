@@ -38,7 +38,7 @@ if(TARGET lossd-server)
 endif()
 
 set(lossd_has_cuda OFF)
-if(CUDA::cublasLt IN_LIST lossd_links)
+if(CUDA::cudart_static IN_LIST lossd_links)
   set(lossd_has_cuda ON)
 endif()
 configure_file(cmake/lossd-config.cmake.in lossd-config.cmake @ONLY)

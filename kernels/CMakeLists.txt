@@ -2,7 +2,7 @@ find_package(dnnl CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(xsimd CONFIG REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc losses/*.cc cpu/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc engine/*.cc losses/*.cc cpu/*.cc)
 lossd_library(kernels ${sources})
 target_link_libraries(lossd_kernels
   PUBLIC lossd::operators absl::any_invocable absl::cord absl::status absl::status_macros
@@ -37,7 +37,9 @@ set_target_properties(lossd_kernels PROPERTIES
 target_compile_definitions(lossd_kernels PRIVATE LOSSD_WITH_CUDA)
 target_compile_options(lossd_kernels PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
-target_link_libraries(lossd_kernels PRIVATE CUDA::cudart_static CUDA::cublasLt)
+# cuBLAS is loaded when a GPU is first used, so that one build also serves machines without it.
+target_link_libraries(lossd_kernels PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_link_options(lossd_kernels INTERFACE $<BUILD_INTERFACE:LINKER:-rpath,${CUDAToolkit_LIBRARY_DIR}>)
 
 # CUTLASS is slow to compile, and its kernels here are for Hopper alone.
 find_path(CUTLASS_INCLUDE_DIR cutlass/cutlass.h REQUIRED)

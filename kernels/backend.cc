@@ -3,29 +3,13 @@
 #include <string_view>
 
 #include "absl/log/log.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "lossd/kernels/cpu/cpu_backend.h"
-#include "lossd/kernels/cuda/cuda_backend.h"
+#include "lossd/kernels/cuda/open.h"
 
 namespace lossd::kernels {
-
-absl::Status Backend::ProjectAndScore(const RowFunction& function, const ProjectArgs& args) {
-  if (args.score.teacher != nullptr) {
-    ABSL_RETURN_IF_ERROR(Gemm(ToGemm(args.teacher, args.score.teacher, args.scratch)));
-  }
-  ABSL_RETURN_IF_ERROR(Gemm(ToGemm(args.student, args.score.student, args.scratch)));
-  return Score(function, args.score);
-}
-
-#ifndef LOSSD_WITH_CUDA
-absl::StatusOr<std::unique_ptr<Backend>> OpenCudaBackend(int, bool) {
-  return absl::FailedPreconditionError(
-      "this build has no CUDA support; build again where nvcc is on the PATH");
-}
-#endif
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(const BackendOptions& options) {
   std::string_view device = options.device;

@@ -14,12 +14,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
-#include "lossd/kernels/final_norm.h"
-#include "lossd/kernels/losses/row.h"
-#include "lossd/kernels/losses/row_function.h"
-#include "lossd/kernels/losses/top_tokens.h"
-#include "lossd/kernels/operations.h"
 #include "lossd/kernels/operators/tensor.h"
+#include "lossd/kernels/queue.h"
 
 namespace lossd::kernels {
 
@@ -27,22 +23,25 @@ namespace lossd::kernels {
 // outlive its back end.
 using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
-// A device: its memory, and one queue of work that runs in order.
+// A device that lossd has to itself: memory, copies that overlap the work, and a stream of its own.
+// A caller who has all that needs only a Queue.
 class Backend {
  public:
   virtual ~Backend() = default;
 
+  // To be used from one thread at a time.
+  virtual Queue& queue() const = 0;
+
+  const DeviceTraits& traits() const { return queue().traits(); }
+
   // "cpu ..." or "cuda:N ...".
-  virtual std::string description() const = 0;
+  std::string description() const { return traits().description; }
 
   // The memory that was there for the taking when the back end started.
   virtual int64_t memory_bytes() const = 0;
 
   // The most that has been allocated at once.
   virtual int64_t peak_bytes() const = 0;
-
-  // Whether it can compute with Precision::kFast.
-  virtual bool can_split() const { return false; }
 
   // Not OK once the device has failed for good, which only a new process mends.
   virtual absl::Status health() const = 0;
@@ -56,19 +55,6 @@ class Backend {
 
   // Has `work` call lossd::operators on this device, and waits for their results.
   virtual absl::Status RunOperators(absl::FunctionRef<absl::Status(operators::Device)> work) = 0;
-
-  // The rest add to the queue, from one thread at a time. None takes an empty matrix.
-
-  virtual absl::Status Zero(void* device, int64_t bytes) = 0;
-  virtual absl::Status Gemm(const GemmArgs& args) = 0;
-  virtual absl::Status Score(const RowFunction& function, const ScoreArgs& args) = 0;
-  // By Gemm and Score, unless the back end can fuse them.
-  virtual absl::Status ProjectAndScore(const RowFunction& function, const ProjectArgs& args);
-  virtual absl::Status Normalize(const NormalizeArgs& args) = 0;
-  virtual absl::Status SpreadTail(const SpreadTailArgs& args) = 0;
-  virtual absl::Status FindPeak(const PeakArgs& args) = 0;
-  virtual absl::Status Gather(const GatherArgs& args) = 0;
-  virtual absl::Status Combine(const CombineArgs& args) = 0;
 
   // Calls `done`, on any thread, once the work queued so far has run. Calls come in order.
   virtual void WhenDone(absl::AnyInvocable<void(absl::Status) &&> done) = 0;

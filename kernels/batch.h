@@ -6,12 +6,19 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
 namespace lossd::kernels {
 
 using Values = std::variant<std::vector<float>, std::vector<int64_t>>;
+
+// Whether the input of that name is int64, and not float32.
+inline bool HoldsIntegers(std::string_view input) {
+  return input.ends_with("labels") || input == "sequence_offsets" || input == "desirable" ||
+         input == "teacher_top_ids";
+}
 
 struct Batch {
   // By the names in docs/losses.md: "labels", "row_weights", "sequence_offsets", ...

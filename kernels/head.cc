@@ -1,6 +1,5 @@
 #include "lossd/kernels/head.h"
 
-#include <string>
 #include <utility>
 
 #include "absl/memory/memory.h"
@@ -9,6 +8,22 @@
 #include "lossd/kernels/losses/options.h"
 
 namespace lossd::kernels {
+
+absl::Status CheckStride(std::string_view name, const Matrix& matrix) {
+  if (matrix.pitch() >= matrix.cols) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "%s has a row stride of %d, but its rows have %d entries", name, matrix.stride, matrix.cols));
+}
+
+absl::StatusOr<FinalNorm> MakeNorm(NormKind kind, std::optional<double> eps,
+                                   std::optional<double> alpha) {
+  const bool dyt = kind == NormKind::kDyt;
+  if (alpha.has_value() == dyt && eps.has_value() != dyt) {
+    return FinalNorm{kind, eps.value_or(0), alpha.value_or(0)};
+  }
+  return absl::InvalidArgumentError(dyt ? "a DyT norm needs alpha, and takes no eps"
+                                        : "this norm needs eps, and takes no alpha");
+}
 
 absl::Status HeadSpec::Check() const {
   if (vocab < 1 || hidden < 1) {
@@ -29,22 +44,26 @@ absl::Status HeadSpec::Check() const {
                      CheckFinite("the norm's alpha", final.alpha)});
 }
 
+absl::StatusOr<std::unique_ptr<Head>> Head::Borrow(const HeadSpec& spec, const Matrix& weight,
+                                                   float* bias, float* norm) {
+  ABSL_RETURN_IF_ERROR(spec.Check());
+  if (weight.rows != spec.vocab || weight.cols != spec.hidden || weight.dtype != spec.dtype ||
+      (bias != nullptr) != spec.has_bias || (norm != nullptr) != spec.norm.has_value()) {
+    return absl::InvalidArgumentError("the head's arrays are not those that its spec describes");
+  }
+  ABSL_RETURN_IF_ERROR(CheckStride("the weight", weight));
+  return absl::WrapUnique(new Head(spec, weight, bias, norm));
+}
+
 absl::StatusOr<std::unique_ptr<Head>> Head::Allocate(Backend& backend, const HeadSpec& spec) {
   ABSL_RETURN_IF_ERROR(spec.Check());
   ABSL_ASSIGN_OR_RETURN(Buffer memory, backend.Allocate(spec.device_bytes()));
-  auto head = absl::WrapUnique(new Head(spec, std::move(memory)));
-  const Matrix padding = head->weight().Rows(spec.vocab, PaddedVocab(spec.vocab) - spec.vocab);
-  ABSL_RETURN_IF_ERROR(backend.Write(padding.data, absl::Cord(std::string(padding.bytes(), 0))));
+  auto* const floats = reinterpret_cast<float*>(memory.get() + spec.weight_bytes());
+  auto head = absl::WrapUnique(new Head(spec, {memory.get(), spec.dtype, spec.vocab, spec.hidden},
+                                        spec.has_bias ? floats : nullptr,
+                                        spec.norm ? floats + spec.bias_bytes() / 4 : nullptr));
+  head->memory_ = std::move(memory);
   return head;
-}
-
-float* Head::bias() const {
-  return spec_.has_bias ? reinterpret_cast<float*>(memory_.get() + spec_.weight_bytes()) : nullptr;
-}
-
-float* Head::norm() const {
-  if (!spec_.norm) return nullptr;
-  return reinterpret_cast<float*>(memory_.get() + spec_.weight_bytes() + spec_.bias_bytes());
 }
 
 LogitMap Head::logit_map() const {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string_view>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -19,8 +20,12 @@ inline constexpr int64_t kMaxVocab = int64_t{1} << 22;
 inline constexpr int64_t kMaxHidden = int64_t{1} << 17;
 inline constexpr int64_t kMaxRows = int64_t{1} << 21;
 
-// Rows of logits are padded to this, which keeps odd vocabularies on the fast GEMMs.
-constexpr int64_t PaddedVocab(int64_t vocab) { return RoundUp(vocab, 64); }
+// INVALID_ARGUMENT if its rows overlap.
+absl::Status CheckStride(std::string_view name, const Matrix& matrix);
+
+// INVALID_ARGUMENT unless that kind has exactly the numbers that are given.
+absl::StatusOr<FinalNorm> MakeNorm(NormKind kind, std::optional<double> eps,
+                                   std::optional<double> alpha);
 
 // logits = softcap(logit_scale * (norm(x) weight^T + bias))
 struct HeadSpec {
@@ -37,37 +42,46 @@ struct HeadSpec {
   // INVALID_ARGUMENT, or RESOURCE_EXHAUSTED past a limit.
   absl::Status Check() const;
 
-  int64_t weight_bytes() const { return PaddedVocab(vocab) * hidden * SizeOf(dtype); }
+  int64_t weight_bytes() const { return RoundUp(vocab * hidden * SizeOf(dtype), 256); }
   int64_t bias_bytes() const { return has_bias ? vocab * 4 : 0; }
   int64_t device_bytes() const {
     return weight_bytes() + bias_bytes() + (norm ? 2 * hidden * 4 : 0);
   }
 };
 
-// A head on the device. Fill weight(), bias() and norm() before its first use, and never change
-// them.
+// A head on the device. Nothing may change its arrays while work that uses them is queued.
 class Head {
  public:
+  // A view of the caller's arrays, which must outlive it. `weight` may have any alignment and row
+  // stride. `bias` and `norm` are null unless the spec has them.
+  static absl::StatusOr<std::unique_ptr<Head>> Borrow(const HeadSpec& spec, const Matrix& weight,
+                                                      float* bias = nullptr, float* norm = nullptr);
+
+  // With memory of its own. Fill weight(), bias() and norm() before its first use.
   static absl::StatusOr<std::unique_ptr<Head>> Allocate(Backend& backend, const HeadSpec& spec);
 
   const HeadSpec& spec() const { return spec_; }
 
-  // [vocab, hidden]. Rows of zeros follow, up to PaddedVocab(vocab).
-  Matrix weight() const { return {memory_.get(), spec_.dtype, spec_.vocab, spec_.hidden}; }
+  // [vocab, hidden]
+  Matrix weight() const { return weight_; }
 
   // [vocab], or null.
-  float* bias() const;
+  float* bias() const { return bias_; }
 
   // [2, hidden]: the final norm's weight and then its bias. Null if there is none.
-  float* norm() const;
+  float* norm() const { return norm_; }
 
   LogitMap logit_map() const;
 
  private:
-  Head(const HeadSpec& spec, Buffer memory) : spec_(spec), memory_(std::move(memory)) {}
+  Head(const HeadSpec& spec, const Matrix& weight, float* bias, float* norm)
+      : spec_(spec), weight_(weight), bias_(bias), norm_(norm) {}
 
   HeadSpec spec_;
-  Buffer memory_;
+  Matrix weight_;
+  float* bias_;
+  float* norm_;
+  Buffer memory_;  // Null if it is borrowed.
 };
 
 }  // namespace lossd::kernels

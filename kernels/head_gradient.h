@@ -21,12 +21,18 @@ struct HeadGradientSpec {
 
   bool operator==(const HeadGradientSpec&) const = default;
 
-  int64_t weight_bytes() const { return weight ? PaddedVocab(vocab) * hidden * 4 : 0; }
-  int64_t device_bytes() const { return weight_bytes() + (bias ? PaddedVocab(vocab) * 4 : 0); }
+  int64_t weight_bytes() const { return weight ? RoundUp(vocab * hidden * 4, 256) : 0; }
+  int64_t device_bytes() const { return weight_bytes() + (bias ? vocab * 4 : 0); }
 };
 
-// A float32 sum of grad_weight, grad_bias or both, over any number of jobs. Its memory holds the
-// sum only after Engine::Settle.
+// Where a head's gradient goes. A part whose data is null is not wanted.
+struct HeadSum {
+  Matrix weight;         // [vocab, hidden], without gaps.
+  Matrix bias;           // [vocab, 1], in float32.
+  bool written = false;  // The first pass overwrites, which saves a clearing and a read.
+};
+
+// A float32 sum of grad_weight, grad_bias or both, over any number of calls.
 class HeadGradient {
  public:
   static absl::StatusOr<std::unique_ptr<HeadGradient>> Allocate(Backend& backend,
@@ -37,23 +43,26 @@ class HeadGradient {
   }
 
   HeadGradient(const HeadGradientSpec& spec, Buffer memory)
-      : spec_(spec), memory_(std::move(memory)) {}
+      : spec_(spec), memory_(std::move(memory)) {
+    if (spec.weight) sum.weight = weight();
+    if (spec.bias) sum.bias = bias();
+  }
 
   const HeadGradientSpec& spec() const { return spec_; }
 
-  // [vocab, hidden] and [vocab, 1], each padded like a head.
+  // [vocab, hidden] and [vocab, 1].
   Matrix weight() const { return {memory_.get(), DType::kFloat32, spec_.vocab, spec_.hidden}; }
   Matrix bias() const {
     return {memory_.get() + spec_.weight_bytes(), DType::kFloat32, spec_.vocab, 1};
   }
 
- private:
-  friend class Engine;
+  // These belong to the thread that adds to it.
+  HeadSum sum;
+  absl::Status status;  // Not OK once a part of the sum is lost.
 
+ private:
   HeadGradientSpec spec_;
   Buffer memory_;
-  bool written_ = false;  // The first pass overwrites, which saves a clearing and a read.
-  absl::Status status_;   // Not OK once a part of the sum is lost.
 };
 
 }  // namespace lossd::kernels

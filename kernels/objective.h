@@ -7,7 +7,11 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
+
+#include "absl/status/statusor.h"
+#include "lossd/kernels/named_options.h"
 
 namespace lossd::kernels {
 
@@ -97,6 +101,10 @@ struct Grpo {
 
 using Objective =
     std::variant<Jsd, Kl, Tvd, Cosine, CrossEntropy, LogProbs, Dpo, Orpo, SimPo, Cpo, Kto, Grpo>;
+
+// The loss of that name, such as "cross_entropy", with these options in place of its defaults.
+// INVALID_ARGUMENT for a name that it does not know.
+absl::StatusOr<Objective> MakeObjective(std::string_view loss, NamedOptions options);
 
 }  // namespace lossd::kernels
 

@@ -14,7 +14,8 @@
 
 namespace lossd::kernels {
 
-// out = alpha a b, or out += alpha a b. a and b share a dtype; out, and all sums, are float32.
+// out = alpha a b, or out += alpha a b. a and b share a dtype, and sums are float32. So is out,
+// unless it has a's dtype and is overwritten by a GEMM without `split`.
 struct GemmArgs {
   Matrix a;
   bool transpose_a = false;
@@ -24,7 +25,7 @@ struct GemmArgs {
   const float* alpha = nullptr;  // Null for 1.
   bool accumulate = false;
   std::span<std::byte> scratch;
-  // If set, a's data is SplitRows, and b is not transposed.
+  // If set, a's data is SplitRows with a's stride, b is not transposed, and out has no gaps.
   std::optional<SplitOperands> split;
 
   int64_t depth() const { return transpose_a ? a.rows : a.cols; }
@@ -33,34 +34,52 @@ struct GemmArgs {
 // logits = rows weight^T
 struct Projection {
   Matrix rows;
-  Matrix weight;  // [stride, hidden]
+  Matrix weight;  // [vocab, hidden]
 };
 
-// Fills in score's logits from the projections, unless it can do without them, and scores them.
+// Fills in score's logits from the projections, and scores them. If score has no place for logits,
+// the device has been found to do without; see fusion.h.
 struct ProjectArgs {
   ScoreArgs score;
   Projection student;
   Projection teacher;  // If score has a teacher.
   std::span<std::byte> scratch;
+  std::byte* tiles = nullptr;  // On Hopper, TileRowBytes for each row.
 };
 
-// The GEMM that writes a projection to `logits`.
-inline GemmArgs ToGemm(const Projection& projection, float* logits, std::span<std::byte> scratch) {
+// The GEMM that writes a projection to `logits`, whose rows are `stride` apart.
+inline GemmArgs ToGemm(const Projection& projection, float* logits, int64_t stride,
+                       std::span<std::byte> scratch) {
   return {.a = projection.rows,
           .b = projection.weight,
           .transpose_b = true,
-          .out = {logits, DType::kFloat32, projection.rows.rows, projection.weight.rows},
+          .out = {logits, DType::kFloat32, projection.rows.rows, projection.weight.rows, stride},
           .scratch = scratch};
 }
+
+// A gradient from upstream that is on the device: none, one number, or one for each input row.
+struct Upstream {
+  const float* values = nullptr;
+  bool per_row = false;
+};
 
 // What each work row's stored G is multiplied by.
 struct RowWeights {
   const float* weights = nullptr;
   const RowStats* stats = nullptr;
+  const int32_t* source = nullptr;
   float scale = 1;
+  Upstream upstream;
+
+  // Of the work rows from `row` on.
+  RowWeights From(int64_t row) const {
+    return {weights + row, stats + row, source + row, scale, upstream};
+  }
 
   LOSSD_INLINE float operator[](int64_t row) const {
-    return weights[row] * scale * stats[row].grad_factor;
+    const float late =
+        upstream.values == nullptr ? 1 : upstream.values[upstream.per_row ? source[row] : 0];
+    return weights[row] * (scale * late) * stats[row].grad_factor;
   }
 };
 
@@ -73,7 +92,7 @@ struct PeakArgs {
 
 // out[i] = in[source[i] - first], times weights[i] / *peak if there is a peak (0 if that is 0).
 struct GatherArgs {
-  const void* in = nullptr;  // As wide as out, and of its dtype. Null stands for all ones.
+  Matrix in;  // As wide as out, and of its dtype. With null data it stands for all ones.
   const int32_t* source = nullptr;
   RowWeights weights;
   const float* peak = nullptr;
@@ -86,13 +105,24 @@ struct GatherArgs {
   }
 };
 
-// out[r] = the sum of weights[i] * in[i - first] over i in [starts[r], starts[r + 1]).
+// out[r] = the sum of weights[i] * in[i - first] over i in [starts[r], starts[r + 1]), which has
+// at most two terms. out has no gaps.
 struct CombineArgs {
   const float* in = nullptr;  // As wide as out.
   int64_t first = 0;
   const int32_t* starts = nullptr;
   RowWeights weights;
   Matrix out;
+};
+
+// out = *factor in, or out += *factor in if out is float32. Both have one shape, and no gaps.
+struct RescaleArgs {
+  Matrix in;
+  Matrix out;
+  const float* factor = nullptr;  // Null for 1.
+  bool accumulate = false;
+
+  LOSSD_INLINE float Factor() const { return factor == nullptr ? 1 : *factor; }
 };
 
 }  // namespace lossd::kernels

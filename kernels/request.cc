@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 
 namespace lossd::kernels {
@@ -23,7 +24,7 @@ absl::Status CheckHidden(std::string_view name, const Matrix& hidden, const Head
         absl::StrFormat("%s is %s, but its head is %s; cast one to the other", name,
                         NameOf(hidden.dtype), NameOf(head.dtype)));
   }
-  return absl::OkStatus();
+  return CheckStride(name, hidden);
 }
 
 absl::Status WrongTeacherRows(int64_t teacher_rows, int64_t rows) {
@@ -76,11 +77,11 @@ absl::StatusOr<int64_t> CheckShapes(const Request& request) {
   return vocab;
 }
 
-absl::Status CheckPrecision(const Request& request, const Backend& backend, bool grad_bias) {
+absl::Status CheckPrecision(const Request& request, const DeviceTraits& device, bool grad_bias) {
   if (request.precision == Precision::kExact) return absl::OkStatus();
-  if (!backend.can_split()) {
+  if (!device.has_fp8) {
     return absl::InvalidArgumentError(
-        absl::StrFormat("precision \"fast\" needs fp8, which %s lacks", backend.description()));
+        absl::StrFormat("precision \"fast\" needs fp8, which %s lacks", device.description));
   }
   if (const int64_t hidden = request.head->spec().hidden; hidden % kFp8Multiple != 0) {
     return absl::InvalidArgumentError(absl::StrFormat(
@@ -91,10 +92,21 @@ absl::Status CheckPrecision(const Request& request, const Backend& backend, bool
   return absl::OkStatus();
 }
 
-absl::Status CheckTrainable(const HeadSpec& head) {
-  if (!head.norm) return absl::OkStatus();
+absl::StatusOr<Precision> ParsePrecision(std::string_view name) {
+  if (name == "exact") return Precision::kExact;
+  if (name == "fast") return Precision::kFast;
   return absl::InvalidArgumentError(
-      "no gradient passes a head with a final norm; use it as the teacher's, or ask for none");
+      absl::StrFormat(R"(precision is "%s", but must be "exact" or "fast")",
+                      absl::Utf8SafeCHexEscape(name.substr(0, 64))));
+}
+
+absl::Status CheckGradients(const HeadSpec& head, bool any, bool grad_bias) {
+  if (any && head.norm) {
+    return absl::InvalidArgumentError(
+        "no gradient passes a head with a final norm; use it as the teacher's, or ask for none");
+  }
+  if (!grad_bias || head.has_bias) return absl::OkStatus();
+  return absl::InvalidArgumentError("grad_bias was asked for, but the head has no bias");
 }
 
 }  // namespace lossd::kernels

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -20,7 +21,7 @@ struct TeacherSpan {
   Matrix hidden;  // [its rows, hidden], in the head's dtype.
 };
 
-// One loss to compute. Matrices are on the device.
+// One loss to compute. Matrices are on the device, and may have any alignment and row stride.
 struct Request {
   Objective objective;
   Batch batch;
@@ -30,7 +31,6 @@ struct Request {
   Matrix teacher_hidden;
   bool cut_vocab = false;       // Cuts vocabularies that differ to their shared prefix.
   Matrix grad_input;            // [rows, hidden] in any dtype; not computed if its data is null.
-  bool head_gradient = false;   // Whether the job will be committed to a HeadGradient.
   double upstream_scale = 1;    // Multiplies the gradients.
   std::shared_ptr<void> owner;  // Kept until the job has no more use for the matrices.
   // In place of teacher_head and teacher_hidden, where rows differ in their teacher: all the rows,
@@ -47,10 +47,13 @@ std::vector<TeacherSpan> TeachersOf(const Request& request);
 absl::StatusOr<int64_t> CheckShapes(const Request& request);
 
 // INVALID_ARGUMENT if that device, that head or a wanted grad_bias rules the precision out.
-absl::Status CheckPrecision(const Request& request, const Backend& backend, bool grad_bias);
+absl::Status CheckPrecision(const Request& request, const DeviceTraits& device, bool grad_bias);
 
-// INVALID_ARGUMENT if no gradient can pass that head.
-absl::Status CheckTrainable(const HeadSpec& head);
+// Of "exact" or "fast".
+absl::StatusOr<Precision> ParsePrecision(std::string_view name);
+
+// INVALID_ARGUMENT if that head cannot give what is wanted: `any` gradient, and grad_bias.
+absl::Status CheckGradients(const HeadSpec& head, bool any, bool grad_bias);
 
 }  // namespace lossd::kernels
 

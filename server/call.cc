@@ -50,7 +50,7 @@ absl::StatusOr<std::shared_ptr<Call>> Call::Open(State& state, Tenant& tenant, C
                                                  std::function<void()> wake) {
   ABSL_RETURN_IF_ERROR(spec.Check());
   ABSL_RETURN_IF_ERROR(
-      kernels::CheckPrecision(spec.request, *state.backend, spec.grad_bias.has_value()));
+      kernels::CheckPrecision(spec.request, state.backend->traits(), spec.grad_bias.has_value()));
   // A draining server still lets a step that has begun reach its end.
   if (!spec.contribution || !tenant.accumulators.Contains(spec.contribution->accumulator)) {
     ABSL_RETURN_IF_ERROR(state.CheckNotDraining());
@@ -189,7 +189,6 @@ absl::Status Call::Admit() {
     if (spec_.grad_weight) download(Gradient::kWeight) = {target_->weight(), *spec_.grad_weight};
     if (spec_.grad_bias) download(Gradient::kBias) = {target_->bias(), *spec_.grad_bias};
   }
-  request.head_gradient = target_ != nullptr;
   request.owner = memory_;
   admitted_at_ = received_at_ = absl::Now();
   return absl::OkStatus();
@@ -203,7 +202,7 @@ absl::Status Call::Advance() {
   // A sum that others share takes nothing from a call that might yet break off.
   const int64_t rows = std::min(inputs_.rows_arrived(),
                                 spec_.teacher_rows ? teacher_rows_arrived_.Prefix() : INT64_MAX);
-  const bool rows_certain = !spec_.contribution || rows == job_->request().hidden.rows;
+  const bool rows_certain = !spec_.contribution || rows == job_->shapes().input_rows;
   if (target_ && !committed_ && upstream_ && row_weights_known && rows_certain) {
     ABSL_RETURN_IF_ERROR(Commit());
   }
@@ -214,7 +213,7 @@ absl::Status Call::Advance() {
 }
 
 absl::Status Call::StartJob() {
-  ABSL_ASSIGN_OR_RETURN(job_, state_.engine->Prepare(std::move(spec_.request)));
+  ABSL_ASSIGN_OR_RETURN(job_, state_.turns.Prepare(std::move(spec_.request), target_ != nullptr));
   const auto started = [](Call& self) {
     self.started_at_ = absl::Now();
     return absl::OkStatus();
@@ -238,7 +237,7 @@ absl::Status Call::StartJob() {
 
 absl::Status Call::Commit() {
   if (upstream_->row_scales) {
-    const int64_t rows = job_->request().hidden.rows;
+    const int64_t rows = job_->shapes().input_rows;
     if (!job_->weights_known_early()) {
       return absl::InvalidArgumentError("row_scales has no meaning for a loss on sequences");
     }

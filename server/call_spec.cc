@@ -4,6 +4,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "lossd/server/job.h"
 #include "lossd/server/limits.h"
 
 namespace lossd::server {
@@ -32,11 +33,8 @@ absl::Status CallSpec::Check() const {
     return absl::InvalidArgumentError(
         absl::StrFormat("lanes is %d, but must be in [0, %d]", lanes, kMaxLanes));
   }
-  if (grad_input || wants_head_gradient())
-    ABSL_RETURN_IF_ERROR(kernels::CheckTrainable(request.head->spec()));
-  if (grad_bias && !request.head->spec().has_bias) {
-    return absl::InvalidArgumentError("grad_bias was asked for, but the head has no bias");
-  }
+  ABSL_RETURN_IF_ERROR(kernels::CheckGradients(
+      request.head->spec(), grad_input || wants_head_gradient(), grad_bias.has_value()));
   if ((contribution || await_backward) && !wants_head_gradient()) {
     return absl::InvalidArgumentError(
         absl::StrFormat("%s has no meaning without grad_weight or grad_bias",
@@ -77,13 +75,10 @@ int64_t CallSpec::HostBytes() const {
 }
 
 int64_t CallSpec::Bytes() const {
-  const bool late_grad_input = small_inputs.contains("sequence_offsets") && grad_input;
   int64_t bytes = HostBytes() + request.hidden.bytes() + request.teacher_hidden.bytes() +
                   grad_input_shape().bytes() + TopTokens() * 8 +
-                  kernels::Job::DeviceBytes(WorkRows(), request.head->spec(), late_grad_input);
-  if (grad_input && request.precision == kernels::Precision::kFast) {
-    bytes += kernels::Job::Fp8HeadBytes(request.head->spec());
-  }
+                  Job::DeviceBytes(request, WorkRows(), grad_input.has_value(),
+                                   small_inputs.contains("sequence_offsets"));
   if (teacher_rows) bytes += teacher_rows->device_bytes();
   if (wants_head_gradient() && !contribution) bytes += head_gradient().device_bytes();
   return bytes;

@@ -10,8 +10,8 @@
 
 #include "absl/status/status.h"
 #include "lossd/kernels/head_gradient.h"
-#include "lossd/kernels/job.h"
 #include "lossd/kernels/matrix.h"
+#include "lossd/kernels/request.h"
 #include "lossd/server/limits.h"
 #include "lossd/server/teacher.h"
 #include "lossd/server/teacher_rows.h"

@@ -53,7 +53,7 @@ DistributionCall::DistributionCall(State& state, DistributionSpec spec)
 
 absl::StatusOr<std::unique_ptr<DistributionCall>> DistributionCall::Open(
     State& state, DistributionSpec spec, std::function<void()> wake) {
-  ABSL_RETURN_IF_ERROR(spec.Resolve());
+  ABSL_RETURN_IF_ERROR(spec.Check());
   ABSL_RETURN_IF_ERROR(state.CheckNotDraining());
   std::unique_ptr<DistributionCall> call(new DistributionCall(state, std::move(spec)));
   ABSL_RETURN_IF_ERROR(state.calls.CheckLimit(call->layout_.bytes, "the call"));

@@ -22,7 +22,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
-#include "lossd/server/byte_size.h"
+#include "lossd/kernels/byte_size.h"
 #include "lossd/server/metrics.h"
 #include "lossd/server/rpc/server.h"
 #include "lossd/server/rpc/supervisor.h"
@@ -48,15 +48,15 @@ ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:50552",
           "HOST:PORT for Prometheus's /metrics; empty for none.");
 ABSL_FLAG(std::string, device, "auto", "auto, cpu, cuda or cuda:N.");
 ABSL_FLAG(bool, portable_kernels, false, "Use the row kernel for any GPU, even on Hopper.");
-ABSL_FLAG(lossd::server::ByteSize, workspace, {}, "Device memory for logits and their gradients.");
+ABSL_FLAG(lossd::kernels::ByteSize, workspace, {}, "Device memory for logits and their gradients.");
 ABSL_FLAG(int64_t, chunk_rows, 0, "The most rows in one turn on the device; 0 for the default.");
-ABSL_FLAG(lossd::server::ByteSize, resident_memory, {}, "Memory for heads and accumulators.");
-ABSL_FLAG(lossd::server::ByteSize, call_memory, {}, "Memory for calls' inputs and outputs.");
-ABSL_FLAG(lossd::server::ByteSize, open_call_memory, {},
+ABSL_FLAG(lossd::kernels::ByteSize, resident_memory, {}, "Memory for heads and accumulators.");
+ABSL_FLAG(lossd::kernels::ByteSize, call_memory, {}, "Memory for calls' inputs and outputs.");
+ABSL_FLAG(lossd::kernels::ByteSize, open_call_memory, {},
           "Memory for calls that await a backward message.");
-ABSL_FLAG(lossd::server::ByteSize, host_memory, {},
+ABSL_FLAG(lossd::kernels::ByteSize, host_memory, {},
           "Host memory for messages and for calls' own records.");
-ABSL_FLAG(lossd::server::ByteSize, teacher_cache, {}, "Host memory for teachers' hidden states.");
+ABSL_FLAG(lossd::kernels::ByteSize, teacher_cache, {}, "Host memory for teachers' hidden states.");
 ABSL_FLAG(absl::Duration, teacher_timeout, kDefaults.teacher_timeout,
           "How long a worker may be silent over its work, or a teacher be without one.");
 ABSL_FLAG(int, max_queued_calls, kDefaults.max_queued_calls, "Calls that may wait for memory.");

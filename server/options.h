@@ -26,6 +26,8 @@ struct Options {
   absl::Duration lease = absl::Hours(1);
   absl::Duration teacher_timeout = absl::Minutes(2);
   std::string tenants_file;
+  // G that the workspace has no room for draws on open_call_bytes. So it is by default.
+  bool workspace_overflows = false;
 
   // The part of host_bytes that is gRPC's, for messages on their way in and out.
   int64_t message_bytes() const { return host_bytes / 2; }

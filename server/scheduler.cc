@@ -14,7 +14,7 @@ constexpr int kStepsInFlight = 2;
 constexpr int64_t kBacklogRows = 8192;
 constexpr int64_t kBacklogSteps = 32;
 
-bool HasChunks(const kernels::Job& job) {
+bool HasChunks(const Job& job) {
   return job.has_chunks_to_score() || job.has_chunks_to_recompute();
 }
 
@@ -25,7 +25,7 @@ Scheduler::~Scheduler() {
   const std::future<void> future = drained.get_future();
   thread_.Post([&] {
     stopping_ = true;
-    engine_.WhenDone(
+    turns_.WhenDone(
         [drained = std::move(drained)](const absl::Status&) mutable { drained.set_value(); });
   });
   future.wait();
@@ -59,10 +59,10 @@ void Scheduler::Commit(JobPtr job, Target target, double scale,
                        std::optional<std::vector<float>> row_scales) {
   Post([this, job = std::move(job), target = std::move(target), scale,
         row_scales = std::move(row_scales)] {
-    const absl::Status status = engine_.Commit(*job, target, scale, row_scales);
+    const absl::Status status = turns_.Commit(*job, target, scale, row_scales);
     const auto entry = Find(job);
     if (entry == entries_.end()) {
-      engine_.Abandon(*job, absl::FailedPreconditionError("a contribution to the sum failed"));
+      turns_.Abandon(*job, absl::FailedPreconditionError("a contribution to the sum failed"));
     } else if (!status.ok()) {
       Fail(entry, status);
     }
@@ -72,7 +72,7 @@ void Scheduler::Commit(JobPtr job, Target target, double scale,
 void Scheduler::Cancel(JobPtr job) {
   Post([this, job = std::move(job)] {
     if (const auto entry = Find(job); entry != entries_.end()) entries_.erase(entry);
-    engine_.Abandon(*job, absl::CancelledError("the call was cancelled"));
+    turns_.Abandon(*job, absl::CancelledError("the call was cancelled"));
   });
 }
 
@@ -88,15 +88,15 @@ void Scheduler::Pump() {
           StepBacklog(/*only_if_due=*/false))) {
   }
   std::erase_if(entries_, [](const Entry& entry) {
-    const kernels::Job& job = *entry.job;
-    return entry.reduced && !HasChunks(job) && (!job.request().head_gradient || job.target());
+    const Job& job = *entry.job;
+    return entry.reduced && !HasChunks(job) && (!job.shapes().wanted.head() || job.target());
   });
 }
 
 // Ends a step: `done` runs when the device has finished it, and then the next step may be queued.
 void Scheduler::Fence(absl::AnyInvocable<void(absl::Status) &&> done) {
   ++steps_in_flight_;
-  engine_.WhenDone([this, done = std::move(done)](absl::Status status) mutable {
+  turns_.WhenDone([this, done = std::move(done)](absl::Status status) mutable {
     if (done) std::exchange(done, nullptr)(std::move(status));
     Post([this] { --steps_in_flight_; });
   });
@@ -109,7 +109,7 @@ bool Scheduler::StepSettlement() {
     });
   });
   if (ready == settlements_.end()) return false;
-  const absl::Status queued = engine_.Settle(ready->target);
+  const absl::Status queued = turns_.Settle(ready->target);
   Fence([queued, done = std::move(ready->done)](absl::Status status) {
     status.Update(queued);
     done(std::move(status));
@@ -119,11 +119,11 @@ bool Scheduler::StepSettlement() {
 }
 
 bool Scheduler::StepBacklog(bool only_if_due) {
-  for (const kernels::Engine::Backlog& backlog : engine_.Backlogs()) {
+  for (const Turns::Backlog& backlog : turns_.Backlogs()) {
     if (only_if_due && backlog.rows <= kBacklogRows && backlog.age < kBacklogSteps) continue;
     // A sum that is awaited is added up when it is whole, so its bits do not depend on timing.
     if (std::ranges::count(settlements_, backlog.target, &Settlement::target) > 0) continue;
-    engine_.AddBacklog(backlog.target);
+    turns_.AddBacklog(backlog.target);
     Fence(nullptr);
     return true;
   }
@@ -132,7 +132,7 @@ bool Scheduler::StepBacklog(bool only_if_due) {
 
 bool Scheduler::StepJob() {
   const auto entry = std::ranges::find_if(entries_, [](const Entry& entry) {
-    const kernels::Job& job = *entry.job;
+    const Job& job = *entry.job;
     return job.has_chunks_to_score() ? job.rows_needed() <= entry.rows_arrived
                                      : job.has_chunks_to_recompute();
   });
@@ -142,7 +142,7 @@ bool Scheduler::StepJob() {
     ScoreChunk(entry);
     return true;
   }
-  if (const absl::Status status = engine_.RecomputeChunk(entry->job); !status.ok()) {
+  if (const absl::Status status = turns_.RecomputeChunk(entry->job); !status.ok()) {
     Fail(entry, status);
   }
   Fence(nullptr);
@@ -152,7 +152,7 @@ bool Scheduler::StepJob() {
 void Scheduler::ScoreChunk(Entries::iterator entry) {
   if (!std::exchange(entry->started, true)) entry->events->started();
   const JobPtr job = entry->job;
-  if (const absl::Status status = engine_.ScoreChunk(job); !status.ok()) {
+  if (const absl::Status status = turns_.ScoreChunk(job); !status.ok()) {
     Fail(entry, status);
     Fence(nullptr);
     return;
@@ -173,7 +173,7 @@ void Scheduler::ScoreChunk(Entries::iterator entry) {
 void Scheduler::Reduce(const JobPtr& job) {
   const auto entry = Find(job);
   if (entry == entries_.end()) return;
-  absl::StatusOr<kernels::LossResult> result = engine_.Reduce(job);
+  absl::StatusOr<kernels::LossResult> result = turns_.Reduce(job);
   if (!result.ok()) {
     Fail(entry, result.status());
     return;
@@ -187,7 +187,7 @@ void Scheduler::Reduce(const JobPtr& job) {
 }
 
 void Scheduler::Fail(Entries::iterator entry, const absl::Status& status) {
-  engine_.Abandon(*entry->job, status);
+  turns_.Abandon(*entry->job, status);
   entry->events->failed(status);
   entries_.erase(entry);
 }

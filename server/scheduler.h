@@ -10,8 +10,8 @@
 
 #include "absl/status/status.h"
 #include "lossd/kernels/batch.h"
-#include "lossd/kernels/engine.h"
 #include "lossd/kernels/serial_queue.h"
+#include "lossd/server/turns.h"
 
 namespace lossd::server {
 
@@ -22,8 +22,8 @@ namespace lossd::server {
 // Thread-safe. Methods take effect in the order of their calls, and never block.
 class Scheduler {
  public:
-  using JobPtr = std::shared_ptr<kernels::Job>;
-  using Target = std::shared_ptr<kernels::HeadGradient>;
+  using JobPtr = std::shared_ptr<Job>;
+  using Target = Turns::Target;
 
   // Called on the scheduler's or the back end's thread; they must not block.
   struct Events {
@@ -33,7 +33,7 @@ class Scheduler {
     std::function<void(absl::Status)> failed;
   };
 
-  explicit Scheduler(kernels::Engine& engine) : engine_(engine) {}
+  explicit Scheduler(Turns& turns) : turns_(turns) {}
 
   // Waits for the steps on the device. Jobs that are left are dropped.
   ~Scheduler();
@@ -43,7 +43,7 @@ class Scheduler {
   // The job's first `rows` input rows are on the device.
   void SetRowsArrived(JobPtr job, int64_t rows);
 
-  // See Engine::Commit. A job that asked for a head gradient must be committed or cancelled.
+  // See Turns::Commit. A job that asked for a head gradient must be committed or cancelled.
   void Commit(JobPtr job, Target target, double scale,
               std::optional<std::vector<float>> row_scales);
 
@@ -80,7 +80,7 @@ class Scheduler {
   void Fence(absl::AnyInvocable<void(absl::Status) &&> done);
   Entries::iterator Find(const JobPtr& job);
 
-  kernels::Engine& engine_;
+  Turns& turns_;
   Entries entries_;  // The next to have a turn comes first.
   std::list<Settlement> settlements_;
   int steps_in_flight_ = 0;

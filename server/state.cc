@@ -14,11 +14,16 @@ namespace {
 constexpr int64_t kGiB = int64_t{1} << 30;
 
 absl::StatusOr<Options> FillInSizes(Options options, const kernels::Backend& backend) {
-  const bool on_cpu = backend.description().starts_with("cpu");
+  const bool on_cpu = !backend.traits().is_cuda;
   const int64_t memory = backend.memory_bytes();
   if (options.chunk_rows == 0) options.chunk_rows = on_cpu ? 512 : 1024;
+  if (options.chunk_rows < 0) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("chunk_rows is %d, but must be at least 1", options.chunk_rows));
+  }
   if (options.workspace_bytes == 0) {
-    options.workspace_bytes = std::min(memory / 4, on_cpu ? kGiB : 16 * kGiB);
+    options.workspace_bytes = std::min(memory / 4, on_cpu ? kGiB : Workspace::kKneeBytes);
+    options.workspace_overflows = true;
   }
   const int64_t host = kernels::HostMemoryBytes() - (on_cpu ? memory : 0);
   if (options.host_bytes == 0) options.host_bytes = host / 4;
@@ -60,17 +65,15 @@ Tenant::Tenant(std::string name, kernels::Backend& backend, MemoryBudget& reside
 absl::StatusOr<std::unique_ptr<State>> State::Create(Options options,
                                                      std::unique_ptr<kernels::Backend> backend) {
   ABSL_ASSIGN_OR_RETURN(options, FillInSizes(options, *backend));
-  ABSL_ASSIGN_OR_RETURN(
-      std::unique_ptr<kernels::Engine> engine,
-      kernels::Engine::Create(*backend, {options.workspace_bytes, options.chunk_rows}));
+  ABSL_ASSIGN_OR_RETURN(Workspace workspace,
+                        Workspace::Allocate(*backend, options.workspace_bytes));
   std::unique_ptr<State> state(
-      new State(std::move(options), std::move(backend), std::move(engine)));
+      new State(std::move(options), std::move(backend), std::move(workspace)));
   ABSL_RETURN_IF_ERROR(state->access.Reload());
   return state;
 }
 
-State::State(Options options_in, std::unique_ptr<kernels::Backend> backend,
-             std::unique_ptr<kernels::Engine> engine)
+State::State(Options options_in, std::unique_ptr<kernels::Backend> backend, Workspace workspace)
     : options(std::move(options_in)),
       backend(std::move(backend)),
       resident("--resident_memory", options.resident_bytes),
@@ -80,9 +83,10 @@ State::State(Options options_in, std::unique_ptr<kernels::Backend> backend,
       teacher_cache("--teacher_cache", options.teacher_cache_bytes),
       access(options.tenants_file),
       teachers(teacher_cache),
-      engine(std::move(engine)),
+      turns(*this->backend, std::move(workspace), options.chunk_rows,
+            options.workspace_overflows ? &open_calls : nullptr),
       workers(std::clamp<int>(static_cast<int>(std::thread::hardware_concurrency()), 4, 16)),
-      scheduler(*this->engine) {}
+      scheduler(turns) {}
 
 Tenant& State::GetTenant(const std::string& name, int64_t quota_bytes) {
   const absl::MutexLock lock(mu_);

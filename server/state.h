@@ -11,7 +11,6 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "lossd/kernels/backend.h"
-#include "lossd/kernels/engine.h"
 #include "lossd/server/access.h"
 #include "lossd/server/accumulator_store.h"
 #include "lossd/server/call_registry.h"
@@ -83,8 +82,7 @@ class State {
   std::atomic<bool> draining = false;
 
  private:
-  State(Options options, std::unique_ptr<kernels::Backend> backend,
-        std::unique_ptr<kernels::Engine> engine);
+  State(Options options, std::unique_ptr<kernels::Backend> backend, Workspace workspace);
 
   // Copied out, so that `mu_`, which gRPC's threads take, is never held while waiting for a store.
   std::vector<Tenant*> AllTenants() ABSL_LOCKS_EXCLUDED(mu_);
@@ -94,7 +92,7 @@ class State {
 
  public:
   TeacherStore teachers;
-  const std::unique_ptr<kernels::Engine> engine;
+  Turns turns;
   WorkerPool workers;
   Scheduler scheduler;
 };

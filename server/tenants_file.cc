@@ -10,7 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "lossd/server/byte_size.h"
+#include "lossd/kernels/byte_size.h"
 #include "lossd/server/limits.h"
 #include "yaml-cpp/yaml.h"
 
@@ -100,7 +100,7 @@ absl::StatusOr<TenantsFile> Read(const YAML::Node& root) {
     if (!fields.contains("tokens")) {
       return Fault(node, absl::StrFormat("the tenant %s has no tokens", Quote(name)));
     }
-    ByteSize quota;
+    kernels::ByteSize quota;
     std::string error;
     if (fields.contains("quota") && !AbslParseFlag(fields["quota"].Scalar(), &quota, &error)) {
       return Fault(fields["quota"], "for a quota, " + error);

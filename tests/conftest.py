@@ -1,5 +1,9 @@
-"""Servers for the tests. Every test that takes `client` runs on each back end."""
+"""Servers for the tests. Every test that takes `client` runs on each back end.
 
+One that is marked both_routes, and not also served, runs on an Engine too.
+"""
+
+import contextlib
 import functools
 import shutil
 import subprocess
@@ -9,6 +13,7 @@ import pytest
 import torch
 
 import lossd
+from tests.routes import EngineOn
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
@@ -36,6 +41,14 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         names = metafunc.config.getoption("backends").split(",")
         metafunc.parametrize("backend", names, indirect=True, scope="session")
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    if "route" in metafunc.fixturenames and "both_routes" in marks and "served" not in marks:
+        metafunc.parametrize("route", ["server", "engine"], indirect=True, scope="session")
+
+
+@pytest.fixture(scope="session")
+def route(request):
+    return getattr(request, "param", "server")
 
 
 @pytest.fixture(scope="session")
@@ -55,19 +68,29 @@ def fp8(backend):
 
 
 @pytest.fixture(scope="session")
-def client(backend):
-    with lossd.local_server(**backend, workspace="256MiB") as address, lossd.Client(address) as c:
-        yield c
+def connect(backend):
+    """connect(**flags) is a client of the one server that has them."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def connect(**flags):
+            address = stack.enter_context(lossd.local_server(**backend, **flags))
+            return stack.enter_context(lossd.Client(address))
+
+        yield connect
 
 
 @pytest.fixture(scope="session")
-def cramped_client(backend):
-    """Of a server that takes three rows at a time, and can hold G for only a few dozen."""
-    with (
-        lossd.local_server(**backend, workspace="64KiB", chunk_rows=3) as address,
-        lossd.Client(address) as c,
-    ):
-        yield c
+def client(backend, route, connect):
+    return EngineOn(backend) if route == "engine" else connect(workspace="256MiB")
+
+
+@pytest.fixture(scope="session")
+def cramped_client(backend, route, connect):
+    """Takes a few rows at a time, and can hold G for only a few dozen."""
+    if route == "engine":
+        return EngineOn(backend, "64KiB")
+    return connect(workspace="64KiB", chunk_rows=3)
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -1,16 +1,10 @@
-// lossd._core: lossd::kernels on the caller's arrays, which come as DLPack.
+// lossd._core: lossd::kernels on the caller's arrays. client/python/lossd/_core.pyi has its types.
 
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/string.h>
-
-#include <stdexcept>
-
-#include "lossd/kernels/backend.h"
+#include "lossd/binding/python.h"
 
 NB_MODULE(_core, module) {
-  module.def("describe_device", [](const std::string& device) {
-    const auto backend = lossd::kernels::OpenBackend({device});
-    if (!backend.ok()) throw std::invalid_argument(std::string(backend.status().message()));
-    return (*backend)->description();
-  });
+  lossd::binding::BindFusedLoss(module);
+  lossd::binding::BindDistribution(module);
+  lossd::binding::BindOperators(module);
+  lossd::binding::BindXla(module);
 }

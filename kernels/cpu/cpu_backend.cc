@@ -4,52 +4,27 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstdlib>
-#include <cstring>
 #include <fstream>
-#include <vector>
+#include <utility>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "lossd/kernels/cpu/convert.h"
-#include "lossd/kernels/cpu/gemm.h"
-#include "lossd/kernels/cpu/score.h"
-#include "lossd/kernels/cpu/split_gemm.h"
-#include "lossd/kernels/cpu/teacher_rows.h"
+#include "lossd/kernels/cpu/cpu_queue.h"
 #include "lossd/kernels/usage.h"
 
 namespace lossd::kernels {
 namespace {
 
-// Calls fill(row, values) to make each row of `out` in float32, and rounds it into place.
-template <typename Fill>
-void MakeRows(const Matrix& out, Fill fill) {
-#pragma omp parallel
-  {
-    std::vector<float> values(out.cols);
-#pragma omp for
-    for (int64_t row = 0; row < out.rows; ++row) {
-      fill(row, values);
-      FromFloat(values.data(), out.cols, out.dtype, out.Rows(row, 1).data);
-    }
-  }
-}
-
-int CountThreads() {
-  int threads = 0;
-#pragma omp parallel reduction(+ : threads)
-  ++threads;
-  return threads;
-}
-
 class CpuBackend final : public Backend {
  public:
-  std::string description() const override { return description_; }
+  explicit CpuBackend(std::unique_ptr<Queue> queue) : queue_(std::move(queue)) {}
+
+  Queue& queue() const override { return *queue_; }
 
   // Half, since the host's memory is shared with the rest of the machine.
   int64_t memory_bytes() const override { return HostMemoryBytes() / 2; }
   int64_t peak_bytes() const override { return usage_.peak(); }
-  bool can_split() const override { return true; }
   absl::Status health() const override { return absl::OkStatus(); }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
@@ -83,72 +58,12 @@ class CpuBackend final : public Backend {
     return status;
   }
 
-  absl::Status Zero(void* device, int64_t bytes) override {
-    std::memset(device, 0, bytes);
-    return absl::OkStatus();
-  }
-
-  absl::Status Gemm(const GemmArgs& args) override {
-    return args.split ? CpuSplitGemm(args) : CpuGemm(args);
-  }
-
-  absl::Status Score(const RowFunction& function, const ScoreArgs& args) override {
-    CpuScore(function, args);
-    return absl::OkStatus();
-  }
-
-  absl::Status Normalize(const NormalizeArgs& args) override {
-    CpuNormalize(args);
-    return absl::OkStatus();
-  }
-
-  absl::Status SpreadTail(const SpreadTailArgs& args) override {
-    CpuSpreadTail(args);
-    return absl::OkStatus();
-  }
-
-  absl::Status FindPeak(const PeakArgs& args) override {
-    for (int64_t row = 0; row < args.rows; ++row) {
-      const float weight = std::abs(args.weights[row]);
-      if (weight > *args.peak || std::isnan(weight)) *args.peak = weight;
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status Gather(const GatherArgs& args) override {
-    const Matrix& out = args.out;
-    MakeRows(out, [&](int64_t row, std::vector<float>& values) {
-      if (args.in == nullptr) {
-        std::ranges::fill(values, 1.f);
-      } else {
-        ToFloat(static_cast<const std::byte*>(args.in) +
-                    (args.source[row] - args.first) * out.row_bytes(),
-                out.cols, out.dtype, values.data());
-      }
-      const float factor = args.Factor(row);
-      for (float& value : values) value *= factor;
-    });
-    return absl::OkStatus();
-  }
-
-  absl::Status Combine(const CombineArgs& args) override {
-    MakeRows(args.out, [&](int64_t row, std::vector<float>& values) {
-      std::ranges::fill(values, 0.f);
-      for (int64_t i = args.starts[row]; i < args.starts[row + 1]; ++i) {
-        const float weight = args.weights[i];
-        const float* in = args.in + (i - args.first) * args.out.cols;
-        for (int64_t col = 0; col < args.out.cols; ++col) values[col] += weight * in[col];
-      }
-    });
-    return absl::OkStatus();
-  }
-
   void WhenDone(absl::AnyInvocable<void(absl::Status) &&> done) override {
     std::move(done)(absl::OkStatus());
   }
 
  private:
-  const std::string description_ = absl::StrFormat("cpu (%d threads)", CountThreads());
+  const std::unique_ptr<Queue> queue_;
   Usage usage_;
 };
 
@@ -165,12 +80,8 @@ int64_t HostMemoryBytes() {
 }
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenCpuBackend() {
-#ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) {
-    return absl::FailedPreconditionError("the CPU back end needs a processor with AVX2 and FMA");
-  }
-#endif
-  return std::make_unique<CpuBackend>();
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Queue> queue, OpenCpuQueue());
+  return std::make_unique<CpuBackend>(std::move(queue));
 }
 
 }  // namespace lossd::kernels

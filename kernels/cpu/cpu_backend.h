@@ -8,7 +8,6 @@
 
 namespace lossd::kernels {
 
-// Its queue runs each operation at once, in the caller's thread and OpenMP's.
 absl::StatusOr<std::unique_ptr<Backend>> OpenCpuBackend();
 
 // The host's memory, or its control group's limit if that is lower.

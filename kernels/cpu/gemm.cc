@@ -10,6 +10,8 @@
 namespace lossd::kernels {
 namespace {
 
+constexpr int64_t kBlock = 2048;
+
 float AlphaOf(const GemmArgs& args) { return args.alpha != nullptr ? *args.alpha : 1; }
 
 bool MultipliesBFloat16() {
@@ -24,10 +26,11 @@ void BFloat16Gemm(const GemmArgs& args) {
   const auto wrap = [](const Matrix& matrix, bool transposed) {
     const auto type =
         matrix.dtype == DType::kFloat32 ? memory::data_type::f32 : memory::data_type::bf16;
-    return memory(transposed
-                      ? memory::desc({matrix.cols, matrix.rows}, type, memory::format_tag::ba)
-                      : memory::desc({matrix.rows, matrix.cols}, type, memory::format_tag::ab),
-                  engine, matrix.data);
+    const memory::desc layout =
+        transposed
+            ? memory::desc({matrix.cols, matrix.rows}, type, memory::dims{1, matrix.pitch()})
+            : memory::desc({matrix.rows, matrix.cols}, type, memory::dims{matrix.pitch(), 1});
+    return memory(layout, engine, matrix.data);
   };
   const memory a = wrap(args.a, args.transpose_a);
   const memory b = wrap(args.b, args.transpose_b);
@@ -66,13 +69,14 @@ class Block {
         static_cast<const std::byte*>(matrix_.Rows(row, rows).data) + col * SizeOf(matrix_.dtype);
     if (matrix_.dtype == DType::kFloat32) {
       data_ = reinterpret_cast<const float*>(first);
-      stride_ = matrix_.cols;
+      stride_ = matrix_.pitch();
       return;
     }
     widened_.resize(rows * cols);
 #pragma omp parallel for
     for (int64_t r = 0; r < rows; ++r) {
-      ToFloat(first + r * matrix_.row_bytes(), cols, matrix_.dtype, &widened_[r * cols]);
+      ToFloat(first + r * matrix_.pitch() * SizeOf(matrix_.dtype), cols, matrix_.dtype,
+              &widened_[r * cols]);
     }
     data_ = widened_.data();
     stride_ = cols;
@@ -92,7 +96,6 @@ class Block {
 
 // Block by block, so that widening 16-bit operands takes 32 MiB whatever their size.
 void Float32Gemm(const GemmArgs& args) {
-  constexpr int64_t kBlock = 2048;
   Block a(args.a, args.transpose_a);
   Block b(args.b, args.transpose_b);
   const Matrix& out = args.out;
@@ -107,9 +110,26 @@ void Float32Gemm(const GemmArgs& args) {
         dnnl::error::wrap_c_api(
             dnnl_sgemm(a.transposition(), b.transposition(), rows, cols, depth, AlphaOf(args),
                        a.data(), a.stride(), b.data(), b.stride(), args.accumulate || k > 0 ? 1 : 0,
-                       static_cast<float*>(out.Rows(row, rows).data) + col, out.cols),
+                       static_cast<float*>(out.Rows(row, rows).data) + col, out.pitch()),
             "sgemm");
       }
+    }
+  }
+}
+
+// For a result in 16 bits, whose rows are summed in float32 a few at a time.
+void RoundedGemm(GemmArgs args) {
+  const Matrix a = args.a;
+  const Matrix out = args.out;
+  const int64_t most = std::min(out.rows, CeilDiv(kBlock * kBlock, out.cols));
+  std::vector<float> sums(most * out.cols);
+  for (int64_t first = 0; first < out.rows; first += most) {
+    const int64_t rows = std::min(most, out.rows - first);
+    args.a = args.transpose_a ? a.Columns(first, rows) : a.Rows(first, rows);
+    args.out = {sums.data(), DType::kFloat32, rows, out.cols};
+    Float32Gemm(args);
+    for (int64_t row = 0; row < rows; ++row) {
+      FromFloat(&sums[row * out.cols], out.cols, out.dtype, out.Rows(first + row, 1).data);
     }
   }
 }
@@ -120,6 +140,8 @@ absl::Status CpuGemm(const GemmArgs& args) {
   try {
     if (args.a.dtype == DType::kBFloat16 && MultipliesBFloat16()) {
       BFloat16Gemm(args);
+    } else if (args.out.dtype != DType::kFloat32) {
+      RoundedGemm(args);
     } else {
       Float32Gemm(args);
     }

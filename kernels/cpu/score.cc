@@ -23,15 +23,18 @@ constexpr int kBlock = 1024;
 template <bool kHasTeacher>
 class CpuRow {
  public:
-  CpuRow(const ScoreArgs& args, int64_t row)
+  // args holds those columns alone.
+  CpuRow(const ScoreArgs& args, int64_t row, Range columns)
       : args_(args),
         row_(row),
+        first_(static_cast<int>(columns.begin)),
+        count_(static_cast<int>(columns.size())),
         student_(args.student + row * args.stride),
         teacher_(kHasTeacher ? args.teacher + row * args.stride : nullptr) {}
 
   template <Writes kWrites, typename Fn>
   void Visit(Fn fn) {
-    VisitRange<kWrites>(0, args_.vocab, fn, fn);
+    VisitRange<kWrites>(0, count_, fn, fn);
   }
 
   template <Writes kWrites, typename Accumulator, typename Fn>
@@ -46,10 +49,10 @@ class CpuRow {
     const auto wide_empty = std::bit_cast<Wide>(fields);
     Wide total = wide_empty;
     Accumulator tail = empty;
-    for (int begin = 0; begin < args_.vocab; begin += kBlock) {
+    for (int begin = 0; begin < count_; begin += kBlock) {
       Wide block = wide_empty;
       VisitRange<kWrites>(
-          begin, std::min(begin + kBlock, args_.vocab), [&](auto& column) { fn(block, column); },
+          begin, std::min(begin + kBlock, count_), [&](auto& column) { fn(block, column); },
           [&](auto& column) { fn(tail, column); });
       total.Merge(block);
     }
@@ -66,14 +69,14 @@ class CpuRow {
   template <typename Fn>
   void Write(Fn fn) {
     Visit<Writes::kStudent>([&](auto& column) { column.student = fn(column); });
-    std::fill(student_ + args_.vocab, student_ + args_.stride, 0.f);
+    std::fill(student_ + count_, student_ + args_.stride, 0.f);
     FromFloat(student_, args_.stride, args_.grad_dtype,
               static_cast<std::byte*>(args_.grad) + row_ * args_.stride * SizeOf(args_.grad_dtype));
   }
 
   void WriteSplit(float scale) {
     Visit<Writes::kStudent>([&](auto& column) { column.student *= scale; });
-    std::fill(student_ + args_.vocab, student_ + args_.stride, 0.f);
+    std::fill(student_ + count_, student_ + args_.stride, 0.f);
     StoreSplitRow(student_, {args_.grad, args_.stride}, row_);
   }
 
@@ -81,26 +84,28 @@ class CpuRow {
   template <Writes kWrites, typename WideFn, typename TailFn>
   [[gnu::flatten]] void VisitRange(int begin, int end, WideFn wide, TailFn tail) {
     const auto offsets = xsimd::detail::make_sequence_as_batch<Lanes>();
-    int first = begin;
-    for (; first + kLanes <= end; first += kLanes) {
-      Column<Lanes> column = {first, offsets + static_cast<float>(first),
-                              Lanes::load_unaligned(student_ + first),
-                              kHasTeacher ? Lanes::load_unaligned(teacher_ + first) : Lanes(0.f)};
+    int at = begin;
+    for (; at + kLanes <= end; at += kLanes) {
+      Column<Lanes> column = {first_ + at, offsets + static_cast<float>(first_ + at),
+                              Lanes::load_unaligned(student_ + at),
+                              kHasTeacher ? Lanes::load_unaligned(teacher_ + at) : Lanes(0.f)};
       wide(column);
-      if constexpr (kWrites == Writes::kStudent) column.student.store_unaligned(student_ + first);
-      if constexpr (kWrites == Writes::kTeacher) column.teacher.store_unaligned(teacher_ + first);
+      if constexpr (kWrites == Writes::kStudent) column.student.store_unaligned(student_ + at);
+      if constexpr (kWrites == Writes::kTeacher) column.teacher.store_unaligned(teacher_ + at);
     }
-    for (; first < end; ++first) {
-      Column<float> column = {first, static_cast<float>(first), student_[first],
-                              kHasTeacher ? teacher_[first] : 0};
+    for (; at < end; ++at) {
+      Column<float> column = {first_ + at, static_cast<float>(first_ + at), student_[at],
+                              kHasTeacher ? teacher_[at] : 0};
       tail(column);
-      if constexpr (kWrites == Writes::kStudent) student_[first] = column.student;
-      if constexpr (kWrites == Writes::kTeacher) teacher_[first] = column.teacher;
+      if constexpr (kWrites == Writes::kStudent) student_[at] = column.student;
+      if constexpr (kWrites == Writes::kTeacher) teacher_[at] = column.teacher;
     }
   }
 
   const ScoreArgs& args_;
   int64_t row_;
+  int first_;
+  int count_;
   float* student_;
   float* teacher_;
 };
@@ -109,8 +114,17 @@ template <typename Function>
 void ScoreRows(const Function& function, const ScoreArgs& args) {
 #pragma omp parallel for schedule(dynamic)
   for (int64_t index = 0; index < args.rows; ++index) {
-    CpuRow<Function::kUsesTeacher> row(args, index);
-    args.stats[index] = ScoreRow(function, args, ReadRowInputs(args, index), row);
+    CpuRow<Function::kUsesTeacher> row(args, index, {0, args.vocab});
+    ScoreRow(function, args, index, ReadRowInputs(args, index), row, /*leads=*/true);
+  }
+}
+
+template <typename Function>
+void ReplayRows(const Function& function, const ReplayArgs& args) {
+#pragma omp parallel for
+  for (int64_t index = 0; index < args.score.rows; ++index) {
+    CpuRow<Function::kUsesTeacher> row(args.score, index, args.columns);
+    ReplayRow(function, args.score, index, row, /*leads=*/true);
   }
 }
 
@@ -118,6 +132,10 @@ void ScoreRows(const Function& function, const ScoreArgs& args) {
 
 void CpuScore(const RowFunction& function, const ScoreArgs& args) {
   std::visit([&](const auto& chosen) { ScoreRows(chosen, args); }, function);
+}
+
+void CpuReplay(const RowFunction& function, const ReplayArgs& args) {
+  std::visit([&](const auto& chosen) { ReplayRows(chosen, args); }, function);
 }
 
 }  // namespace lossd::kernels

@@ -121,7 +121,7 @@ void StoreSplitRow(const float* values, const SplitRows& rows, int64_t row) {
 }
 
 absl::Status CpuSplitGemm(const GemmArgs& args) {
-  const SplitRows grad = {args.a.data, args.a.cols};
+  const SplitRows grad = {args.a.data, args.a.stride};
   const float alpha = args.alpha != nullptr ? *args.alpha : 1;
   if (!args.split->b_is_rounded) RoundOperand(args.b, args.split->b);
   ABSL_RETURN_IF_ERROR(MultiplyTail(args, grad, alpha));

@@ -48,12 +48,13 @@ template <int kThreads, bool kHasTeacher, typename Team>
 class BlockRow {
  public:
   // The block's columns are [first, first + count), both multiples of 8. `student` and `teacher`
-  // point at the first of them.
+  // point at the first of them. The rows of G begin at column `origin`.
   __device__ BlockRow(const ScoreArgs& args, int64_t row, int first, int count, float* student,
-                      float* teacher, Team& team)
+                      float* teacher, Team& team, int origin = 0)
       : args_(args),
         row_(row),
         first_(first),
+        origin_(origin),
         count_(count),
         live_(max(0, min(count, args.vocab - first))),
         student_(student),
@@ -132,7 +133,7 @@ class BlockRow {
 
   template <typename T, typename Fn>
   __device__ __forceinline__ void WriteAs(Fn fn) {
-    T* const out = static_cast<T*>(args_.grad) + row_ * args_.stride + first_;
+    T* const out = static_cast<T*>(args_.grad) + row_ * args_.stride + (first_ - origin_);
     Walk<Writes::kNothing>([&](Column<float>& column) { column.student = fn(column); },
                            [&](int at, float4 values) { Store(out + at, values); },
                            [&](int at, float value) { out[at] = static_cast<T>(value); });
@@ -176,6 +177,7 @@ class BlockRow {
   const ScoreArgs& args_;
   int64_t row_;
   int first_;
+  int origin_;
   int count_;
   int live_;  // Of the block's columns, those inside the vocabulary.
   float* student_;

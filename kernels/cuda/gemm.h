@@ -6,14 +6,15 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "lossd/kernels/cuda/handles.h"
+#include "lossd/kernels/cuda/cublas.h"
 #include "lossd/kernels/operations.h"
 
 namespace lossd::kernels {
 
-// GEMMs through cuBLASLt, summed in float32 throughout, without TF32.
+// GEMMs through cuBLASLt, summed in float32 throughout, without TF32. Thread-safe.
 class CudaGemm {
  public:
+  // For the current device, and for as long as the process lasts.
   static absl::StatusOr<CudaGemm> Create();
 
   absl::Status Launch(const GemmArgs& args, cudaStream_t stream) const;
@@ -27,10 +28,12 @@ class CudaGemm {
   struct Operand;
   struct Product;
 
-  absl::Status Run(Product& product, const GemmArgs& args, cudaStream_t stream) const;
+  absl::Status Check(cublasStatus_t status) const;
+  absl::Status Run(const Product& product, const GemmArgs& args, cudaStream_t stream) const;
 
-  Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
-  Owned<float*, cudaFree> zero_and_one_;  // For beta, which must be wherever alpha is.
+  const Cublas* cublas_ = nullptr;
+  cublasLtHandle_t handle_ = nullptr;
+  const float* zero_and_one_ = nullptr;  // For beta, which must be wherever alpha is.
 };
 
 }  // namespace lossd::kernels

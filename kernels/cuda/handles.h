@@ -3,6 +3,7 @@
 #ifndef LOSSD_KERNELS_CUDA_HANDLES_H_
 #define LOSSD_KERNELS_CUDA_HANDLES_H_
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <memory>
@@ -33,6 +34,43 @@ inline absl::Status ToStatus(cudaError_t error, std::string_view doing) {
                                              : absl::StatusCode::kUnavailable,
           absl::StrCat("CUDA failed while ", doing, ": ", cudaGetErrorString(error))};
 }
+
+// Makes a device the thread's current one for a scope. It restores the driver's context, and not a
+// device's number: for a thread that had none, that would start a context on device 0.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int index) {
+    if (Driver().get != nullptr) Driver().get(&before_);
+    cudaSetDevice(index);
+  }
+
+  ~DeviceGuard() {
+    if (Driver().set != nullptr) Driver().set(before_);
+  }
+
+  DeviceGuard(const DeviceGuard&) = delete;
+
+ private:
+  struct Functions {
+    decltype(cuCtxGetCurrent)* get;
+    decltype(cuCtxSetCurrent)* set;
+  };
+
+  // Linking the driver's library would keep lossd from loading on a machine without a GPU.
+  static const Functions& Driver() {
+    const auto find = [](const char* name) {
+      void* function = nullptr;
+      cudaGetDriverEntryPointByVersion(name, &function, CUDART_VERSION, cudaEnableDefault);
+      return function;
+    };
+    static const Functions functions = {
+        reinterpret_cast<decltype(Functions::get)>(find("cuCtxGetCurrent")),
+        reinterpret_cast<decltype(Functions::set)>(find("cuCtxSetCurrent"))};
+    return functions;
+  }
+
+  CUcontext before_ = nullptr;
+};
 
 inline absl::StatusOr<Stream> CreateStream() {
   cudaStream_t stream = nullptr;

@@ -8,8 +8,10 @@
 #include <optional>
 
 #include "lossd/kernels/final_norm.h"
+#include "lossd/kernels/losses/report.h"
 #include "lossd/kernels/losses/row.h"
 #include "lossd/kernels/losses/row_function.h"
+#include "lossd/kernels/losses/tape.h"
 #include "lossd/kernels/losses/top_tokens.h"
 #include "lossd/kernels/operations.h"
 
@@ -28,6 +30,8 @@ cudaError_t ScoreHopper(const RowFunction& function, const ScoreArgs& args, cuda
 std::optional<cudaError_t> ProjectHopper(const RowFunction& function, const ProjectArgs& args,
                                          int multiprocessors, cudaStream_t stream);
 
+cudaError_t Replay(const RowFunction& function, const ReplayArgs& args, cudaStream_t stream);
+
 // Zeroes their counts, if G is SplitRows. Check cudaGetLastError().
 void ClearSplitRows(const ScoreArgs& args, cudaStream_t stream);
 
@@ -38,9 +42,15 @@ cudaError_t AddLargeEntries(const GemmArgs& args, cudaStream_t stream);
 cudaError_t Normalize(const NormalizeArgs& args, cudaStream_t stream);
 cudaError_t SpreadTail(const SpreadTailArgs& args, cudaStream_t stream);
 
+cudaError_t Report(const ReportArgs& args, cudaStream_t stream);
+
 cudaError_t FindPeak(const PeakArgs& args, cudaStream_t stream);
 cudaError_t Gather(const GatherArgs& args, cudaStream_t stream);
 cudaError_t Combine(const CombineArgs& args, cudaStream_t stream);
+cudaError_t Rescale(const RescaleArgs& args, cudaStream_t stream);
+
+// Where the current device has the floats 0 and 1.
+cudaError_t FindZeroAndOne(const float** address);
 
 }  // namespace lossd::kernels
 

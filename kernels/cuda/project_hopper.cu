@@ -13,6 +13,7 @@
 #include "lossd/kernels/cuda/launchers.h"
 #include "lossd/kernels/cuda/tile_gemm.cuh"
 #include "lossd/kernels/cuda/tile_softmax.cuh"
+#include "lossd/kernels/fusion.h"
 
 namespace lossd::kernels {
 namespace {
@@ -23,9 +24,7 @@ using Team = BlockTeam<kThreads>;
 int TilesOf(const ScoreArgs& args) { return static_cast<int>(CeilDiv(args.stride, kTileColumns)); }
 
 bool Suits(const Projection& projection, const LogitMap& map) {
-  const uintptr_t bits =
-      reinterpret_cast<uintptr_t>(projection.rows.data) | projection.rows.row_bytes();
-  return projection.rows.dtype == DType::kBFloat16 && bits % 16 == 0 && map.is_identity();
+  return CanFuse(projection.rows) && CanFuse(projection.weight) && map.is_identity();
 }
 
 // The merge of a row's tiles, in every thread.
@@ -48,9 +47,11 @@ __global__ void GuessLabelLogitKernel(Projection projection, const int32_t* labe
                                       float* guesses) {
   __shared__ Partial of_warps[Team::kWarps];
   const int64_t pairs = projection.rows.cols / 2;
-  const auto* x = static_cast<const __nv_bfloat162*>(projection.rows.data) + blockIdx.x * pairs;
-  const auto* w =
-      static_cast<const __nv_bfloat162*>(projection.weight.data) + labels[blockIdx.x] * pairs;
+  const auto row_of = [](const Matrix& matrix, int64_t row) {
+    return static_cast<const __nv_bfloat162*>(matrix.data) + row * (matrix.pitch() / 2);
+  };
+  const __nv_bfloat162* x = row_of(projection.rows, blockIdx.x);
+  const __nv_bfloat162* w = row_of(projection.weight, labels[blockIdx.x]);
   Sums<float, 1> sum = {};
 #pragma unroll 8
   for (int i = threadIdx.x; i < pairs; i += kThreads) {
@@ -102,6 +103,10 @@ __global__ void FinishRowKernel(Function function, const __grid_constant__ Score
     stats.grad_factor = function.MissFactor(args, in, stats.log_prob) * unit;
   }
   args.stats[row] = stats;
+  if (args.tapes == nullptr) return;
+  // The merges that the function itself would have made.
+  args.tapes[row].in = in;
+  Record(Sums<float, 2>{-entropy, sum.logits}, Record(sum.exp, args.tapes[row].merges));
 }
 
 template <typename Function>
@@ -114,8 +119,8 @@ std::optional<cudaError_t> Launch(const Function& function, const ProjectArgs& a
       score.precision != Precision::kExact || !Suits(args.student, score.student_map)) {
     return std::nullopt;
   }
-  // No logits are kept, and their place is many times the size of all this.
-  float* const guesses = score.student;
+  static_assert(sizeof(TileSums) + 2 * sizeof(float) <= TileRowBytes(1));
+  auto* const guesses = reinterpret_cast<float*>(args.tiles);
   const KeepExponentials tiles = {.vocab = score.vocab,
                                   .stride = score.stride,
                                   .tiles = TilesOf(score),
@@ -139,16 +144,16 @@ std::optional<cudaError_t> Launch(const Function& function, const ProjectArgs& a
   ScoreArgs score = args.score;
   const int64_t sums = score.rows * TilesOf(score);
   if (!Suits(args.student, score.student_map) || !Suits(args.teacher, score.teacher_map) ||
-      !FitsCluster(score) ||
-      sums * sizeof(ExpSum<float>) + 2 * score.rows * sizeof(KnownSoftmax) > args.scratch.size()) {
+      !FitsCluster(score)) {
     return std::nullopt;
   }
+  static_assert(sizeof(ExpSum<float>) + 2 * sizeof(KnownSoftmax) <= TileRowBytes(1));
   KeepLogits tiles = {.vocab = score.vocab,
                       .stride = score.stride,
                       .tiles = TilesOf(score),
                       .sharpness = function.sharpness,
                       .logits = nullptr,
-                      .sums = reinterpret_cast<ExpSum<float>*>(args.scratch.data())};
+                      .sums = reinterpret_cast<ExpSum<float>*>(args.tiles)};
   auto* known = reinterpret_cast<KnownSoftmax*>(tiles.sums + sums);
   const auto project = [&](const Projection& projection, float* logits) {
     tiles.logits = logits;

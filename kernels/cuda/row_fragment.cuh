@@ -3,9 +3,10 @@
 
 #include <cstdint>
 
+#include "lossd/kernels/fusion.h"
+
 namespace lossd::kernels {
 
-inline constexpr int kTileColumns = 192;
 inline constexpr int kQuad = 4;
 
 // What one thread has of one row of a GEMM's tile. The threads of a quad share the row: z[i] is the

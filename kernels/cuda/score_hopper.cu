@@ -165,8 +165,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   ClusterTeam team(exchange, reinterpret_cast<float4*>(end), QuadsPerPartial(args));
   BlockRow<kThreads, Function::kUsesTeacher, ClusterTeam> row(args, index, first, count, logits,
                                                               logits + columns, team);
-  const RowStats stats = ScoreRow(function, args, in, row);
-  if (cluster.thread_rank() == 0) args.stats[index] = stats;
+  ScoreRow(function, args, index, in, row, cluster.thread_rank() == 0);
 #endif
 }
 

@@ -24,8 +24,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t offset = index * args.stride;
   BlockRow<kThreads, Function::kUsesTeacher, Team> row(
       args, index, 0, args.stride, args.student + offset, args.teacher + offset, team);
-  const RowStats stats = ScoreRow(function, args, in, row);
-  if (threadIdx.x == 0) args.stats[index] = stats;
+  ScoreRow(function, args, index, in, row, threadIdx.x == 0);
 }
 
 }  // namespace

@@ -19,7 +19,9 @@ __device__ float4 LoadFour(const T* values) {
   struct alignas(4 * sizeof(T)) Four {
     T x, y, z, w;
   };
-  const Four four = *reinterpret_cast<const Four*>(values);
+  const bool aligned = reinterpret_cast<uintptr_t>(values) % sizeof(Four) == 0;
+  const Four four = aligned ? *reinterpret_cast<const Four*>(values)
+                            : Four{values[0], values[1], values[2], values[3]};
   return {static_cast<float>(four.x), static_cast<float>(four.y), static_cast<float>(four.z),
           static_cast<float>(four.w)};
 }
@@ -31,14 +33,18 @@ __global__ void ClearCountsKernel(SplitRows grad, int64_t rows) {
 // *scale = max |in| / kLargestFp8, from 0. As unsigned integers, magnitudes are in order, with NaN
 // above them all.
 template <typename T>
-__global__ void FindScaleKernel(const T* in, int64_t count, float* scale) {
+__global__ void FindScaleKernel(Matrix in, float* scale) {
   unsigned largest = 0;
+  // A warp takes a row at a time.
+  for (int64_t row = (blockIdx.x * kThreads + threadIdx.x) / 32; row < in.rows;
+       row += kPeakBlocks * kThreads / 32) {
+    const T* const values = static_cast<const T*>(in.data) + row * in.pitch();
 #pragma unroll 8
-  for (int64_t i = 4 * (blockIdx.x * kThreads + threadIdx.x); i < count;
-       i += 4 * kPeakBlocks * kThreads) {
-    const float4 four = LoadFour(in + i);
-    for (const float value : {four.x, four.y, four.z, four.w})
-      largest = max(largest, __float_as_uint(value) & 0x7fffffffu);
+    for (int col = threadIdx.x % 32 * 4; col < in.cols; col += 4 * 32) {
+      const float4 four = LoadFour(values + col);
+      for (const float value : {four.x, four.y, four.z, four.w})
+        largest = max(largest, __float_as_uint(value) & 0x7fffffffu);
+    }
   }
   const float peak = __uint_as_float(__reduce_max_sync(~0u, largest));
   if (threadIdx.x % warpSize == 0)
@@ -122,7 +128,8 @@ void Transpose(const Source& source, const Matrix& shape, uint8_t* out, cudaStre
 // out[row] += alpha * the sum of value * b[column] over the row's large entries. One block per row.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
-    GatherLargeKernel(SplitRows grad, const T* b, int64_t cols, const float* alpha, float* out) {
+    GatherLargeKernel(SplitRows grad, const T* b, int64_t pitch, int64_t cols, const float* alpha,
+                      float* out) {
   __shared__ LargeEntry sorted[kMostLargeEntries];
   const int64_t row = blockIdx.x;
   const int count = min(*grad.count(row), grad.capacity());
@@ -140,7 +147,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 4
     for (int i = 0; i < count; ++i) {
       const float value = sorted[i].value;
-      const float4 four = LoadFour(b + sorted[i].column * cols + col);
+      const float4 four = LoadFour(b + sorted[i].column * pitch + col);
       sum = {sum.x + value * four.x, sum.y + value * four.y, sum.z + value * four.z,
              sum.w + value * four.w};
     }
@@ -152,12 +159,13 @@ __global__ void __launch_bounds__(kThreads)
 // Rows that share a column add in no fixed order.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
-    ScatterLargeKernel(SplitRows grad, const T* b, int64_t cols, const float* alpha, float* out) {
+    ScatterLargeKernel(SplitRows grad, const T* b, int64_t pitch, int64_t cols, const float* alpha,
+                       float* out) {
   const int64_t row = blockIdx.x;
   const int count = min(*grad.count(row), grad.capacity());
   const float factor = alpha != nullptr ? *alpha : 1;
   for (int col = 4 * threadIdx.x; col < cols; col += 4 * kThreads) {
-    const float4 four = LoadFour(b + row * cols + col);
+    const float4 four = LoadFour(b + row * pitch + col);
     for (int i = 0; i < count; ++i) {
       const LargeEntry entry = grad.large(row)[i];
       const float value = entry.value * factor;
@@ -186,7 +194,7 @@ void ClearSplitRows(const ScoreArgs& args, cudaStream_t stream) {
 cudaError_t PrepareSplitOperands(const GemmArgs& args, cudaStream_t stream) {
   const SplitOperands& split = *args.split;
   if (args.transpose_a) {
-    const SplitRows grad = {args.a.data, args.a.cols};
+    const SplitRows grad = {args.a.data, args.a.stride};
     Transpose(TailSource{static_cast<const uint8_t*>(grad.data), grad.row_bytes()}, args.a,
               split.a.values(), stream);
   }
@@ -194,18 +202,18 @@ cudaError_t PrepareSplitOperands(const GemmArgs& args, cudaStream_t stream) {
   cudaMemsetAsync(split.b.scale(), 0, sizeof(float), stream);
   return WithType(args.b.dtype, [&]<typename T>(T) {
     const T* const b = static_cast<const T*>(args.b.data);
-    FindScaleKernel<<<kPeakBlocks, kThreads, 0, stream>>>(b, args.b.rows * args.b.cols,
-                                                          split.b.scale());
-    Transpose(RoundingSource<T>{b, args.b.cols, split.b.scale()}, args.b, split.b.values(), stream);
+    FindScaleKernel<T><<<kPeakBlocks, kThreads, 0, stream>>>(args.b, split.b.scale());
+    Transpose(RoundingSource<T>{b, args.b.pitch(), split.b.scale()}, args.b, split.b.values(),
+              stream);
   });
 }
 
 cudaError_t AddLargeEntries(const GemmArgs& args, cudaStream_t stream) {
   return WithType(args.b.dtype, [&]<typename T>(T) {
     const auto kernel = args.transpose_a ? ScatterLargeKernel<T> : GatherLargeKernel<T>;
-    kernel<<<args.a.rows, kThreads, 0, stream>>>({args.a.data, args.a.cols},
-                                                 static_cast<const T*>(args.b.data), args.b.cols,
-                                                 args.alpha, static_cast<float*>(args.out.data));
+    kernel<<<args.a.rows, kThreads, 0, stream>>>(
+        {args.a.data, args.a.stride}, static_cast<const T*>(args.b.data), args.b.pitch(),
+        args.b.cols, args.alpha, static_cast<float*>(args.out.data));
   });
 }
 

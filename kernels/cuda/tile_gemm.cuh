@@ -92,12 +92,14 @@ void LaunchTileGemm(const Projection& projection, const Visitor& visit, int mult
   using Kernel =
       cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop, Epilogue>;
 
-  const auto stride = cute::make_stride(rows.cols, cute::_1{}, int64_t{0});
+  const auto stride = [](const Matrix& matrix) {
+    return cute::make_stride(matrix.pitch(), cute::_1{}, int64_t{0});
+  };
   typename Kernel::Arguments arguments = {
       cutlass::gemm::GemmUniversalMode::kGemm,
       {static_cast<int>(rows.rows), static_cast<int>(weight.rows), static_cast<int>(rows.cols), 1},
-      {static_cast<const Element*>(rows.data), stride, static_cast<const Element*>(weight.data),
-       stride},
+      {static_cast<const Element*>(rows.data), stride(rows),
+       static_cast<const Element*>(weight.data), stride(weight)},
       visit,
       {0, multiprocessors}};
   // Blocks that run together share columns, so the weight is read from memory once.

@@ -22,12 +22,13 @@ __global__ void GatherKernel(GatherArgs args) {
   const int64_t row = blockIdx.x;
   const int64_t cols = args.out.cols;
   const T* __restrict__ in =
-      static_cast<const T*>(args.in) + (args.source[row] - args.first) * cols;
+      static_cast<const T*>(args.in.data) + (args.source[row] - args.first) * args.in.pitch();
   T* __restrict__ out = static_cast<T*>(args.out.data) + row * cols;
   const float factor = args.Factor(row);
 #pragma unroll 8
   for (int col = threadIdx.x; col < cols; col += kThreads) {
-    out[col] = static_cast<T>(factor * (args.in != nullptr ? static_cast<float>(in[col]) : 1.f));
+    out[col] =
+        static_cast<T>(factor * (args.in.data != nullptr ? static_cast<float>(in[col]) : 1.f));
   }
 }
 
@@ -39,14 +40,41 @@ __global__ void CombineKernel(CombineArgs args) {
   const int begin = args.starts[row];
   const int end = args.starts[row + 1];
   T* __restrict__ out = static_cast<T*>(args.out.data) + row * cols;
+  // A row has at most two labels. Its weights are found once, and not for each column.
+  const float* __restrict__ in = args.in + (begin - args.first) * cols;
+  const float first = end > begin ? args.weights[begin] : 0;
+  const float second = end > begin + 1 ? args.weights[begin + 1] : 0;
+#pragma unroll 8
   for (int col = threadIdx.x; col < cols; col += kThreads) {
-    float sum = 0;
-    for (int i = begin; i < end; ++i) {
-      sum += args.weights[i] * args.in[(i - args.first) * cols + col];
-    }
+    float sum = end > begin ? first * in[col] : 0;
+    if (end > begin + 1) sum += second * in[cols + col];
     out[col] = static_cast<T>(sum);
   }
 }
+
+constexpr int kRescaledByThread = 8;
+
+template <typename In, typename Out>
+__global__ void RescaleKernel(RescaleArgs args) {
+  const In* __restrict__ in = static_cast<const In*>(args.in.data);
+  Out* __restrict__ out = static_cast<Out*>(args.out.data);
+  const int64_t count = args.out.rows * args.out.cols;
+  const int64_t first = int64_t{blockIdx.x} * kThreads * kRescaledByThread + threadIdx.x;
+  const float factor = args.Factor();
+  float values[kRescaledByThread];  // All the loads are in flight before the first store.
+#pragma unroll
+  for (int i = 0; i < kRescaledByThread; ++i) {
+    const int64_t at = min(first + i * kThreads, count - 1);
+    values[i] = factor * static_cast<float>(in[at]);
+    if (args.accumulate && at == first + i * kThreads) values[i] += static_cast<float>(out[at]);
+  }
+#pragma unroll
+  for (int i = 0; i < kRescaledByThread; ++i) {
+    if (first + i * kThreads < count) out[first + i * kThreads] = static_cast<Out>(values[i]);
+  }
+}
+
+__device__ float zero_and_one[2] = {0, 1};
 
 }  // namespace
 
@@ -65,6 +93,24 @@ cudaError_t Combine(const CombineArgs& args, cudaStream_t stream) {
   return WithType(args.out.dtype, [&](auto type) {
     CombineKernel<decltype(type)><<<args.out.rows, kThreads, 0, stream>>>(args);
   });
+}
+
+cudaError_t Rescale(const RescaleArgs& args, cudaStream_t stream) {
+  const int64_t blocks = CeilDiv(args.out.rows * args.out.cols, kThreads * kRescaledByThread);
+  cudaError_t error = cudaSuccess;
+  WithType(args.in.dtype, [&]<typename In>(In) {
+    error = WithType(args.out.dtype, [&]<typename Out>(Out) {
+      RescaleKernel<In, Out><<<blocks, kThreads, 0, stream>>>(args);
+    });
+  });
+  return error;
+}
+
+cudaError_t FindZeroAndOne(const float** address) {
+  void* found = nullptr;
+  const cudaError_t error = cudaGetSymbolAddress(&found, zero_and_one);
+  *address = static_cast<const float*>(found);
+  return error;
 }
 
 }  // namespace lossd::kernels

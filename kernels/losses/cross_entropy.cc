@@ -1,13 +1,11 @@
 // Cross-entropy. Under "mean" the label term is divided by the labels' class weights and the z-loss
 // by their number; see CrossEntropyRow for a row's terms.
 
-#include <cmath>
 #include <numeric>
 
 #include "absl/status/status_macros.h"
 #include "lossd/kernels/losses/options.h"
 #include "lossd/kernels/losses/plan.h"
-#include "lossd/kernels/losses/row_sum.h"
 
 namespace lossd::kernels {
 namespace {
@@ -61,23 +59,11 @@ absl::StatusOr<Plan> PlanFor(const CrossEntropy& options, BatchReader& batch) {
                                   .ce_factor = static_cast<float>(ce_factor),
                                   .class_weight_sum = static_cast<float>(class_weight_sum),
                                   .token_scaling = options.token_scaling};
-  ABSL_ASSIGN_OR_RETURN(const RowSum sum,
-                        RowSum::Take(batch, divisor, /*with_entropy=*/false, plan));
-
-  plan.reduce = [=](const Scores& scores, LossResult& result, std::span<float>) {
-    const std::span<const RowStats> stats = scores.student;
-    const auto scaling = [&](int64_t i) {
-      return options.token_scaling ? std::exp(double{stats[i].log_prob}) : 1;
-    };
-    const auto ce = [&](int64_t i) { return scaling(i) * stats[i].value; };
-    const auto z = [&](int64_t i) {
-      return scaling(i) * options.z_loss * stats[i].log_sum_exp * stats[i].log_sum_exp;
-    };
-    result.loss = sum.Loss(scores, [&](int64_t i) { return ce_factor * ce(i) + z(i); });
-    result.metrics["z_loss"] = sum.Total(scores, z);
-    result.per_row["loss"] = scores.rows.Series([&](int64_t i) { return ce(i) + z(i); });
-    result.per_row["z_loss"] = scores.rows.Series(z);
-  };
+  plan.formula = {
+      .of_square = options.z_loss, .in_term = ce_factor, .token_scaling = options.token_scaling};
+  plan.metrics = {{"z_loss", {Quantity::kZLoss, /*weighted=*/true}}};
+  plan.series = {{"loss", Quantity::kLoss}, {"z_loss", Quantity::kZLoss}};
+  ABSL_RETURN_IF_ERROR(SumRows(batch, divisor, /*with_entropy=*/false, plan));
   return plan;
 }
 

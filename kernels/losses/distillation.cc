@@ -1,37 +1,13 @@
 // Losses against a teacher: the mean of soft_weight * divergence + hard_weight * NLL.
 
 #include <type_traits>
-#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "lossd/kernels/losses/options.h"
 #include "lossd/kernels/losses/plan.h"
-#include "lossd/kernels/losses/row_sum.h"
 
 namespace lossd::kernels {
 namespace {
-
-// `teacher_best` is empty unless the teacher gave top tokens.
-void Report(const Distillation& options, bool labelled, std::span<const int32_t> teacher_best,
-            const RowSum& sum, const Scores& scores, LossResult& result) {
-  const std::span<const RowStats> stats = scores.student;
-  const auto soft = [&](int64_t i) -> double { return stats[i].value; };
-  const auto hard = [&](int64_t i) -> double { return -stats[i].log_prob; };
-  const auto both = [&](int64_t i) {
-    return options.soft_weight * soft(i) + options.hard_weight * hard(i);
-  };
-  result.loss = sum.Loss(scores, both);
-  result.metrics["soft_loss"] = sum.Total(scores, soft);
-  if (labelled) result.metrics["hard_loss"] = sum.Total(scores, hard);
-  Metric& agreement = result.metrics["top1_agreement"];
-  const auto teachers = [&](int64_t i) {
-    return teacher_best.empty() ? stats[i].teacher_prediction : static_cast<float>(teacher_best[i]);
-  };
-  for (int64_t i = 0; i < std::ssize(stats); ++i) agreement.Add(stats[i].prediction == teachers(i));
-  result.per_row["loss"] = scores.rows.Series(both);
-  result.per_row["divergence"] = scores.rows.Series(soft);
-  result.per_row["teacher_prediction"] = scores.rows.Series<int64_t>(teachers);
-}
 
 template <typename Measure>
 absl::StatusOr<Plan> PlanDistillation(const Distillation& options, Measure measure,
@@ -63,11 +39,14 @@ absl::StatusOr<Plan> PlanDistillation(const Distillation& options, Measure measu
         "the cosine needs all the teacher's logits, and not only its top tokens");
   }
   ABSL_ASSIGN_OR_RETURN(const double tokens, batch.TakeDenominator("tokens", plan.rows.size()));
-  ABSL_ASSIGN_OR_RETURN(const RowSum sum, RowSum::Take(batch, tokens, /*with_entropy=*/true, plan));
-  plan.reduce = [=, best = plan.top_tokens ? plan.top_tokens->best : std::vector<int32_t>()](
-                    const Scores& scores, LossResult& result, std::span<float>) {
-    Report(options, labels.has_value(), best, sum, scores, result);
-  };
+  plan.formula = {.of_value = options.soft_weight, .of_log_prob = -options.hard_weight};
+  plan.metrics = {{"soft_loss", {Quantity::kValue, /*weighted=*/true}},
+                  {"top1_agreement", {Quantity::kAgreement}}};
+  if (labels) plan.metrics["hard_loss"] = {Quantity::kNll, /*weighted=*/true};
+  plan.series = {{"loss", Quantity::kLoss},
+                 {"divergence", Quantity::kValue},
+                 {"teacher_prediction", Quantity::kTeacherPrediction}};
+  ABSL_RETURN_IF_ERROR(SumRows(batch, tokens, /*with_entropy=*/true, plan));
   return plan;
 }
 

@@ -65,7 +65,7 @@ struct DistillationRow {
 
   template <typename Row>
   LOSSD_INLINE RowStats operator()(const ScoreArgs& args, const RowInputs& in, Row& row) const {
-    const SoftmaxPair softmax = BothSoftmaxes(args, in, row, sharpness);
+    const SoftmaxPair softmax = BothSoftmaxes(in, row, sharpness);
     const Divergence divergence = measure(row, softmax);
     const bool labelled = in.label >= 0;
     const Softmax untempered =

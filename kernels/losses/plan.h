@@ -5,13 +5,16 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "lossd/kernels/batch.h"
 #include "lossd/kernels/losses/batch_reader.h"
+#include "lossd/kernels/losses/report.h"
 #include "lossd/kernels/losses/row.h"
 #include "lossd/kernels/losses/row_function.h"
 #include "lossd/kernels/losses/top_tokens.h"
@@ -51,24 +54,35 @@ struct Plan {
   std::optional<LogProbRow> reference;
   // If set, these stand in for a teacher head.
   std::optional<TopTokens> top_tokens;
-  // See ScoreArgs. Empty for none.
-  std::vector<float> value_weights;
+  // By work row, and empty for none. With entropy weights both are given; see ScoreArgs.
+  std::vector<float> row_weights;
   std::vector<float> entropy_weights;
   std::span<const float> class_weights;
 
-  // The gradient is the sum over work rows of weight * G. A loss that is a sum over rows knows its
-  // weights before any row is scored, and gives them here.
-  std::optional<std::vector<float>> weights;
+  // The metrics and series that come straight from the rows. PlanLoss adds those of every loss.
+  std::map<std::string, Tally> metrics;
+  std::map<std::string, Quantity> series;
 
-  // Fills in the loss and its metrics and, unless the plan had them, the zeroed weights.
+  // The gradient is the sum over work rows of weight * G. A loss that is a sum over rows knows its
+  // weights before any row is scored, and gives these three; see SumRows.
+  std::optional<std::vector<float>> weights;
+  RowFormula formula;
+  double denominator = 1;
+
+  // Any other fills in the loss, its own metrics and the zeroed weights, on the host.
   std::function<void(const Scores&, LossResult&, std::span<float> weights)> reduce;
 };
 
 // Checks the options and the batch. The plan points into the batch.
 absl::StatusOr<Plan> PlanLoss(const Objective& objective, BatchReader& batch);
 
-// Runs plan.reduce, and adds what every loss reports.
+// The whole result, on the host. Sets `weights` unless the plan had them.
 LossResult Reduce(const Plan& plan, const Scores& scores, std::span<float> weights);
+
+// Makes `plan`, which has its rows, a loss of the form
+//   sum over live rows of (row_weight * term + entropy_weight * entropy) / denominator.
+// Takes the row weights and, if `with_entropy`, the entropy weights.
+absl::Status SumRows(BatchReader& batch, double denominator, bool with_entropy, Plan& plan);
 
 // The rows whose label is live, or all rows if there are no labels.
 WorkRows LiveRows(const BatchReader& batch, const OptionalSpan<int64_t>& labels);

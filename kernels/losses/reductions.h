@@ -103,7 +103,9 @@ struct Softmax {
 template <typename Row>
 LOSSD_INLINE Softmax StudentSoftmax(Row& row, float sharpness) {
   const auto add = [](auto& sum, auto& column) { sum.Add(column.student, column.index); };
-  return Softmax(row.template Reduce<Writes::kNothing>(ExpSum<float>{sharpness}, add));
+  const Softmax softmax(row.template Reduce<Writes::kNothing>(ExpSum<float>{sharpness}, add));
+  row.template Pin<Writes::kStudent>(softmax);
+  return softmax;
 }
 
 template <typename F>
@@ -126,21 +128,22 @@ struct SoftmaxPair {
 };
 
 template <typename Row>
-LOSSD_INLINE SoftmaxPair BothSoftmaxes(const ScoreArgs& args, const RowInputs& in, Row& row,
-                                       float sharpness) {
-  if (args.student_softmax != nullptr) {
-    const auto of = [&](const KnownSoftmax& known) {
-      return Softmax({sharpness, known.max, known.argmax, known.rest});
-    };
-    return {of(in.student_softmax), of(in.teacher_softmax)};
-  }
+LOSSD_INLINE SoftmaxPair BothSoftmaxes(const RowInputs& in, Row& row, float sharpness) {
+  const auto of = [&](const KnownSoftmax& known) {
+    return ExpSum<float>{sharpness, known.max, known.argmax, known.rest};
+  };
   const auto add = [](auto& sums, auto& column) {
     sums.student.Add(column.student, column.index);
     sums.teacher.Add(column.teacher, column.index);
   };
-  const auto sums =
-      row.template Reduce<Writes::kNothing>(ExpSumPair<float>{{sharpness}, {sharpness}}, add);
-  return {Softmax(sums.student), Softmax(sums.teacher)};
+  const ExpSumPair<float> sums =
+      in.knows_softmaxes
+          ? ExpSumPair<float>{of(in.student_softmax), of(in.teacher_softmax)}
+          : row.template Reduce<Writes::kNothing>(ExpSumPair<float>{{sharpness}, {sharpness}}, add);
+  const SoftmaxPair both = {Softmax(sums.student), Softmax(sums.teacher)};
+  row.template Pin<Writes::kStudent>(both.student);
+  row.template Pin<Writes::kTeacher>(both.teacher);
+  return both;
 }
 
 }  // namespace lossd::kernels

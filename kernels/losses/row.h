@@ -7,6 +7,7 @@
 // - row.Reduce<kWrites>(accumulator, fn) calls fn(accumulator, column), and merges over the row.
 // - row.Write(fn) stores fn(column) as the row of G.
 // - row.WriteSplit(scale) stores scale * column.student as a row of SplitRows.
+// - row.Pin<kWrites>(softmax) is told each softmax that the function has found; see tape.h.
 //
 // An accumulator is a struct of F's alone, with Merge(other) and the alias With<OtherF>.
 
@@ -91,6 +92,8 @@ struct KnownSoftmax {
   float rest = 0;
 };
 
+struct RowTape;
+
 // Rows of logits to score. Pointers are on the device.
 struct ScoreArgs {
   int64_t rows = 0;
@@ -113,6 +116,8 @@ struct ScoreArgs {
   // Both [rows] or both null.
   const KnownSoftmax* student_softmax = nullptr;
   const KnownSoftmax* teacher_softmax = nullptr;
+
+  RowTape* tapes = nullptr;  // [rows], or null. Only with `grad`.
 };
 
 // The part of ScoreArgs that is one row's own.
@@ -121,6 +126,7 @@ struct RowInputs {
   float label_logit = 0;
   float value_weight = 1;
   float entropy_weight = 0;
+  bool knows_softmaxes = false;
   KnownSoftmax student_softmax;
   KnownSoftmax teacher_softmax;
 };
@@ -138,6 +144,7 @@ LOSSD_INLINE RowInputs ReadRowInputs(const ScoreArgs& args, int64_t row) {
     in.entropy_weight = args.entropy_weights[row];
   }
   if (args.student_softmax != nullptr) {
+    in.knows_softmaxes = true;
     in.student_softmax = args.student_softmax[row];
     in.teacher_softmax = args.teacher_softmax[row];
   }
@@ -146,8 +153,8 @@ LOSSD_INLINE RowInputs ReadRowInputs(const ScoreArgs& args, int64_t row) {
 
 // Applies the heads' maps and then `function`.
 template <typename Function, typename Row>
-LOSSD_INLINE RowStats ScoreRow(const Function& function, const ScoreArgs& args, const RowInputs& in,
-                               Row& row) {
+LOSSD_INLINE RowStats MapAndScore(const Function& function, const ScoreArgs& args,
+                                  const RowInputs& in, Row& row) {
   if (!args.student_map.is_identity()) {
     row.template Visit<Writes::kStudent>(
         [&](auto& column) { column.student = args.student_map.Apply(column.student, column); });

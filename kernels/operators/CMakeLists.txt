@@ -1,10 +1,10 @@
 # lossd::operators. It can be linked alone, without the engine's oneDNN and cuBLAS.
 file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cc)
 list(APPEND cpu_sources ../cpu/convert.cc)
-lossd_library(operators checks.cc layers.cc losses.cc ${cpu_sources})
+lossd_library(operators checks.cc layers.cc losses.cc request.cc ${cpu_sources})
 target_link_libraries(lossd_operators
-  PUBLIC absl::status absl::status_macros
-  PRIVATE absl::statusor absl::str_format OpenMP::OpenMP_CXX $<BUILD_INTERFACE:xsimd>)
+  PUBLIC absl::status absl::status_macros absl::statusor absl::str_format
+  PRIVATE OpenMP::OpenMP_CXX $<BUILD_INTERFACE:xsimd>)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS -march=x86-64-v3)
 endif()

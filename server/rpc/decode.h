@@ -64,6 +64,9 @@ absl::StatusOr<std::string> DecodeInputName(v1::Input input);
 // "jsd" and so on; "unknown" if none is set.
 std::string LossName(const v1::Objective& objective);
 
+// The fields of a loss's message that are set.
+kernels::NamedOptions DecodeOptions(const google::protobuf::Message& message);
+
 absl::StatusOr<kernels::Objective> DecodeObjective(const v1::Objective& objective);
 
 // Those that are set, by their fields' names.

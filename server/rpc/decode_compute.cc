@@ -83,14 +83,6 @@ absl::Status DecodeOutputs(const v1::ComputeHeader& header, CallSpec& spec) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<kernels::Precision> DecodePrecision(const v1::ComputeHeader& header) {
-  if (!header.has_precision() || header.precision() == "exact") return kernels::Precision::kExact;
-  if (header.precision() == "fast") return kernels::Precision::kFast;
-  return absl::InvalidArgumentError(
-      absl::StrFormat(R"(precision is %s, but must be "exact" or "fast")",
-                      Quote(header.precision().substr(0, kMaxNameBytes))));
-}
-
 }  // namespace
 
 absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, State& state,
@@ -105,7 +97,9 @@ absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, State& st
   request.batch.denominators = DecodeDenominators(header.denominators());
   if (header.has_ignore_index()) request.batch.ignore_index = header.ignore_index();
   request.cut_vocab = header.cut_vocab();
-  ABSL_ASSIGN_OR_RETURN(request.precision, DecodePrecision(header));
+  if (header.has_precision()) {
+    ABSL_ASSIGN_OR_RETURN(request.precision, kernels::ParsePrecision(header.precision()));
+  }
   if (header.has_upstream_scale()) {
     if (header.await_backward()) {
       return absl::InvalidArgumentError("upstream_scale and await_backward exclude each other");

@@ -18,13 +18,9 @@ absl::StatusOr<kernels::FinalNorm> DecodeNorm(const v1::NormSpec& norm) {
     return absl::InvalidArgumentError(
         absl::StrFormat("the norm's kind, %d, is unknown", norm.kind()));
   }
-  const bool dyt = norm.kind() == v1::NORM_KIND_DYT;
-  if (norm.has_alpha() != dyt || norm.has_eps() == dyt) {
-    return absl::InvalidArgumentError(dyt ? "a DyT norm needs alpha, and takes no eps"
-                                          : "this norm needs eps, and takes no alpha");
-  }
-  return kernels::FinalNorm{static_cast<kernels::NormKind>(norm.kind() - 1), norm.eps(),
-                            norm.alpha()};
+  return kernels::MakeNorm(static_cast<kernels::NormKind>(norm.kind() - 1),
+                           norm.has_eps() ? std::optional(norm.eps()) : std::nullopt,
+                           norm.has_alpha() ? std::optional(norm.alpha()) : std::nullopt);
 }
 
 v1::DType EncodeType(kernels::DType dtype) {

@@ -12,6 +12,8 @@ from tests import bounds, calls, formulas, oracle
 from tests.e2e.harness import Proxy, eventually
 from tests.e2e.teachers import Model, Student, tokens
 
+pytestmark = pytest.mark.both_routes
+
 KL = lossd.KL()
 TOP_K_LOSSES = [
     lossd.JSD(beta=0.3, temperature=1.5, hard_weight=0.25),
@@ -51,6 +53,7 @@ def test_a_head_applies_its_final_norm(client, kind, dtype):
     bounds.assert_gradients(actual, expected, dtype)
 
 
+@pytest.mark.served
 def test_precomputed_states_may_be_from_before_the_norm(cramped_client):
     client, model, norm, ids = cramped_client, Model(), random_norm("layer"), tokens()
     head = client.put_head("normed", **vars(model.head), norm=norm)
@@ -61,6 +64,7 @@ def test_precomputed_states_may_be_from_before_the_norm(cramped_client):
     assert client.drop_teacher("raw") == client.drop_head("normed") == 1
 
 
+@pytest.mark.served
 def test_no_gradient_passes_a_norm_and_a_norm_is_part_of_the_version(client):
     loss, norm = lossd.CrossEntropy(), random_norm("rms", 24)
     call = calls.random_call(loss)
@@ -159,6 +163,7 @@ def test_a_top_k_that_is_no_distribution_is_refused(client):
         calls.run(client, lossd.Cosine(), call)
 
 
+@pytest.mark.served
 def test_clients_that_put_one_head_at_once_send_it_once(client):
     weight, reported = calls.noise(2200, 1024), []
     together = threading.Barrier(4)

@@ -1,13 +1,11 @@
 import pytest
 
-import lossd
+from tests.routes import EngineOn
 
 
 @pytest.fixture(scope="session")
-def row_by_row_client(backend):
-    """Of a server whose chunks are one row each."""
-    with (
-        lossd.local_server(**backend, workspace="1MiB", chunk_rows=1) as address,
-        lossd.Client(address) as client,
-    ):
-        yield client
+def row_by_row_client(backend, route, connect):
+    """Of a server whose chunks are one row each, or an engine with room for hardly more."""
+    if route == "engine":
+        return EngineOn(backend, "20KiB")
+    return connect(workspace="1MiB", chunk_rows=1)

@@ -7,6 +7,7 @@
 #include <gtest/gtest.h>
 
 #include "absl/synchronization/notification.h"
+#include "lossd/kernels/engine/passes.h"
 #include "lossd/tests/kernels/fixtures.h"
 
 namespace lossd::kernels {
@@ -90,7 +91,7 @@ TEST_P(EngineTest, FusedProjectionsAgree) {
 }
 
 TEST_P(EngineTest, SplitGradientsAgree) {
-  if (!backend_->can_split()) GTEST_SKIP() << "needs fp8";
+  if (!backend_->traits().has_fp8) GTEST_SKIP() << "needs fp8";
   ExpectAsOnTheCpu({8 << 20}, CrossEntropy{}, {.vocab = 1003, .hidden = 48}, 200,
                    [](Backend&, Request& request) { request.precision = Precision::kFast; });
 }
@@ -130,16 +131,16 @@ TEST_P(EngineTest, RowKernelsAgree) {
     const Buffer labels = backend.Allocate(8).value();
     CHECK_OK(backend.WriteArray<int32_t>(labels.get(), std::vector{0, vocab - 1}));
     const bool with_teacher = std::visit([](auto f) { return f.kUsesTeacher; }, function);
-    CHECK_OK(backend.Score(function, {.rows = 2,
-                                      .vocab = vocab,
-                                      .stride = static_cast<int>(stride),
-                                      .student = floats(stride),
-                                      .teacher = with_teacher ? floats(stride) : nullptr,
-                                      .student_map = {.scale = 3},
-                                      .labels = reinterpret_cast<int32_t*>(labels.get()),
-                                      .grad = grad.data,
-                                      .grad_dtype = dtype,
-                                      .stats = reinterpret_cast<RowStats*>(floats(8))}));
+    CHECK_OK(backend.queue().Score(function, {.rows = 2,
+                                              .vocab = vocab,
+                                              .stride = static_cast<int>(stride),
+                                              .student = floats(stride),
+                                              .teacher = with_teacher ? floats(stride) : nullptr,
+                                              .student_map = {.scale = 3},
+                                              .labels = reinterpret_cast<int32_t*>(labels.get()),
+                                              .grad = grad.data,
+                                              .grad_dtype = dtype,
+                                              .stats = reinterpret_cast<RowStats*>(floats(8))}));
     absl::Notification done;
     backend.WhenDone([&](const absl::Status&) { done.Notify(); });
     done.WaitForNotification();
@@ -156,6 +157,50 @@ TEST_P(EngineTest, RowKernelsAgree) {
                 1e-4)
           << "function " << function.index() << ", vocab " << vocab;
     }
+  }
+}
+
+// Each row function's tape, with and without the fused projections, and one that is cut into
+// pieces.
+TEST_P(EngineTest, ReplayedColumnsAgree) {
+  const auto by_columns = [&](const Objective& objective, const HeadSpec& spec, int64_t rows) {
+    const auto run = [&](Backend& backend, int64_t tile_columns) {
+      const bool with_teacher = !std::holds_alternative<CrossEntropy>(objective);
+      const auto job = Job::Create(NoisyRequest(backend, objective, spec, rows, with_teacher),
+                                   {.grad_weight = spec.dtype}, backend.traits())
+                           .value();
+      Schedule schedule = MakeSchedule(job->shapes(), {}).value();
+      if (tile_columns > 0) {
+        schedule.route = Route::kAgainByColumns;
+        schedule.tile_rows = 5;
+        schedule.tile_columns = tile_columns;
+      }
+      std::vector<Buffer> buffers;  // Apart, so that a sanitizer sees the end of each.
+      const auto take = [&](int64_t bytes) {
+        return std::span(buffers.emplace_back(backend.Allocate(bytes).value()).get(), bytes);
+      };
+      Gradients out = {.head = {.weight = {nullptr, spec.dtype, spec.vocab, spec.hidden}}};
+      out.head.weight.data = take(out.head.weight.bytes()).data();
+      const std::span<std::byte> saved = take(SavedBytes(*job, schedule));
+      Queue& queue = backend.queue();
+      CHECK_OK(Forward(*job, schedule, queue,
+                       {.saved = saved,
+                        .workspace = take(schedule.ForwardBytes(job->shapes())),
+                        .report = reinterpret_cast<float*>(take(4 * (16 + 8 * rows)).data()),
+                        .gradients = &out}));
+      CHECK_OK(Backward(*job, schedule, queue, {saved, take(schedule.BackwardBytes(job->shapes()))},
+                        out));
+      CHECK_OK(ReadResult(*job, queue));
+      return ReadFloats(backend, out.head.weight);
+    };
+    EXPECT_LE(RelativeError(run(*backend_, spec.vocab > 4096 ? 4096 : 128), run(*cpu_, 0)), 4e-3)
+        << "objective " << objective.index() << ", " << NameOf(spec.dtype);
+  };
+  for (const Objective& objective : std::vector<Objective>{
+           Jsd{{.temperature = 2, .hard_weight = 0.5}}, Kl{}, Tvd{}, Cosine{}, CrossEntropy{}}) {
+    by_columns(objective, {.vocab = 1003, .hidden = 16}, 14);
+    by_columns(objective, {.vocab = 6503, .hidden = 8, .dtype = DType::kFloat16, .has_bias = true},
+               4);
   }
 }
 
@@ -183,7 +228,7 @@ TEST_P(EngineTest, ABadLabelIsRefusedBeforeAnyLaunch) {
   Request request = NoisyRequest(*backend_, CrossEntropy{}, {.vocab = 7, .hidden = 4}, 2, false);
   request.batch.inputs["labels"] = std::vector<int64_t>{0, 7};
   const absl::Status status =
-      Engine::Create(*backend_, {1 << 20}).value()->Prepare(request).status();
+      Engine::Create(*backend_, {1 << 20}).value()->Run(request, nullptr).status();
   EXPECT_TRUE(absl::IsInvalidArgument(status));
   EXPECT_THAT(std::string(status.message()), testing::HasSubstr("7 in row 1"));
 }

@@ -8,6 +8,8 @@ from tests import bounds, calls
 from tests.bounds import DTYPES
 from tests.calls import check, label, noise, random_call
 
+pytestmark = pytest.mark.both_routes
+
 OPTIONS = [
     {},
     {"label_smoothing": 0.1},

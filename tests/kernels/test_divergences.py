@@ -8,6 +8,8 @@ from tests import calls
 from tests.bounds import DTYPES
 from tests.calls import check, label, noise, random_call
 
+pytestmark = pytest.mark.both_routes
+
 SMOOTH = [
     *(lossd.JSD(beta=beta) for beta in (0, 1e-4, 0.1, 0.5, 0.9, 0.9999, 1)),
     lossd.KL(),

@@ -10,6 +10,8 @@ from lossd import CPO, DPO, GRPO, JSD, KL, KTO, ORPO, Cosine, CrossEntropy, LogP
 from tests import calls
 from tests.calls import label, random_call
 
+pytestmark = pytest.mark.both_routes
+
 BAD_OPTIONS = [
     (JSD(beta=-0.1), "beta is -0.1"),
     (JSD(beta=1.5), "beta is 1.5"),

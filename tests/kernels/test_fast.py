@@ -6,7 +6,7 @@ import torch
 import lossd
 from tests import bounds, calls, oracle
 
-pytestmark = pytest.mark.usefixtures("fp8")
+pytestmark = [pytest.mark.both_routes, pytest.mark.usefixtures("fp8")]
 
 FAST = {"precision": "fast"}
 
@@ -80,6 +80,7 @@ def test_it_does_round_but_not_the_loss_and_grad_input_repeats(client):
     assert torch.equal(fast.grad_input, again.grad_input)
 
 
+@pytest.mark.served
 def test_fast_and_exact_calls_share_an_accumulator(client):
     call = peaked_call(lossd.JSD())
     accumulator = client.accumulator()

@@ -8,6 +8,8 @@ from lossd._batch import Batch
 from tests import calls
 from tests.calls import IGNORED, OBJECTIVES, check, label, noise, random_call
 
+pytestmark = pytest.mark.both_routes
+
 
 @pytest.fixture(autouse=True)
 def send_every_row(monkeypatch):

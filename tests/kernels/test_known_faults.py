@@ -10,6 +10,8 @@ from tests import bounds, calls, oracle
 from tests.bounds import DTYPES
 from tests.calls import IGNORED, OBJECTIVES, check, label, of_logits, random_call, run
 
+pytestmark = pytest.mark.both_routes
+
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=label)
 each_objective = pytest.mark.parametrize("objective", OBJECTIVES, ids=label)
 
@@ -48,6 +50,7 @@ def test_one_is_subtracted_before_the_probability_is_rounded(client):
 @pytest.mark.parametrize(
     "objective", [lossd.CrossEntropy(reduction="none"), lossd.JSD()], ids=label
 )
+@pytest.mark.served
 def test_each_row_has_its_own_upstream_gradient(client, objective):
     call, upstream = random_call(objective, shape=(2,)), torch.tensor([0.0, 1.0])
     early = check(client, objective, call | {"row_weights": upstream})

@@ -8,12 +8,14 @@ from tests import bounds, calls, oracle
 from tests.bounds import DTYPES
 from tests.calls import IGNORED, OBJECTIVES, check, label, noise, random_call
 
+pytestmark = pytest.mark.both_routes
+
 GRADIENTS = ("grad_input", "grad_weight", "grad_bias")
 MAIN = [OBJECTIVES[0], lossd.CrossEntropy(), lossd.DPO()]
 
 
 @pytest.fixture(params=["client", "cramped_client"])
-def either_client(request, backend):
+def either_client(request, backend, route):
     return request.getfixturevalue(request.param)
 
 
@@ -60,6 +62,7 @@ def test_fp16_keeps_the_gradient_of_rows_that_are_almost_certain(client):
 
 
 @pytest.mark.parametrize(("objective", "dtype"), calls.in_turn(OBJECTIVES), ids=label)
+@pytest.mark.served
 def test_a_late_upstream_gradient(either_client, objective, dtype):
     call = random_call(objective, dtype, shape=(4, 12), vocab=601)
     rows = None if objective.on_sequences else noise(4, 12)

@@ -10,6 +10,8 @@ from tests import calls
 from tests.bounds import DTYPES
 from tests.calls import check, label, noise, random_call
 
+pytestmark = pytest.mark.both_routes
+
 CLIPPED = [
     *(lossd.GRPO(loss_type=name) for name in ("dapo", "grpo", "bnpo", "luspo")),
     lossd.GRPO(loss_type="dr_grpo", max_completion_length=12),

@@ -8,6 +8,8 @@ from tests import calls
 from tests.bounds import DTYPES
 from tests.calls import IGNORED, check, label, noise, random_call
 
+pytestmark = pytest.mark.both_routes
+
 DPO_TYPES = [
     *(
         lossd.DPO(loss_type=name, beta=0.3)

@@ -11,6 +11,8 @@ import lossd
 from tests import bounds, calls
 from tests.calls import IGNORED, OBJECTIVES
 
+pytestmark = pytest.mark.both_routes
+
 PER_ROW = {"hidden", "teacher_hidden", "labels", "old_log_probs"}
 PER_SEQUENCE = {"desirable", "advantages"}
 PAIRED = (lossd.DPO, lossd.ORPO, lossd.SimPO, lossd.CPO)

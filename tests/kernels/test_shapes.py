@@ -10,6 +10,8 @@ from tests import bounds, calls, oracle
 from tests.bounds import DTYPES
 from tests.calls import OBJECTIVES, check, label, noise, random_call
 
+pytestmark = pytest.mark.both_routes
+
 # The three row functions that the others are variations of.
 ROW_FUNCTIONS = [OBJECTIVES[0], lossd.CrossEntropy(label_smoothing=0.1), lossd.DPO()]
 WITH_TEACHER = [each for each in OBJECTIVES if "teacher_head" in random_call(each)]

@@ -9,6 +9,8 @@ import lossd
 from tests import bounds, calls
 from tests.oracle import Head
 
+pytestmark = pytest.mark.both_routes
+
 PLAIN = [
     lossd.CrossEntropy(),
     lossd.CrossEntropy(token_scaling=True, reduction="sum"),

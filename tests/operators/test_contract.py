@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+import lossd
 from bench.operators.library import bind, call, dyt_workspace, loss_outputs
 
 
@@ -86,7 +87,7 @@ OPERATORS = sorted({operator for operator, _, _ in MISFITS})
 def test_a_misfit_is_named_and_nothing_is_written(operator, change, message):
     inputs, outputs = arguments(operator)
     before = bits(outputs)
-    with pytest.raises(ValueError, match="INVALID_ARGUMENT.*" + re.escape(message)):
+    with pytest.raises(lossd.InvalidArgument, match=re.escape(message)):
         call(operator, **(inputs | outputs | change))
     assert bits(outputs) == before
 

@@ -11,6 +11,8 @@ from lossd import distribution
 from tests.operators import support
 from tests.operators.support import Arena, assert_rounded, assert_scalar, leaves
 
+pytestmark = pytest.mark.both_routes
+
 OBJECTIVES = {"jsd": distribution.JSD, "kl": distribution.KL, "tvd": distribution.TVD}
 # Many blocks, on each of four connections.
 LARGE = 61, 50_257

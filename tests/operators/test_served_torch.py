@@ -11,6 +11,8 @@ from tests.manual import blocks_of
 from tests.operators import support
 from tests.operators.support import Arena, assert_rounded, leaves
 
+pytestmark = pytest.mark.both_routes
+
 CASES = [
     ("JSD", "jsd", {"beta": 0.9}, "batchmean"),
     ("KLDIVLoss", "kl", {}, "mean"),

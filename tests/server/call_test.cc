@@ -31,8 +31,9 @@ class CallTest : public testing::Test {
   void Start(int64_t rows, std::function<void()> started,
              std::function<void(kernels::LossResult)> reduced) {
     const Scheduler::JobPtr job =
-        engine_
-            .Prepare(kernels::NoisyRequest(backend_, kernels::CrossEntropy{}, kHead, rows, false))
+        state_->turns
+            .Prepare(kernels::NoisyRequest(backend_, kernels::CrossEntropy{}, kHead, rows, false),
+                     false)
             .value();
     scheduler_.Start(
         job, {std::move(started), [](int64_t) {}, std::move(reduced), [](const absl::Status&) {}});
@@ -55,7 +56,6 @@ class CallTest : public testing::Test {
           .value();
   Tenant& tenant_ = state_->GetTenant("");
   kernels::Backend& backend_ = *state_->backend;
-  kernels::Engine& engine_ = *state_->engine;
   Scheduler& scheduler_ = state_->scheduler;
 };
 
@@ -105,6 +105,36 @@ TEST_F(CallTest, ACallThatWaitsForRowsOrWeightsHoldsUpNoOther) {
 
   ASSERT_TRUE(waiting_for_weights.call().Backward(2, std::nullopt).ok());
   EXPECT_LE(kernels::RelativeError(waiting_for_weights.Finish().value(), expected), 1e-5);
+}
+
+TEST(OverflowTest, GradientsThatTheWorkspaceCannotHoldDrawOnTheOpenCallsMemory) {
+  const auto run = [](bool overflows, int64_t open_call_bytes, int64_t& drawn) {
+    const std::unique_ptr<State> state = State::Create({.workspace_bytes = 64 << 10,
+                                                        .chunk_rows = 8,
+                                                        .open_call_bytes = open_call_bytes,
+                                                        .workspace_overflows = overflows},
+                                                       kernels::OpenBackend({"cpu"}).value())
+                                             .value();
+    UploadHead(state->GetTenant(""), "head");
+    CallSpec spec = CrossEntropySpec(state->GetTenant(""), 400);
+    spec.await_backward = true;
+    const int64_t own = spec.Bytes();
+    Caller caller(*state, spec);
+    caller.SendRows();
+    caller.WaitForOutcome();
+    drawn = state->open_calls.reserved_bytes() - own;
+    CHECK_OK(caller.call().Backward(2, std::nullopt));
+    return caller.Finish().value();
+  };
+  int64_t drawn = 0;
+  const std::vector<float> expected = run(false, 1 << 20, drawn);
+  EXPECT_EQ(drawn, 0);
+  EXPECT_LE(kernels::RelativeError(run(true, 1 << 20, drawn), expected), 1e-5);
+  EXPECT_GT(drawn, 0);
+  // What finds no room there either is evicted and made again.
+  const int64_t all = drawn;
+  EXPECT_LE(kernels::RelativeError(run(true, 200 << 10, drawn), expected), 1e-5);
+  EXPECT_LT(drawn, all);
 }
 
 TEST_F(CallTest, AShortJobPassesALongOne) {

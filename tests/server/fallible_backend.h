@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <memory>
-#include <string>
 #include <utility>
 
 #include "lossd/kernels/backend.h"
@@ -14,7 +13,7 @@ namespace lossd::server {
 class FallibleBackend final : public kernels::Backend {
  public:
   // For good, as after an illegal address on a GPU.
-  void FailAtNextGemm() { fail_at_next_gemm_ = true; }
+  void FailAtNextStep() { fail_at_next_step_ = true; }
 
   // 1 for the next; 0 for none.
   void RefuseAllocation(int number) { allocations_to_refusal_ = number; }
@@ -38,13 +37,9 @@ class FallibleBackend final : public kernels::Backend {
                            });
   }
 
-  absl::Status Gemm(const kernels::GemmArgs& args) override {
-    if (fail_at_next_gemm_) failed_ = true;
-    return inner_->Gemm(args);  // As on a GPU, the failure shows only later.
-  }
-
   void WhenDone(absl::AnyInvocable<void(absl::Status) &&> done) override {
     ++fences_;
+    if (fail_at_next_step_) failed_ = true;  // As on a GPU, a failure shows only afterwards.
     inner_->WhenDone([this, done = std::move(done)](absl::Status status) mutable {
       status.Update(health());
       std::move(done)(std::move(status));
@@ -60,30 +55,16 @@ class FallibleBackend final : public kernels::Backend {
     return inner_->Read(from, bytes);
   }
 
-  std::string description() const override { return inner_->description(); }
+  kernels::Queue& queue() const override { return inner_->queue(); }
   int64_t memory_bytes() const override { return inner_->memory_bytes(); }
   int64_t peak_bytes() const override { return inner_->peak_bytes(); }
   absl::Status RunOperators(absl::FunctionRef<absl::Status(operators::Device)> work) override {
     return inner_->RunOperators(work);
   }
-  absl::Status Zero(void* device, int64_t bytes) override { return inner_->Zero(device, bytes); }
-  absl::Status Score(const kernels::RowFunction& function,
-                     const kernels::ScoreArgs& args) override {
-    return inner_->Score(function, args);
-  }
-  absl::Status Normalize(const kernels::NormalizeArgs& args) override {
-    return inner_->Normalize(args);
-  }
-  absl::Status SpreadTail(const kernels::SpreadTailArgs& args) override {
-    return inner_->SpreadTail(args);
-  }
-  absl::Status FindPeak(const kernels::PeakArgs& args) override { return inner_->FindPeak(args); }
-  absl::Status Gather(const kernels::GatherArgs& args) override { return inner_->Gather(args); }
-  absl::Status Combine(const kernels::CombineArgs& args) override { return inner_->Combine(args); }
 
  private:
   const std::unique_ptr<kernels::Backend> inner_ = kernels::OpenBackend({"cpu"}).value();
-  std::atomic<bool> fail_at_next_gemm_ = false;
+  std::atomic<bool> fail_at_next_step_ = false;
   std::atomic<bool> failed_ = false;
   std::atomic<int64_t> allocations_to_refusal_ = 0;
   std::atomic<int64_t> allocated_bytes_ = 0;

@@ -68,6 +68,10 @@ class Caller {
     Send("hidden", kernels::NoiseBytes(rows_ * kHead.hidden, kHead.dtype, 2));
   }
 
+  void WaitForOutcome() {
+    while (status().ok() && !call().progress().outcome) news_.Wait();
+  }
+
   // Returns grad_weight, if that was to come back.
   absl::StatusOr<std::vector<float>> Finish() {
     if (status().ok()) call().EndInput(/*is_lane=*/false).IgnoreError();

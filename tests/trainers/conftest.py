@@ -4,6 +4,7 @@ import os
 import pytest
 
 import lossd
+from tests.routes import EngineOn
 from tests.trainers import meters
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leaves the server some of a GPU.
@@ -21,20 +22,25 @@ def server(backend, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def client(server):
+def served(server):
     with lossd.Client(server.address, timeout=60) as client:
         yield client
 
 
 @pytest.fixture(scope="session")
-def teachers(client):
+def client(backend, route, served):
+    return EngineOn(backend) if route == "engine" else served
+
+
+@pytest.fixture(scope="session")
+def teachers(served):
     """The models that workers serve, by name."""
     from lossd.worker import Worker
     from tests.trainers import models
 
-    served = {name: models.build(name) for name in models.TEACHERS}
+    built = {name: models.build(name) for name in models.TEACHERS}
     with contextlib.ExitStack() as stack:
-        for name, model in served.items():
-            stack.enter_context(Worker(name, model, models.tokenizer(), address=client.address))
-            client.teacher(name, None, wait=30)
-        yield served
+        for name, model in built.items():
+            stack.enter_context(Worker(name, model, models.tokenizer(), address=served.address))
+            served.teacher(name, None, wait=30)
+        yield built

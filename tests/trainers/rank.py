@@ -40,6 +40,7 @@ CASES = [
     Case("fsdp-root", tied=True, servers=2),
     *LARGE,
 ]
+IN_PROCESS = [case for case in CASES if case.servers == 1 and case not in LARGE]
 TRL_STUDENTS = {"dpo": "scaled", "distillation": "tied"}
 
 
@@ -82,6 +83,9 @@ def main(folder, rank, metrics_url, *addresses):
                 "server": client.server,
                 "versions": sum(head.vocab == case.vocab for head in client.list_heads()),
             }
+        for case in IN_PROCESS:
+            watch()
+            results[f"{case} in process"] = loop.train(case, lossd.Engine(), [rank])
         if importlib.util.find_spec("trl"):
             run_trl(results, folder, clients[1])
     finally:

@@ -16,6 +16,8 @@ from tests.calls import label, random_call
 from tests.client.python.torch_calls import keywords, record_uploads
 from tests.trainers import models
 
+pytestmark = pytest.mark.both_routes
+
 jax.config.update("jax_default_matmul_precision", "highest")
 
 
@@ -100,6 +102,7 @@ def test_token_values_take_any_upstream_gradient(client, objective, through):
     assert_gradients(gradients, expected, torch.float32)
 
 
+@pytest.mark.served
 def test_a_frozen_head_costs_one_upload_and_no_gradient(server, client, monkeypatch):
     call, uploads = random_call(lossd.CrossEntropy(), vocab=5003), record_uploads(monkeypatch)
     leaves, arrays, _ = split(call)
@@ -131,6 +134,7 @@ def local_jsd(logits, teacher_logits, live):
 
 
 @pytest.mark.parametrize("names", [["capped"], ["capped", "scaled"]], ids="+".join)
+@pytest.mark.served
 def test_training_from_teachers_by_name_matches_jax_alone(client, teachers, names):
     """With tied embeddings, micro-batches under scan and checkpoint, and traced token ids."""
     ids, mask, labels = models.padded_batch()
@@ -172,6 +176,7 @@ def test_training_from_teachers_by_name_matches_jax_alone(client, teachers, name
     assert sum(head.hidden == width for head in client.list_heads()) == 1
 
 
+@pytest.mark.served
 def test_a_policy_leaves_no_old_versions_and_does_not_evict_its_reference(client, monkeypatch):
     uploads, hidden, labels = record_uploads(monkeypatch), jnp.ones((3, 8)), jnp.arange(3)
     policy, reference = (to_jax(calls.noise(223, 8, seed=seed)) for seed in (0, 1))

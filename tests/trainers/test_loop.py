@@ -10,6 +10,8 @@ import lossd.torch
 from tests.trainers import loop
 from tests.trainers.loop import Case
 
+pytestmark = pytest.mark.both_routes
+
 CASES = [
     Case(),
     Case(clip=True),
@@ -37,6 +39,7 @@ def test_losses_norms_and_weights_match(client, tensor_device, case, summed):
     ],
     ids=str,
 )
+@pytest.mark.served
 def test_how_often_the_head_and_its_gradient_cross_the_wire(server, client, case, up, down):
     names, head_bytes = ("received_bytes_total", "sent_bytes_total"), case.vocab * 17 * 4
     before = [server.metric(name) for name in names]

@@ -56,6 +56,13 @@ def test_losses_norms_and_weights_match(of_ranks, case):
     assert len({result["server"] for result in of_ranks(case)}) == case.servers
 
 
+@pytest.mark.parametrize("case", rank.IN_PROCESS, ids=str)
+def test_they_match_in_process_too(of_ranks, case):
+    expected = loop.train(case, ranks=(0, 1))
+    for result in of_ranks(f"{case} in process"):
+        loop.assert_same_run(result, expected, case)
+
+
 @pytest.mark.parametrize("case", rank.LARGE, ids=str)
 def test_ranks_share_one_upload_and_one_download_a_step_and_leave_one_version(of_ranks, case):
     result = of_ranks(case)[0]

@@ -46,6 +46,13 @@ def test_logs_and_weights_match_stock_trl(server, client, teachers, tmp_path, ru
     assert server.metric("sent_bytes_total") > before
 
 
+@pytest.mark.parametrize("run", ["dpo", "dpo-weighted-mixture", "kto", "grpo-entropy-bonus"])
+def test_they_match_on_an_engine_too(tmp_path, run):
+    trl_runs.assert_same_run(
+        *trl_runs.both(run.split("-")[0], tmp_path, lossd.Engine(), **RUNS[run])
+    )
+
+
 @pytest.mark.parametrize("name", ["distillation", "dpo"])
 def test_under_bf16_autocast_a_step_matches_to_bf16s_precision(client, teachers, tmp_path, name):
     """One step, since rounding could change which tokens are sampled after it."""

@@ -1,11 +1,13 @@
-"""The client of lossd: the last layer of a language model, as a service."""
+"""The last layer of a language model: in this process, or as a service."""
 
 from lossd import distribution
 from lossd._version import __version__
 from lossd.accumulator import Accumulator, HeadGradient
 from lossd.addresses import replicas
+from lossd.borrowed_head import BorrowedHead
 from lossd.client import Client
 from lossd.credentials import Credentials
+from lossd.engine import Engine
 from lossd.errors import (
     DeadlineExceeded,
     Error,
@@ -53,12 +55,14 @@ __all__ = [
     "ORPO",
     "TVD",
     "Accumulator",
+    "BorrowedHead",
     "Client",
     "Cosine",
     "Credentials",
     "CrossEntropy",
     "DeadlineExceeded",
     "Denominators",
+    "Engine",
     "Error",
     "FailedPrecondition",
     "Head",

@@ -1,6 +1,8 @@
-"""Moves the caller's arrays to host memory, and results back into arrays of the same kind."""
+"""The caller's arrays: moved to host memory for a server, or lent to the engine where they lie."""
 
+import math
 import sys
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -73,6 +75,40 @@ class Kind:
         whole = np.zeros((total_rows, host.shape[1]), host.dtype)
         whole[rows] = host
         return self.from_host(whole)
+
+    def to_hosts(self, arrays: Sequence[Array]) -> list[Host]:
+        """Small arrays of any kind, flattened. It waits for this kind's device at most once."""
+        return [kind_of(array).to_host(array).reshape(-1) for array in arrays]
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        """On this kind's device, from its allocator."""
+        return np.empty(shape, NUMPY_DTYPES.get(dtype, dtype))
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        """The array itself, if it has that dtype."""
+        return array.astype(NUMPY_DTYPES.get(dtype, dtype), copy=False)
+
+    def dense(self, array: Array) -> Array:
+        """The array itself, if it has no gaps."""
+        return np.require(array, requirements="CA")
+
+    def as_rows(self, array: Array) -> Array:
+        """[rows..., width] as [rows, width], with a copy only if no row stride describes that."""
+        rows = array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+        apart, within = self.strides(rows)
+        return rows if within == 1 and apart >= rows.shape[1] else self.dense(rows)
+
+    def strides(self, array: Array) -> Sequence[int]:
+        """In elements, and 0 where they are not whole ones."""
+        return [step // array.itemsize * array.flags.aligned for step in array.strides]
+
+    def export(self, array: Array) -> object:
+        """For one use by the binding."""
+        return array.view(np.uint16) if array.dtype == NUMPY_DTYPES["bfloat16"] else array
+
+    def stream(self) -> int:
+        """The one that this thread's work goes to."""
+        return 0
 
     def digest(self, array: Array) -> bytes:
         """Bytes that change when the array's contents do."""

@@ -22,19 +22,6 @@ SERVICE = "/lossd.v1.LossService/"
 # Under this many bytes for each, more streams cost more than they gain.
 _BYTES_PER_STREAM = 4 << 20
 
-_ERRORS: dict[grpc.StatusCode, type[errors.Error]] = {
-    grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidArgument,
-    grpc.StatusCode.NOT_FOUND: errors.NotFound,
-    grpc.StatusCode.FAILED_PRECONDITION: errors.FailedPrecondition,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.ResourceExhausted,
-    grpc.StatusCode.UNAVAILABLE: errors.Unavailable,
-    grpc.StatusCode.ABORTED: errors.Unavailable,
-    grpc.StatusCode.CANCELLED: errors.Unavailable,  # By a server that is shutting down.
-    grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineExceeded,
-    grpc.StatusCode.UNAUTHENTICATED: errors.Unauthenticated,
-    grpc.StatusCode.PERMISSION_DENIED: errors.PermissionDenied,
-}
-
 # gRPC's threads do not survive a fork, so it is of no use to any child of the process that used it.
 _grpc_process: int | None = None
 
@@ -60,7 +47,7 @@ def translate(failure: grpc.RpcError) -> errors.Error:
         return Unimplemented(f"UNIMPLEMENTED: the server is too old for this request ({details})")
     if code == grpc.StatusCode.UNAUTHENTICATED:
         details += "; check $LOSSD_TOKEN or $LOSSD_TOKEN_FILE, or lossd.Credentials"
-    return _ERRORS[code](details) if code in _ERRORS else errors.Error(f"{code.name}: {details}")
+    return errors.of_status(code.name, details)
 
 
 def forked() -> bool:

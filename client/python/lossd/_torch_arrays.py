@@ -1,9 +1,11 @@
 """PyTorch's tensors, on any device. Imported only once a caller has passed one."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch.utils.dlpack import to_dlpack
 
 from lossd._arrays import NUMPY_DTYPES, Array, Host, Kind, dtype_name
 
@@ -55,6 +57,37 @@ class TorchKind(Kind):
     def scatter(self, host: Host, rows: Host, total_rows: int) -> Array:
         live = self.from_host(host)
         return live.new_zeros(total_rows, host.shape[1]).index_copy_(0, self.from_host(rows), live)
+
+    def to_hosts(self, arrays: Sequence[Array]) -> list[Host]:
+        there = [isinstance(each, torch.Tensor) and each.device == self._device for each in arrays]
+        joined = [each.detach().reshape(-1) for each, is_ in zip(arrays, there, strict=True) if is_]
+        if self._pinned and len(joined) > 1:
+            sizes = [len(each) for each in joined]
+            joined = list(torch.cat([each.double() for each in joined]).cpu().split(sizes))
+        fetched = (each.cpu() for each in joined)
+        return Kind().to_hosts(
+            [next(fetched) if is_ else each for each, is_ in zip(arrays, there, strict=True)]
+        )
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        wanted = getattr(torch, dtype)
+        return array if array.dtype == wanted else array.to(wanted)
+
+    def dense(self, array: Array) -> Array:
+        return array.contiguous()
+
+    def strides(self, array: Array) -> Sequence[int]:
+        strides: Sequence[int] = array.stride()
+        return strides
+
+    def export(self, array: Array) -> object:
+        return to_dlpack(array)
+
+    def stream(self) -> int:
+        return int(torch.cuda.current_stream(self._device).cuda_stream) if self._pinned else 0
 
     def digest(self, array: Array) -> bytes:
         """On a GPU, reads the tensor once where it lies.

@@ -1,14 +1,15 @@
-"""Losses on full [rows, vocab] tensors, for Client.compute_distribution.
+"""Losses on full [rows, vocab] tensors, for compute_distribution.
 
 Such tensors cost far more to ship than to score. Where they come from a linear head, use
 Client.compute, which sends hidden states. docs/operators.md has the formulas.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, TypedDict
+from typing import Any, ClassVar, Literal, TypedDict
 
 from lossd import _summaries
 from lossd._arrays import Array
+from lossd.errors import InvalidArgument
 from lossd.objectives import Denominators, fill_options
 from lossd.v1 import distribution_pb2
 
@@ -86,6 +87,22 @@ class Arguments(TypedDict, total=False):
     """Multiplies the gradient, but not the loss."""
     elements: bool
     """Also returns a divergence's terms. Default False."""
+
+
+def checked(objective: Objective, arguments: Arguments) -> dict[str, Any]:
+    """The arguments that are not None."""
+    if not isinstance(objective, Objective):
+        raise InvalidArgument(
+            f"objective is {objective!r}, but must be one of lossd.distribution's: JSD(), "
+            "KL(), TVD() or CrossEntropy()"
+        )
+    for name in arguments.keys() - Arguments.__annotations__.keys():
+        known = ", ".join(Arguments.__annotations__)
+        raise InvalidArgument(f"there is no argument {name}; the keywords are {known}")
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if "grad_dtype" in given and not given.get("grad", True):
+        raise InvalidArgument("grad_dtype has no meaning without a gradient")
+    return given
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import numpy as np
 
 from lossd import _summaries, _wire
 from lossd._arrays import Array, Host, as_bytes, float_dtype, kind_of, wire_dtype
-from lossd._batch import small_input
+from lossd._inputs import check_distributions, small_input
 from lossd._link import SERVICE, Deadline, Link, split_rows
 from lossd._rows import Rows
 from lossd._threads import run_all
-from lossd.distribution import Arguments, CrossEntropy, Objective, Result
+from lossd.distribution import Arguments, CrossEntropy, Objective, Result, checked
 from lossd.errors import FailedPrecondition, InvalidArgument, reading_arguments
 from lossd.objectives import fill_denominators
 from lossd.v1 import compute_pb2, distribution_pb2, tensor_pb2
@@ -29,22 +29,13 @@ class DistributionCall:
     def __init__(
         self, objective: Objective, student: Array, teacher: Array | None, arguments: Arguments
     ) -> None:
-        if not isinstance(objective, Objective):
-            raise InvalidArgument(
-                f"objective is {objective!r}, but must be one of lossd.distribution's: JSD(), "
-                "KL(), TVD() or CrossEntropy()"
-            )
-        for name in arguments.keys() - Arguments.__annotations__.keys():
-            known = ", ".join(Arguments.__annotations__)
-            raise InvalidArgument(f"there is no argument {name}; the keywords are {known}")
-        given: dict[str, Any] = {key: it for key, it in arguments.items() if it is not None}
+        given = checked(objective, arguments)
         with reading_arguments():
             kind = kind_of(student)
             self._shape = tuple(kind.adopt(student).shape)
-            if len(self._shape) < 2 or not self._shape[-1]:
-                raise InvalidArgument(
-                    f"student has shape {self._shape}, but must be [rows..., vocab]"
-                )
+            teacher = None if teacher is None else kind_of(teacher).adopt(teacher)
+            labels = small_input("labels", given["labels"]) if "labels" in given else None
+            check_distributions(kind.adopt(student), teacher, labels)
             self._header = distribution_pb2.DistributionHeader(
                 objective=objective.to_proto(),
                 ignore_index=given.get("ignore_index", -100),
@@ -54,8 +45,8 @@ class DistributionCall:
             self._series = {"loss": "float32"}
             if isinstance(objective, CrossEntropy):
                 self._series |= {"z_loss": "float32", "prediction": "int64"}
-            if "labels" in given:
-                self._take_labels(given["labels"], isinstance(objective, CrossEntropy))
+            if labels is not None:
+                self._take_labels(labels.reshape(-1), isinstance(objective, CrossEntropy))
             self._take_options(given)
             self._inputs = {_Block.STUDENT_FIELD_NUMBER: self._take_rows("student", student)}
             if teacher is not None:
@@ -82,14 +73,8 @@ class DistributionCall:
             for stream in self._streams:
                 stream.cancel()
 
-    def _take_labels(self, array: Array, are_classes: bool) -> None:
-        labels, vocab = small_input("labels", array), self._shape[-1]
-        if labels.shape not in (self._rows.shape, (self._rows.total,)):
-            raise InvalidArgument(
-                f"labels has shape {labels.shape}, but student has shape {self._shape}; it needs "
-                "one label for each row, and labels are not shifted"
-            )
-        labels = labels.reshape(-1)
+    def _take_labels(self, labels: Host, are_classes: bool) -> None:
+        vocab = self._shape[-1]
         live = labels != self._header.ignore_index
         self._rows.keep(live)
         if are_classes:
@@ -110,10 +95,6 @@ class DistributionCall:
 
     def _take_rows(self, name: str, array: Array) -> Host:
         array = kind_of(array).adopt(array)
-        if tuple(array.shape) != self._shape:
-            raise InvalidArgument(
-                f"{name} has shape {tuple(array.shape)}, but student has shape {self._shape}"
-            )
         dtype = float_dtype(name, array.dtype)
         host = self._rows.to_host(array, dtype)
         spec = tensor_pb2.TensorSpec(dtype=wire_dtype(dtype), shape=host.shape)
@@ -130,8 +111,6 @@ class DistributionCall:
             dtype = float_dtype("grad_dtype", given.get("grad_dtype", student.dtype))
             self._header.grad_dtype = wire_dtype(dtype)
             self._outputs[_Response.GRAD_FIELD_NUMBER] = kind.staging(student.shape, dtype)
-        elif "grad_dtype" in given:
-            raise InvalidArgument("grad_dtype has no meaning without a gradient")
         if given.get("elements", False):
             self._header.elements_dtype = tensor_pb2.D_TYPE_FLOAT32
             self._outputs[_Response.ELEMENTS_FIELD_NUMBER] = kind.staging(student.shape, "float32")

@@ -44,6 +44,25 @@ class StepLost(Error):
     """An accumulator lacks part of this step's gradient. Skip the step or repeat it."""
 
 
+_BY_STATUS: dict[str, type[Error]] = {
+    "INVALID_ARGUMENT": InvalidArgument,
+    "NOT_FOUND": NotFound,
+    "FAILED_PRECONDITION": FailedPrecondition,
+    "RESOURCE_EXHAUSTED": ResourceExhausted,
+    "UNAVAILABLE": Unavailable,
+    "ABORTED": Unavailable,
+    "CANCELLED": Unavailable,  # By a server that is shutting down.
+    "DEADLINE_EXCEEDED": DeadlineExceeded,
+    "UNAUTHENTICATED": Unauthenticated,
+    "PERMISSION_DENIED": PermissionDenied,
+}
+
+
+def of_status(code: str, message: str) -> Error:
+    """For a status from a server or from the engine, by the name of its code."""
+    return _BY_STATUS[code](message) if code in _BY_STATUS else Error(f"{code}: {message}")
+
+
 @contextlib.contextmanager
 def reading_arguments() -> Iterator[None]:
     """Turns what numpy and protobuf raise at an argument of the wrong type into InvalidArgument."""

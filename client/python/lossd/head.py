@@ -7,9 +7,10 @@ import xxhash
 
 from lossd import _upload
 from lossd._arrays import Array, dtype_name, float_dtype, kind_of, wire_dtype
+from lossd._inputs import check_head
 from lossd._link import Deadline, Link
-from lossd.errors import FailedPrecondition, InvalidArgument, NotFound, reading_arguments
-from lossd.norm import Norm
+from lossd.errors import FailedPrecondition, NotFound, reading_arguments
+from lossd.norm import Norm, norm_to_proto
 from lossd.v1 import head_pb2, tensor_pb2
 
 if TYPE_CHECKING:
@@ -77,13 +78,7 @@ class Head:
         self._bias = None if bias is None else kind_of(bias).adopt(bias)
         self._released = False
         shape = tuple(self._weight.shape)
-        if len(shape) != 2:
-            raise InvalidArgument(f"the weight has shape {shape}, but must be [vocab, hidden]")
-        if self._bias is not None and tuple(self._bias.shape) != shape[:1]:
-            raise InvalidArgument(
-                f"the bias has shape {tuple(self._bias.shape)}, but the weight {shape}; "
-                "they must be [vocab] and [vocab, hidden]"
-            )
+        check_head(self._weight, self._bias)
         spec = head_pb2.HeadSpec(
             weight=tensor_pb2.TensorSpec(
                 dtype=wire_dtype(float_dtype("the weight", dtype or self._weight.dtype)),
@@ -96,9 +91,7 @@ class Head:
         self._header = head_pb2.PutHeadHeader(spec=spec, keep=bool(keep))
         self._options = spec.SerializeToString(deterministic=True)
         if norm is not None:
-            if not isinstance(norm, Norm):
-                raise InvalidArgument(f"norm is a {type(norm).__name__}, but must be a lossd.Norm")
-            part = norm.to_proto(shape[1])
+            part = norm_to_proto(norm, shape[1])
             self._header.MergeFrom(part)
             self._options += part.SerializeToString(deterministic=True)
         self._header.spec.ref.name, self._header.spec.ref.version = name, self._fingerprint()

@@ -48,6 +48,12 @@ class Norm:
         )
 
 
+def norm_to_proto(norm: Norm, hidden: int) -> head_pb2.PutHeadHeader:
+    if not isinstance(norm, Norm):
+        raise InvalidArgument(f"norm is a {type(norm).__name__}, but must be a lossd.Norm")
+    return norm.to_proto(hidden)
+
+
 def _vector(name: str, array: Array, hidden: int) -> bytes:
     host = kind_of(array).to_host(array)
     if host.shape != (hidden,):

@@ -1,19 +1,18 @@
 """A loss from its arguments to its result, over as many attempts as it takes."""
 
 import contextlib
-import difflib
 import uuid
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from lossd import errors
 from lossd._arrays import Array, Host, float_dtype, wire_dtype
-from lossd._batch import SMALL_INPUTS, TOP_K, Batch
+from lossd._batch import Batch
+from lossd._inputs import SMALL_INPUTS, TOP_K
 from lossd._link import Busy, Deadline, Link, check_process
 from lossd._streams import Streams
 from lossd.accumulator import Accumulator, GradientLayout, HeadGradient
-from lossd.arguments import Arguments
+from lossd.arguments import Arguments, checked
 from lossd.head import Head
 from lossd.objectives import Objective, fill_denominators
 from lossd.result import Result, assemble
@@ -25,35 +24,13 @@ _HEAD_OUTPUTS = (compute_pb2.OUTPUT_GRAD_WEIGHT, compute_pb2.OUTPUT_GRAD_BIAS)
 _NO_GRADIENT = HeadGradient(None, None)
 
 
-def _checked(objective: Objective, arguments: Arguments) -> dict[str, Any]:
-    """The arguments that are not None."""
-    if not isinstance(objective, Objective):
-        raise errors.InvalidArgument(f"the objective is {objective!r}; pass one like lossd.JSD()")
-    for name in arguments.keys() - Arguments.__annotations__.keys():
-        close = difflib.get_close_matches(name, Arguments.__annotations__, 1)
-        hint = f"; did you mean {close[0]}?" if close else ""
-        raise errors.InvalidArgument(f"there is no argument {name}{hint}")
-    given = {name: value for name, value in arguments.items() if value is not None}
-    for name in {"hidden", "head"} - given.keys():
-        raise errors.InvalidArgument(f"{name} is required")
-    if isinstance(given.get("teacher_hidden"), TeacherStates):
-        if "teacher_head" in given:
-            raise errors.InvalidArgument("a teacher by name has its own head; drop teacher_head")
-    elif ("teacher_hidden" in given) != ("teacher_head" in given):
-        raise errors.InvalidArgument("teacher_hidden and teacher_head must be given together")
-    for name in given.keys() & {"head", "teacher_head"}:
-        if not isinstance(given[name], Head):
-            raise errors.InvalidArgument(f"{name} must be what Client.put_head returned")
-    return given
-
-
 class Operation:
     """Its constructor does all the reading of the caller's device memory."""
 
     @errors.reading_arguments()
     def __init__(self, link: Link, objective: Objective, arguments: Arguments) -> None:
         check_process()
-        given = _checked(objective, arguments)
+        given = checked(objective, arguments, Head)
         self.link = link
         self._heads: list[Head] = [given[n] for n in ("head", "teacher_head") if n in given]
         head = self._heads[0].info

@@ -22,14 +22,24 @@ class Result:
     grad_input: Array | None
     grad_weight: Array | None
     grad_bias: Array | None
-    totals: dict[str, tuple[float, float]]
-    """Each metric as (sum, count), which add up over calls."""
     per_row: dict[str, Array]
     """Shaped like the rows of `hidden`; 0 in ignored rows, or -1 among token ids."""
     per_sequence: dict[str, Array]
-    live_rows: int
     timings: dict[str, float]
-    """The server's: queue_seconds (of which teacher_seconds), receive_seconds, compute_seconds."""
+    """A server's: queue_seconds (of which teacher_seconds), receive_seconds, compute_seconds."""
+    metric_names: tuple[str, ...]
+    sums: Array
+    """[1 + metrics, 2]: the loss and the live rows, and then each metric's sum and count. An
+    Engine leaves them on its device, so reading any of the next three waits for that."""
+
+    @property
+    def live_rows(self) -> int:
+        return int(self.sums[0, 1])
+
+    @property
+    def totals(self) -> dict[str, tuple[float, float]]:
+        """Each metric as (sum, count), which add up over calls."""
+        return dict(zip(self.metric_names, map(tuple, self.sums[1:].tolist()), strict=True))
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -54,15 +64,15 @@ def assemble(
             per_sequence[name] = rows.kind.from_host(np.concatenate(values))
         else:
             per_row[name] = rows.restore(np.concatenate(values))
-    timings = summary.timings
+    timings, totals = summary.timings, _summaries.totals([summary])
     return Result(
         loss=rows.kind.from_host(_summaries.loss([summary])),
         grad_input=None if grad_input is None else rows.restore(grad_input),
         grad_weight=head_gradient.grad_weight,
         grad_bias=head_gradient.grad_bias,
-        totals=_summaries.totals([summary]),
         per_row=per_row,
         per_sequence=per_sequence,
-        live_rows=summary.live_rows,
+        metric_names=tuple(totals),
+        sums=np.array([(summary.loss, summary.live_rows), *totals.values()]),
         timings={field.name: getattr(timings, field.name) for field in timings.DESCRIPTOR.fields},
     )

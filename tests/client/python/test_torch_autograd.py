@@ -18,6 +18,8 @@ from tests.client.python.torch_calls import (
     trainable,
 )
 
+pytestmark = pytest.mark.both_routes
+
 JSD = lossd.JSD(hard_weight=0.3)
 each_kind = pytest.mark.parametrize("objective", [JSD, lossd.DPO()], ids=label)
 
@@ -152,6 +154,7 @@ def test_two_losses_before_one_backward(client):
     assert_grads(call, oracle.evaluate(JSD, **call, upstream_scale=3))
 
 
+@pytest.mark.served
 def test_a_head_is_uploaded_when_and_only_when_it_has_changed(client, tensor_device, monkeypatch):
     uploads = record_uploads(monkeypatch)
     vocab = 3001 if tensor_device.type == "cpu" else 3003  # A shape that no other test has.
@@ -181,6 +184,7 @@ def heads_of(client, vocab):
 
 
 @pytest.mark.parametrize(("copied", "vocab"), [(False, 211), (True, 212)])
+@pytest.mark.served
 def test_a_policy_leaves_no_old_versions_and_does_not_evict_its_reference(
     client, monkeypatch, copied, vocab
 ):
@@ -196,6 +200,7 @@ def test_a_policy_leaves_no_old_versions_and_does_not_evict_its_reference(
     assert len(uploads) == 5 + copied  # A copy that begins as the policy's twin goes once.
 
 
+@pytest.mark.served
 def test_a_version_that_another_rank_has_freed_is_uploaded_again(client):
     call = trainable(random_call(lossd.LogProbs(), vocab=213))
     ahead = trainable(call)

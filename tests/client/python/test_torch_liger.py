@@ -12,6 +12,8 @@ from tests import bounds, calls
 from tests.calls import IGNORED, noise, random_call
 from tests.client.python.torch_calls import leaves, loss_of, positions, trainable
 
+pytestmark = pytest.mark.both_routes
+
 chunked = pytest.importorskip("liger_kernel.chunked_loss")
 if importlib.metadata.version("liger-kernel") != "0.8.7":
     pytest.skip("needs liger-kernel 0.8.7", allow_module_level=True)

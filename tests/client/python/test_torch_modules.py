@@ -11,6 +11,8 @@ from tests import bounds, calls, oracle
 from tests.calls import IGNORED, noise, random_call
 from tests.client.python.torch_calls import assert_grads, loss_of, positions, trainable
 
+pytestmark = pytest.mark.both_routes
+
 # Each module, options for it, and the objective that it then stands for.
 CASES = [
     (lt.FusedLinearJSD, {"jsd_beta": 0.2, "temperature": 2}, lossd.JSD(beta=0.2, temperature=2)),
@@ -95,6 +97,7 @@ def test_a_batch_with_nothing_live(client, kind, options, objective):
     assert not call["head"].weight.grad.any()
 
 
+@pytest.mark.served
 def test_without_a_client_the_address_comes_from_the_environment(client, monkeypatch):
     monkeypatch.setenv("LOSSD_ADDRESS", client.address)
     call, module = random_call(lossd.JSD(), bias=False), lt.FusedLinearJSD()

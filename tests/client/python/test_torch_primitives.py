@@ -12,6 +12,8 @@ from tests import bounds, calls, oracle
 from tests.calls import IGNORED, label, noise, random_call
 from tests.client.python.torch_calls import assert_grads, keywords, leaves, trainable
 
+pytestmark = pytest.mark.both_routes
+
 EXAMPLE = Path(__file__).parents[3] / "examples" / "custom_loss.py"
 OBJECTIVES = [
     lossd.LogProbs(),
@@ -54,6 +56,7 @@ def test_any_upstream_gradient(client, tensor_device, objective, dtype, through)
 
 @each_primitive
 @pytest.mark.parametrize(("series", "expected"), [("values", 1), ("entropy", 2)])
+@pytest.mark.served
 def test_only_the_entropy_costs_a_second_call(client, monkeypatch, objective, series, expected):
     opened, streams = [], lossd.operation.Streams.__init__
     monkeypatch.setattr(

@@ -49,7 +49,7 @@ TEST(SupervisorTest, AFatalDeviceErrorFailsItsCallAndHealthChecksAndEndsTheServe
   EXPECT_EQ(compute(), absl::OkStatus());
   EXPECT_TRUE(IsServing(server->address()));
 
-  backend.FailAtNextGemm();
+  backend.FailAtNextStep();
   EXPECT_EQ(compute().code(), absl::StatusCode::kUnavailable);
   EXPECT_EQ(supervised.get().message(), "the device has failed");
   EXPECT_FALSE(IsServing(server->address()));

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from lossd.jax._call import Call
+from lossd import Engine
+from lossd.jax import _in_process, _served
+from lossd.jax._call import Call, Outputs
 
 Arrays = dict[str, Any]
 _values: Callable[[Arrays], Arrays] = custom_vjp_primal_tree_values
@@ -34,17 +36,24 @@ class _Wanted:
         return dict.fromkeys(names) | cast, None
 
 
+def _run(call: Call, arrays: Arrays, wanted: frozenset[str] = frozenset()) -> Outputs:
+    route, layout = call.route, call.layout(arrays, wanted)
+    if isinstance(route, Engine):
+        return _in_process.run(route, call, arrays, layout)
+    return _served.run(route, call, arrays, layout)
+
+
 def loss(call: Call, leaves: Arrays, constants: Arrays) -> Any:
     """(loss, details). One call gives the gradients too, and the backward pass scales them."""
 
     @jax.custom_vjp
     def run(leaves: Arrays, constants: Arrays) -> Any:
-        return call(leaves | constants)[0]
+        return _run(call, leaves | constants)[:2]
 
     def forward(leaves: Arrays, constants: Arrays) -> Any:
         wanted = _Wanted.of(leaves)
-        outputs, gradients = call(_values(leaves | constants), wanted.names)
-        return outputs, (wanted, gradients)
+        outputs = _run(call, _values(leaves | constants), wanted.names)
+        return outputs[:2], (wanted, outputs.gradients)
 
     def backward(saved: tuple[_Wanted, Arrays], upstream: Any) -> tuple[Arrays, None]:
         (wanted, gradients), (scale, _) = saved, upstream
@@ -64,7 +73,7 @@ def rows(call: Call, series: str, leaves: Arrays, constants: Arrays) -> Any:
     first = dataclasses.replace(call, names=call.names | {"per_row": of_rows})
 
     def values(arrays: Arrays) -> Any:
-        (_, details), _ = first(arrays)
+        details = _run(first, arrays).details
         per_row = details["per_row"]
         details["per_row"] = {name: per_row[name] for name in call.names["per_row"]}
         return per_row[series], per_row["entropy"], details
@@ -84,8 +93,8 @@ def rows(call: Call, series: str, leaves: Arrays, constants: Arrays) -> Any:
         if not weights:
             return wanted.cotangents(names, {})
         weights.setdefault("row_weights", jnp.zeros(arrays["hidden"].shape[:-1]))
-        _, gradients = dataclasses.replace(call, names={})(arrays | weights, wanted.names)
-        return wanted.cotangents(names, gradients)
+        again = _run(dataclasses.replace(call, names={}), arrays | weights, wanted.names)
+        return wanted.cotangents(names, again.gradients)
 
     names = list(leaves)
     run.defvjp(forward, backward, symbolic_zeros=True)

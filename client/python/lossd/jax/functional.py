@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from lossd import JSD, Client, Denominators, Head, InvalidArgument, LogProbs, Objective
+from lossd import JSD, BorrowedHead, Denominators, Head, InvalidArgument, LogProbs, Objective
 from lossd.arguments import SET_BY_AUTODIFF, Arguments
-from lossd.client import default_client
 from lossd.jax import _vjp
 from lossd.jax._call import GRADIENTS, Call
 from lossd.jax.states import TracedStates
 from lossd.objectives import Divergence
+from lossd.routes import Route, choose_route
 from lossd.teacher_states import TeacherStates
 
 _HEAD_OPTIONS = ("logit_scale", "softcap", "teacher_logit_scale", "teacher_softcap")
@@ -49,7 +49,7 @@ class TokenValues(NamedTuple):
 def _prepare(
     objective: Objective,
     arguments: dict[str, Any],
-    client: Client | None = None,
+    client: Route | None = None,
     **names: Sequence[str],
 ) -> tuple[Call, dict[str, Any], dict[str, Any]]:
     """The call, the arrays that it can differentiate, and its other arrays."""
@@ -63,14 +63,14 @@ def _prepare(
         if isinstance(value, jax.core.Tracer):
             raise InvalidArgument(f"{name} is traced, but must be a Python number")
 
-    if isinstance(states := given.get("teacher_hidden"), TracedStates | TeacherStates):
-        client = client or states.teachers[0].client
+    states = given.get("teacher_hidden")
+    teachers = states.teachers if isinstance(states, TracedStates | TeacherStates) else ()
+    route = choose_route(client, *teachers, given.get("weight"), given.get("teacher_weight"))
     if isinstance(states, TeacherStates):
         options["teacher_hidden"] = given.pop("teacher_hidden")
     for prefix in ("", "teacher_"):
-        if isinstance(weight := given.get(f"{prefix}weight"), Head):
+        if isinstance(given.get(f"{prefix}weight"), Head | BorrowedHead):
             options[f"{prefix}head"] = given.pop(f"{prefix}weight")
-            client = client or weight.client
         for name in (f"{prefix}bias", f"{prefix}logit_scale", f"{prefix}softcap"):
             if name in given | options and f"{prefix}weight" not in given:
                 raise InvalidArgument(
@@ -91,7 +91,7 @@ def _prepare(
         kind: (each,) if isinstance(each, str) else tuple(each) for kind, each in names.items()
     }
     asked = dict.fromkeys(Details._fields, ()) | asked
-    call = Call(client or default_client(), objective, options, asked)
+    call = Call(route, objective, options, asked)
     return call, leaves, jax.lax.stop_gradient(arrays)
 
 
@@ -104,18 +104,19 @@ def _token_values(series: str, call: Call, leaves: dict[str, Any], others: dict[
 def fused_loss(
     objective: Objective,
     hidden: jax.Array,
-    weight: jax.Array | Head,
+    weight: jax.Array | Head | BorrowedHead,
     bias: jax.Array | None = None,
     *,
     metrics: Sequence[str] = (),
     per_row: Sequence[str] = (),
     per_sequence: Sequence[str] = (),
-    client: Client | None = None,
+    client: Route | None = None,
     **arguments: Any,
 ) -> FusedOutput:
     """The objective on softcap(logit_scale * (hidden weight^T + bias)).
 
-    It is differentiable by hidden, weight and bias. A frozen head is cheapest as a lossd.Head.
+    It is differentiable by hidden, weight and bias. On a server, a frozen head is cheapest as a
+    lossd.Head.
     `metrics`, `per_row` and `per_sequence` name the details to return. Other keywords are those of
     lossd.torch.fused_loss. With CrossEntropy(reduction="none") the loss has one entry for each row.
     """
@@ -132,12 +133,12 @@ def fused_loss(
 
 def token_logprobs(
     hidden: jax.Array,
-    weight: jax.Array | Head,
+    weight: jax.Array | Head | BorrowedHead,
     labels: jax.Array,
     bias: jax.Array | None = None,
     *,
     temperature: float = 1.0,
-    client: Client | None = None,
+    client: Route | None = None,
     **arguments: Any,
 ) -> TokenValues:
     """Each label's log-probability. Other keywords are those of fused_loss."""
@@ -148,12 +149,12 @@ def token_logprobs(
 
 def token_divergence(
     hidden: jax.Array,
-    weight: jax.Array | Head,
+    weight: jax.Array | Head | BorrowedHead,
     teacher_hidden: jax.Array | TracedStates | TeacherStates | None = None,
-    teacher_weight: jax.Array | Head | None = None,
+    teacher_weight: jax.Array | Head | BorrowedHead | None = None,
     divergence: Divergence | None = None,
     *,
-    client: Client | None = None,
+    client: Route | None = None,
     **arguments: Any,
 ) -> TokenValues:
     """Each token's divergence from the teacher; by default lossd.JSD().

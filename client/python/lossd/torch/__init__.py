@@ -11,6 +11,7 @@ from lossd.torch.distributions import JSD, CrossEntropyLoss, KLDIVLoss, TVDLoss
 from lossd.torch.functional import fused_loss, teacher_logprobs, token_divergence, token_logprobs
 from lossd.torch.grpo import FusedLinearGRPOLoss
 from lossd.torch.kto import FusedLinearKTOLoss
+from lossd.torch.layers import GEGLUMLP, DyT, SwiGLUMLP, rotary_pos_emb
 from lossd.torch.paired import (
     FusedLinearCPOLoss,
     FusedLinearDPOLoss,
@@ -19,9 +20,11 @@ from lossd.torch.paired import (
 )
 
 __all__ = [
+    "GEGLUMLP",
     "JSD",
     "CrossEntropyLoss",
     "CrossEntropyOutput",
+    "DyT",
     "FusedLinearCPOLoss",
     "FusedLinearCosineSimilarityLoss",
     "FusedLinearCrossEntropyLoss",
@@ -34,8 +37,10 @@ __all__ = [
     "FusedLinearSimPOLoss",
     "HeadAccumulator",
     "KLDIVLoss",
+    "SwiGLUMLP",
     "TVDLoss",
     "fused_loss",
+    "rotary_pos_emb",
     "teacher_logprobs",
     "token_divergence",
     "token_logprobs",

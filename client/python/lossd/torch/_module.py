@@ -1,20 +1,23 @@
 """What the loss modules have in common."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias, TypedDict, TypeVar
 
 import torch
 
 from lossd import TeacherStates
-from lossd.client import Client
+from lossd.borrowed_head import BorrowedHead
 from lossd.errors import InvalidArgument
 from lossd.head import Head
 from lossd.objectives import Denominators, Objective
+from lossd.routes import Route
+from lossd.torch._compile import opaque_through_a_server
 from lossd.torch.functional import FusedOutput, fused_loss
 
 _T = TypeVar("_T")
 
 TeacherInput: TypeAlias = torch.Tensor | TeacherStates | None
-TeacherWeight: TypeAlias = torch.Tensor | Head | None
+TeacherWeight: TypeAlias = torch.Tensor | Head | BorrowedHead | None
 """None with a TeacherStates, or with the teacher's top log-probabilities."""
 
 
@@ -37,10 +40,13 @@ class Extras(TypedDict, total=False):
     reference_sequence_log_probs: torch.Tensor | None
 
 
+_EXTRAS = tuple(Extras.__annotations__)
+
+
 class _Shared:
     """Holds a client, which copies of a module share, as its connections cannot be copied."""
 
-    def __init__(self, client: Client | None) -> None:
+    def __init__(self, client: Route | None) -> None:
         self.client = client
 
     def __deepcopy__(self, memo: object) -> "_Shared":
@@ -50,25 +56,29 @@ class _Shared:
 class LossModule(torch.nn.Module):
     """Options are plain attributes, read at each call, so a schedule may change them."""
 
-    def __init__(self, client: Client | None) -> None:
+    def __init_subclass__(cls) -> None:
+        if "forward" in vars(cls) and cls.__module__.startswith("lossd."):
+            cls.forward = opaque_through_a_server(cls.forward)  # type: ignore[method-assign]
+
+    def __init__(self, client: Route | None) -> None:
         super().__init__()
         self._shared = _Shared(client)
 
     @property
-    def client(self) -> Client | None:
-        """None stands for the teacher's client, or else one of $LOSSD_ADDRESS."""
+    def client(self) -> Route | None:
+        """None stands for the teacher's client, or else $LOSSD_ADDRESS's, or else an Engine."""
         return self._shared.client
 
     @client.setter
-    def client(self, client: Client | None) -> None:
+    def client(self, client: Route | None) -> None:
         self._shared = _Shared(client)
 
     def _fused(self, objective: Objective, extras: Extras, **arguments: Any) -> FusedOutput:
         for name, value in extras.items():
-            if name not in Extras.__annotations__:
+            if name not in _EXTRAS:
                 raise InvalidArgument(
                     f"{type(self).__name__} has no argument {name}; its extra keywords are "
-                    + ", ".join(Extras.__annotations__)
+                    + ", ".join(_EXTRAS)
                 )
             if value is not None:
                 if arguments.get(name) is not None:
@@ -96,6 +106,19 @@ def check_reference(use_ref_model: bool, extras: Extras, **inputs: object) -> No
         )
 
 
-def scalars(output: FusedOutput, *values: float) -> tuple[torch.Tensor, ...]:
-    """The values as float32 tensors beside the loss, in one transfer."""
-    return torch.tensor(values, dtype=torch.float32, device=output.loss.device).unbind()
+def totals(output: FusedOutput, *names: str) -> tuple[torch.Tensor, ...]:
+    """Those metrics' sums, as float32 tensors beside the loss. Nothing waits for the device."""
+    return _pick(output, torch.as_tensor(output.details.sums)[1:, 0], names)
+
+
+def means(output: FusedOutput, *names: str) -> tuple[torch.Tensor, ...]:
+    """Likewise their means, which are 0 where nothing was counted."""
+    sums, counts = torch.as_tensor(output.details.sums)[1:].unbind(1)
+    return _pick(output, sums / counts.where(counts != 0, 1), names)
+
+
+def _pick(
+    output: FusedOutput, values: torch.Tensor, names: Sequence[str]
+) -> tuple[torch.Tensor, ...]:
+    values = values.to(output.loss.device, torch.float32)
+    return tuple(values[output.details.metric_names.index(name)] for name in names)

@@ -14,14 +14,31 @@ def is_sharded(tensor: torch.Tensor | None) -> bool:
     return hasattr(tensor, "device_mesh")  # DTensor's module is slow to import.
 
 
-def gathered(tensor: Any) -> Any:
-    """The whole tensor. A collective over its mesh."""
+def gathered(tensor: Any, copy: bool = True) -> Any:
+    """The whole tensor. A collective over its mesh. `copy` is for one that numpy will view."""
     if is_sharded(tensor):
         return tensor.detach().full_tensor()
-    if is_distributed() and isinstance(tensor, torch.Tensor) and tensor.is_cpu:
+    if copy and is_distributed() and isinstance(tensor, torch.Tensor) and tensor.is_cpu:
         # FSDP2 frees what it has gathered by resizing the storage, which a numpy view forbids.
         return tensor.detach().clone()
     return tensor
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: torch.Tensor) -> Any:
+        ctx.parameter = parameter
+        ctx.set_materialize_grads(False)  # None comes if the gradient went to an accumulator.
+        return gathered(parameter)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return averaged(gradient, ctx.parameter)
+
+
+def whole(tensor: torch.Tensor | None) -> Any:
+    """As gathered, and its gradient goes back as averaged."""
+    return _Gather.apply(tensor) if is_sharded(tensor) else tensor  # type: ignore[no-untyped-call]
 
 
 def averaged(gradient: torch.Tensor | None, parameter: Any) -> torch.Tensor | None:
@@ -42,9 +59,9 @@ def own_shard(gradient: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     return _shard(gradient, Replicate(), parameter)
 
 
-def _shard(whole: torch.Tensor, placement: Any, parameter: Any) -> torch.Tensor:
+def _shard(local: torch.Tensor, placement: Any, parameter: Any) -> torch.Tensor:
     from torch.distributed.tensor import DTensor
 
     mesh = parameter.device_mesh
-    spread = DTensor.from_local(whole, mesh, [placement] * mesh.ndim)
+    spread = DTensor.from_local(local, mesh, [placement] * mesh.ndim)
     return spread.redistribute(mesh, parameter.placements)

@@ -1,24 +1,20 @@
-"""Keeps a head's gradient on the server over a step's micro-batches and ranks."""
+"""Sums a head's gradient in float32, where it is computed, over a step's micro-batches and ranks."""
 
 import hashlib
 import socket
 import uuid
-import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from lossd.accumulator import Accumulator
 from lossd.client import Client
 from lossd.errors import Error, InvalidArgument
+from lossd.torch._device_sum import DeviceSum
 from lossd.torch._shards import is_distributed, is_sharded, own_shard
 
-_by_weight = WeakTensorKeyDictionary()
-_by_layer: "weakref.WeakKeyDictionary[torch.nn.Module, HeadAccumulator]" = (
-    weakref.WeakKeyDictionary()
-)
+_open: dict[str, "HeadAccumulator"] = {}
 
 
 def _server_key(client: Client) -> str:
@@ -39,13 +35,14 @@ def _add_to_grad(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
 
 
 class HeadAccumulator:
-    """While it is open, lossd's losses send this weight's gradient to the server, not to `.grad`.
+    """While it is open, lossd's losses add this weight's gradient to a float32 sum, not to `.grad`.
 
     Call flush() after a step's last backward(), before unscaling, clipping or optimizer.step().
-    The gradient then crosses the network once a step, not once a micro-batch.
+    The gradient is then rounded once a step, not once a micro-batch. Through a server the sum is
+    there, so it also crosses the network only once. In process it is on the weight's device.
 
     Under torch.distributed all ranks of `group` (default: all) must construct, flush and discard
-    it together. The server sums, one rank for each server reads, and every rank gets the mean.
+    it together. A server sums, one rank for each server reads, and every rank gets the mean.
 
     In place of the weight and bias it takes the layer that has them. Use that form under FSDP2,
     which gives the layer other tensors during a forward pass.
@@ -70,10 +67,10 @@ class HeadAccumulator:
         self._name = self._gather(uuid.uuid4().hex)[0]
         self._step = 0
         self._sums: dict[str, Accumulator] = {}
-        if self._layer is None:
-            _by_weight[weight] = self
-        else:
-            _by_layer[self._layer] = self
+        self._on_device = DeviceSum()
+        if (earlier := self._of(weight, None)) is not None:
+            del _open[earlier._name]
+        _open[self._name] = self
 
     def __enter__(self) -> "HeadAccumulator":
         return self
@@ -82,15 +79,29 @@ class HeadAccumulator:
         self.close()
 
     @staticmethod
+    def _of(weight: torch.Tensor, bias: torch.Tensor | None) -> "HeadAccumulator | None":
+        for self in _open.values():
+            own_weight, own_bias = self._parameters if self._layer is None else self._of_layer()
+            if own_weight is not weight:
+                continue
+            if bias is not None and bias.requires_grad and bias is not own_bias:
+                raise InvalidArgument(
+                    "this head has a trainable bias; give it to HeadAccumulator too"
+                )
+            return self
+        return None
+
+    @staticmethod
+    def find_ticket(weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
+        """Of the sum that a loss in process adds this head's gradient to; None for autograd."""
+        self = HeadAccumulator._of(weight, bias)
+        return None if self is None else self._on_device.ticket
+
+    @staticmethod
     def find(weight: torch.Tensor, bias: torch.Tensor | None, client: Client) -> Accumulator | None:
-        """Where a loss on this head sends its gradient; None for through autograd."""
-        self: HeadAccumulator | None = _by_weight.get(weight)
-        self = self or next((e for e in _by_layer.values() if e._layer.weight is weight), None)
-        if self is None:
+        """Likewise, for a loss on that server."""
+        if (self := HeadAccumulator._of(weight, bias)) is None:
             return None
-        own_bias = (self._parameters if self._layer is None else self._of_layer())[1]
-        if bias is not None and bias.requires_grad and bias is not own_bias:
-            raise InvalidArgument("this head has a trainable bias; give it to HeadAccumulator too")
         key = _server_key(client)
         return self._sums.setdefault(key, client.accumulator(f"{self._name}/{self._step}/{key}"))
 
@@ -100,7 +111,7 @@ class HeadAccumulator:
             self._parameters = self._of_layer()  # Those that the optimizer has.
         counts = self._gather({key: each.contributions for key, each in self._sums.items()})
         rank = dist.get_rank(self._group) if self._ranks > 1 else 0
-        gradients: list[torch.Tensor | None] = [None, None]
+        gradients = self._take_from_device()
         failure = None
         for key, accumulator in self._end_step().items():
             of_ranks = [each.get(key, 0) for each in counts]
@@ -137,18 +148,22 @@ class HeadAccumulator:
     def discard(self) -> None:
         """Forgets the step's sum, as for a step that is skipped."""
         self._gather(None)  # No rank is still adding to it.
+        self._take_from_device()
         self._drop_sums()
 
     def close(self) -> None:
         """Forgets the sum, and lets the gradient go through autograd again."""
-        if self._layer is None:
-            _by_weight.pop(self._parameters[0], None)
-        else:
-            _by_layer.pop(self._layer, None)
+        _open.pop(self._name, None)
+        self._take_from_device()
         self._drop_sums()
 
     def _of_layer(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         return self._layer.weight, getattr(self._layer, "bias", None)
+
+    def _take_from_device(self) -> list[torch.Tensor | None]:
+        """The step's gradients in process. Begins the next step's sum."""
+        ended, self._on_device = self._on_device, DeviceSum()
+        return ended.close()
 
     def _drop_sums(self) -> None:
         for accumulator in self._end_step().values():

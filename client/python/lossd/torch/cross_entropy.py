@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Literal
 
 import torch
 
-from lossd.client import Client
 from lossd.objectives import CrossEntropy
-from lossd.torch._module import Extras, LossModule, scalars
+from lossd.routes import Route
+from lossd.torch._module import Extras, LossModule, means
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -52,7 +52,7 @@ class FusedLinearCrossEntropyLoss(LossModule):
         return_token_accuracy: bool = False,
         return_predicted_tokens: bool = False,
         *,
-        client: Client | None = None,
+        client: Route | None = None,
     ) -> None:
         super().__init__(client)
         self.ce_weight, self.ignore_index, self.softcap = ce_weight, ignore_index, softcap
@@ -89,11 +89,11 @@ class FusedLinearCrossEntropyLoss(LossModule):
         )
         if not (self.return_z_loss or self.return_token_accuracy or self.return_predicted_tokens):
             return out.loss
-        metrics, predicted = out.details.metrics, out.details.per_row["prediction"]
+        predicted = out.details.per_row["prediction"]
         if self.reduction == "none":
             z_loss, accuracy = out.details.per_row["z_loss"], row_accuracy(predicted, target)
         else:
-            z_loss, accuracy = scalars(out, metrics["z_loss"], metrics["accuracy"])
+            z_loss, accuracy = means(out, "z_loss", "accuracy")
         return CrossEntropyOutput(
             out.loss,
             z_loss if self.return_z_loss else None,

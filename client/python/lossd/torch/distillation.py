@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, ClassVar
 
 import torch
 
-from lossd.client import Client
 from lossd.errors import InvalidArgument
 from lossd.objectives import JSD, Cosine
-from lossd.torch._module import Extras, LossModule, TeacherInput, TeacherWeight, scalars
+from lossd.routes import Route
+from lossd.torch._module import Extras, LossModule, TeacherInput, TeacherWeight, means
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -28,7 +28,7 @@ class FusedLinearJSD(LossModule):
         temperature: float = 1.0,
         accum_dtype: torch.dtype | None = None,
         *,
-        client: Client | None = None,
+        client: Route | None = None,
     ) -> None:
         super().__init__(client)
         self.jsd_beta, self.temperature = jsd_beta, temperature
@@ -69,7 +69,7 @@ class _SoftAndHardLoss(LossModule):
         chunk_size: int = 1024,
         return_soft_hard_loss: bool = False,
         *,
-        client: Client | None = None,
+        client: Route | None = None,
     ) -> None:
         super().__init__(client)
         self.weight_hard_loss, self.weight_soft_loss = weight_hard_loss, weight_soft_loss
@@ -111,8 +111,7 @@ class _SoftAndHardLoss(LossModule):
         )
         if not self.return_soft_hard_loss:
             return out.loss
-        metrics = out.details.metrics
-        return out.loss, *scalars(out, metrics["soft_loss"], metrics["hard_loss"])
+        return out.loss, *means(out, "soft_loss", "hard_loss")
 
 
 class FusedLinearJSDLoss(_SoftAndHardLoss):

@@ -1,20 +1,36 @@
 """The modules for losses on full [rows..., vocab] tensors.
 
-Such tensors cost far more to ship than to score. Where they come from a linear head, use the
-FusedLinear modules.
+Such tensors cost far more to send to a server than to score. Where they come from a linear head,
+the FusedLinear modules never form them.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch.autograd.function import once_differentiable
 
 from lossd import distribution
-from lossd.client import Client, default_client
+from lossd.client import Client
 from lossd.distribution import Reduction
+from lossd.engine import Engine
 from lossd.errors import InvalidArgument
+from lossd.routes import Route, choose_route
+from lossd.torch import _compile
+from lossd.torch._distribution_operators import distribution_loss
 from lossd.torch._module import LossModule
 from lossd.torch.cross_entropy import CrossEntropyOutput, row_accuracy
+
+_Objective: TypeAlias = (
+    distribution.JSD | distribution.KL | distribution.TVD | distribution.CrossEntropy
+)
+
+
+class _Scored(NamedTuple):
+    value: torch.Tensor
+    """The differentiable loss or its terms, in float32."""
+    z_loss: Any
+    """This and the next are each row's, for cross-entropy."""
+    prediction: Any
 
 
 class _WithGradient(torch.autograd.Function):
@@ -41,45 +57,66 @@ class _WithGradient(torch.autograd.Function):
         )
 
 
+def _on_server(
+    client: Client,
+    objective: _Objective,
+    student: torch.Tensor,
+    teacher: torch.Tensor | None,
+    arguments: dict[str, Any],
+) -> _Scored:
+    wanted = torch.is_grad_enabled() and student.requires_grad
+    unreduced = objective.reduction == "none"
+    if wanted and student.dtype == torch.float16:
+        arguments["grad_dtype"] = torch.float32  # It would underflow before its scaling.
+    result = client.compute_distribution(
+        objective,
+        student,
+        teacher,
+        grad=wanted,
+        elements=unreduced and teacher is not None,
+        **arguments,
+    )
+    value: torch.Tensor = result.loss
+    if unreduced:
+        value = result.per_row["loss"] if result.elements is None else result.elements
+    if wanted:
+        value = _WithGradient.apply(student, value, result.grad)  # type: ignore[no-untyped-call]
+    return _Scored(value, result.per_row.get("z_loss"), result.per_row.get("prediction"))
+
+
 class _DistributionLoss(LossModule):
     def _call(
         self,
-        objective: distribution.JSD
-        | distribution.KL
-        | distribution.TVD
-        | distribution.CrossEntropy,
+        objective: _Objective,
         student: torch.Tensor,
         teacher: torch.Tensor | None,
         **arguments: Any,
-    ) -> tuple[torch.Tensor, distribution.Result]:
-        """The differentiable loss, in float32, and the whole result."""
-        if not isinstance(student, torch.Tensor):
-            raise InvalidArgument(f"the input is a {type(student).__name__}, but must be a tensor")
-        wanted = torch.is_grad_enabled() and student.requires_grad
-        unreduced = objective.reduction == "none"
-        if wanted and student.dtype == torch.float16:
-            arguments["grad_dtype"] = torch.float32  # It would underflow before its scaling.
-        result = (self.client or default_client()).compute_distribution(
-            objective,
-            student,
-            teacher,
-            grad=wanted,
-            elements=unreduced and teacher is not None,
-            **arguments,
+    ) -> _Scored:
+        for name, given in (
+            ("input", student),
+            ("target", student if teacher is None else teacher),
+        ):
+            if not isinstance(given, torch.Tensor):
+                raise InvalidArgument(
+                    f"the {name} is a {type(given).__name__}, but must be a tensor"
+                )
+        route = choose_route(self.client)
+        if not isinstance(route, Engine):
+            return _on_server(route, objective, student, teacher, arguments)
+        inputs = _compile.as_tensors(
+            {name: arguments.get(name) for name in ("labels", "class_weights")}
         )
-        value: torch.Tensor = result.loss
-        if unreduced:
-            value = result.per_row["loss"] if result.elements is None else result.elements
-        if wanted:
-            value = _WithGradient.apply(student, value, result.grad)  # type: ignore[no-untyped-call]
-        return value, result
+        settings = {"inputs": ",".join(inputs), "ignore_index": arguments.get("ignore_index")}
+        teacher = None if teacher is None else teacher.detach()
+        spec = _compile.describe(objective, settings)
+        return _Scored(*distribution_loss(spec, student, teacher, list(inputs.values()))[:3])
 
 
 class JSD(_DistributionLoss):
     """Generalized Jensen-Shannon divergence, averaged over live rows. beta weights the teacher."""
 
     def __init__(
-        self, beta: float = 0.5, ignore_index: int = -100, *, client: Client | None = None
+        self, beta: float = 0.5, ignore_index: int = -100, *, client: Route | None = None
     ) -> None:
         super().__init__(client)
         self.beta, self.ignore_index = beta, ignore_index
@@ -89,10 +126,10 @@ class JSD(_DistributionLoss):
     ) -> torch.Tensor:
         """Of the student's and the teacher's log-probabilities. The loss has log_q's dtype."""
         objective = distribution.JSD(beta=self.beta)
-        loss, _ = self._call(
+        scored = self._call(
             objective, log_q, log_p, labels=shift_labels, ignore_index=self.ignore_index
         )
-        return loss.to(log_q.dtype)
+        return scored.value.to(log_q.dtype)
 
 
 class KLDIVLoss(_DistributionLoss):
@@ -109,7 +146,7 @@ class KLDIVLoss(_DistributionLoss):
         reduction: Reduction = "mean",
         log_target: bool = False,
         *,
-        client: Client | None = None,
+        client: Route | None = None,
     ) -> None:
         super().__init__(client)
         self.eps, self.log_target = eps, log_target
@@ -119,7 +156,7 @@ class KLDIVLoss(_DistributionLoss):
         """y_pred is log-probabilities; y_true is probabilities, unless log_target is set."""
         eps = None if self.log_target else self.eps  # There is no logarithm to guard.
         objective = distribution.KL(log_target=self.log_target, eps=eps, reduction=self.reduction)
-        return self._call(objective, y_pred, y_true)[0]
+        return self._call(objective, y_pred, y_true).value
 
 
 class TVDLoss(_DistributionLoss):
@@ -130,7 +167,7 @@ class TVDLoss(_DistributionLoss):
         reduction: Reduction = "batchmean",
         ignore_index: int = -100,
         *,
-        client: Client | None = None,
+        client: Route | None = None,
     ) -> None:
         super().__init__(client)
         self.reduction, self.ignore_index = reduction, ignore_index
@@ -140,7 +177,9 @@ class TVDLoss(_DistributionLoss):
     ) -> torch.Tensor:
         """Of two probabilities. Only p gets a gradient."""
         objective = distribution.TVD(reduction=self.reduction)
-        return self._call(objective, p, q, labels=shift_labels, ignore_index=self.ignore_index)[0]
+        return self._call(
+            objective, p, q, labels=shift_labels, ignore_index=self.ignore_index
+        ).value
 
 
 class CrossEntropyLoss(_DistributionLoss):
@@ -163,7 +202,7 @@ class CrossEntropyLoss(_DistributionLoss):
         loss_dtype: torch.dtype | None = None,
         in_place: bool = False,
         *,
-        client: Client | None = None,
+        client: Route | None = None,
     ) -> None:
         super().__init__(client)
         if loss_dtype not in (None, torch.float32):
@@ -184,7 +223,7 @@ class CrossEntropyLoss(_DistributionLoss):
             softcap=self.softcap,
             reduction=self.reduction,
         )
-        loss, result = self._call(
+        loss, z_loss, predicted = self._call(
             objective,
             _input,
             None,
@@ -195,10 +234,9 @@ class CrossEntropyLoss(_DistributionLoss):
         dtype = self.loss_dtype or _input.dtype
         if not (self.return_z_loss or self.return_token_accuracy or self.return_predicted_tokens):
             return loss.to(dtype)
-        predicted, z_loss = result.per_row["prediction"], result.per_row["z_loss"]
         accuracy = row_accuracy(predicted, target)
         if self.reduction != "none":
-            rows = max(result.live_rows, 1)
+            rows = (predicted >= 0).sum().clamp(min=1)
             z_loss = z_loss.sum() / (rows if self.reduction == "mean" else 1)
             accuracy = accuracy.sum() / rows
         return CrossEntropyOutput(

@@ -7,12 +7,16 @@ import torch
 
 from lossd import TeacherStates
 from lossd.arguments import SET_BY_AUTODIFF
-from lossd.client import Client, default_client
+from lossd.borrowed_head import BorrowedHead
+from lossd.engine import Engine
 from lossd.errors import InvalidArgument
 from lossd.head import Head
 from lossd.objectives import GRPO, JSD, Divergence, LogProbs, Objective
 from lossd.result import Result
-from lossd.torch import _autograd
+from lossd.routes import Route, choose_route
+from lossd.torch import _in_process, _served
+from lossd.torch._call import Call
+from lossd.torch._compile import opaque_through_a_server
 from lossd.torch._heads import LocalHead
 
 
@@ -41,17 +45,18 @@ def _run(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     teacher_hidden: torch.Tensor | TeacherStates | None = None,
-    teacher_weight: torch.Tensor | Head | None = None,
+    teacher_weight: torch.Tensor | Head | BorrowedHead | None = None,
     teacher_bias: torch.Tensor | None = None,
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
-    client: Client | None = None,
+    client: Route | None = None,
     **arguments: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None, Result]:
-    for name in arguments.keys() & SET_BY_AUTODIFF:
-        raise InvalidArgument(f"lossd.torch sets {name} itself; pass it only to Client.compute")
-    teacher: LocalHead | Head | None
-    if teacher_weight is not None and not isinstance(teacher_weight, Head):
+    for name in arguments:
+        if name in SET_BY_AUTODIFF:
+            raise InvalidArgument(f"lossd.torch sets {name} itself; pass it only to Client.compute")
+    teacher: LocalHead | Head | BorrowedHead | None
+    if teacher_weight is not None and not isinstance(teacher_weight, Head | BorrowedHead):
         teacher = LocalHead(teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)
     elif teacher_bias is not None or teacher_logit_scale != 1 or teacher_softcap is not None:
         raise InvalidArgument(
@@ -60,19 +65,22 @@ def _run(
         )
     else:
         teacher = teacher_weight
-    if client is None and isinstance(teacher_hidden, TeacherStates):
-        client = teacher_hidden.client
-    elif client is None and isinstance(teacher, Head):
-        client = teacher.client
-    if per_row is not None and arguments.keys() & {"row_weights", "entropy_weights"}:
+    if per_row is not None and ("row_weights" in arguments or "entropy_weights" in arguments):
         raise InvalidArgument("per-token values take no weights; multiply the result instead")
     head = LocalHead(weight, bias, logit_scale, softcap)
-    call = _autograd.Call(client or default_client(), objective, head, teacher, arguments, per_row)
-    value, entropy = _autograd.apply(call, hidden, teacher_hidden)
-    assert call.result is not None
-    return value, entropy, call.result
+    if not isinstance(hidden, torch.Tensor):
+        raise InvalidArgument(f"hidden is a {type(hidden).__name__}, but must be a tensor")
+    if isinstance(teacher_hidden, TeacherStates):
+        if teacher is not None:
+            raise InvalidArgument("a teacher by name has its own head; pass None as its weight")
+    elif (teacher_hidden is None) != (teacher is None):
+        raise InvalidArgument("a teacher's or reference's hidden states and weight go together")
+    call = Call(objective, hidden, head, teacher_hidden, teacher, arguments, per_row)
+    route = choose_route(client, teacher_hidden, teacher)
+    return _in_process.run(route, call) if isinstance(route, Engine) else _served.run(route, call)
 
 
+@opaque_through_a_server
 def fused_loss(
     objective: Objective,
     hidden: torch.Tensor,
@@ -87,13 +95,14 @@ def fused_loss(
     and denominator. With CrossEntropy(reduction="none") the loss has one entry for each row.
 
     teacher_hidden may be a lossd.TeacherStates, with no teacher_weight, and teacher_weight a
-    lossd.Head. The default client is then theirs.
+    lossd.Head. The default client is then theirs, or else $LOSSD_ADDRESS's, or else a lossd.Engine.
     """
     per_row = "loss" if getattr(objective, "reduction", None) == "none" else None
     loss, _, details = _run(objective, per_row, hidden, weight, bias, **arguments)
     return FusedOutput(loss, details)
 
 
+@opaque_through_a_server
 def token_values(
     objective: Objective, series: str, *head: Any, **arguments: Any
 ) -> tuple[TokenValues, Result]:
@@ -103,6 +112,7 @@ def token_values(
     return TokenValues(values, entropy), details
 
 
+@opaque_through_a_server
 def token_logprobs(
     hidden: torch.Tensor,
     weight: torch.Tensor,
@@ -117,11 +127,12 @@ def token_logprobs(
     return token_values(objective, "log_prob", hidden, weight, bias, labels=labels, **arguments)[0]
 
 
+@opaque_through_a_server
 def token_divergence(
     hidden: torch.Tensor,
     weight: torch.Tensor,
     teacher_hidden: torch.Tensor | TeacherStates | None = None,
-    teacher_weight: torch.Tensor | Head | None = None,
+    teacher_weight: torch.Tensor | Head | BorrowedHead | None = None,
     divergence: Divergence | None = None,
     **arguments: Any,
 ) -> TokenValues:
@@ -142,6 +153,7 @@ def token_divergence(
     )[0]
 
 
+@opaque_through_a_server
 def teacher_logprobs(
     states: TeacherStates,
     labels: torch.Tensor,

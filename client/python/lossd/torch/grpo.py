@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from lossd.client import Client
+from lossd._inputs import check_integers
 from lossd.errors import InvalidArgument
 from lossd.objectives import GRPO
+from lossd.routes import Route
 from lossd.torch._module import (
     Extras,
     LossModule,
     TeacherInput,
     TeacherWeight,
     check_reference,
-    scalars,
+    means,
     unless_default,
 )
 from lossd.torch._shards import is_distributed
@@ -56,7 +57,7 @@ class FusedLinearGRPOLoss(LossModule):
         vespo_k_neg: float = 3.0,
         vespo_lambda_neg: float = 2.0,
         *,
-        client: Client | None = None,
+        client: Route | None = None,
     ) -> None:
         super().__init__(client)
         self.loss_type, self.beta, self.temperature = loss_type, beta, temperature
@@ -125,7 +126,7 @@ class FusedLinearGRPOLoss(LossModule):
             teacher_bias=ref_bias,
         )
         names = ("kl", "clip_ratio") if self.beta != 0 else ("clip_ratio",)
-        return out.loss, scalars(out, *(out.details.metrics[name] for name in names))
+        return out.loss, means(out, *names)
 
     def _objective(self) -> GRPO:
         length = self.max_completion_length if self.loss_type == "dr_grpo" else None
@@ -148,25 +149,37 @@ class FusedLinearGRPOLoss(LossModule):
         )
 
 
+@torch.library.custom_op("lossd::masked_labels", mutates_args=())
 def _masked_labels(token_ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """An operator, since its checks depend on the values."""
     if mask.shape != token_ids.shape:
         raise InvalidArgument(
             f"attention_mask has shape {tuple(mask.shape)}, but selected_token_ids "
             f"{tuple(token_ids.shape)}"
         )
+    check_integers("labels", token_ids)
     live = mask != 0
     if (live & (mask != 1)).any():
         raise InvalidArgument("attention_mask must hold only 0 and 1")
     if (live & (token_ids == _MASKED)).any():
         raise InvalidArgument(f"selected_token_ids has {_MASKED} where attention_mask is 1")
-    return token_ids.where(live, _MASKED)
+    return token_ids.long().where(live, _MASKED).contiguous()
 
 
-def _tokens_per_rank(mask: torch.Tensor, total: torch.Tensor | float | None) -> float:
+@_masked_labels.register_fake
+def _(token_ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return token_ids.new_empty(token_ids.shape, dtype=torch.int64)
+
+
+def _tokens_per_rank(
+    mask: torch.Tensor, total: torch.Tensor | float | None
+) -> torch.Tensor | float:
     """The mean over ranks, so that averaging their gradients gives the mean over all tokens."""
     ranks = dist.get_world_size() if is_distributed() else 1
     if total is None:
         total = mask.count_nonzero()
         if ranks > 1:
             dist.all_reduce(total)
-    return max(float(total) / ranks, 1.0)
+    if isinstance(total, torch.Tensor):
+        return (total.double() / ranks).clamp(min=1)
+    return max(total / ranks, 1.0)

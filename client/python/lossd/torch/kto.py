@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from lossd import TeacherStates
-from lossd.client import Client
+from lossd import BorrowedHead, TeacherStates
 from lossd.errors import InvalidArgument
 from lossd.head import Head
 from lossd.objectives import KTO
+from lossd.routes import Route
 from lossd.torch._module import (
     Extras,
     LossModule,
     TeacherInput,
     TeacherWeight,
     check_reference,
-    scalars,
+    totals,
 )
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class FusedLinearKTOLoss(LossModule):
         *,
         desirable_weight: float = 1.0,
         undesirable_weight: float = 1.0,
-        client: Client | None = None,
+        client: Route | None = None,
     ) -> None:
         super().__init__(client)
         self.ignore_index, self.beta = ignore_index, beta
@@ -87,14 +87,14 @@ class FusedLinearKTOLoss(LossModule):
             teacher_weight=ref_weight,
             teacher_bias=ref_bias,
         )
-        # The server adds up each row's mean logit.
-        vocab = min([len(lin_weight), *_vocabularies(ref_input, ref_weight)])
         sums = (
-            factor * out.details.totals[f"{side}_{name}"][0]
-            for name, factor in (("log_prob", 1), ("logit", vocab), ("reward", 1))
-            for side in ("desirable", "undesirable")
+            totals(out, f"desirable_{name}", f"undesirable_{name}")
+            for name in ("log_prob", "logit", "reward")
         )
-        return out.loss, scalars(out, *sums)
+        log_probs, logits, rewards = sums
+        # The metric adds up each row's mean logit.
+        vocab = min([len(lin_weight), *_vocabularies(ref_input, ref_weight)])
+        return out.loss, (*log_probs, vocab * logits[0], vocab * logits[1], *rewards)
 
 
 def _vocabularies(states: TeacherInput, weight: TeacherWeight) -> list[int]:
@@ -102,4 +102,6 @@ def _vocabularies(states: TeacherInput, weight: TeacherWeight) -> list[int]:
         return [teacher.info.head.vocab for teacher in states.teachers]
     if isinstance(weight, Head):
         return [weight.info.vocab]
+    if isinstance(weight, BorrowedHead):
+        return [len(weight.weight)]
     return [] if weight is None else [len(weight)]

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lossd.client import Client
 from lossd.errors import InvalidArgument
 from lossd.objectives import CPO, DPO, ORPO, Objective, SimPO
+from lossd.routes import Route
 from lossd.torch._module import (
     Extras,
     LossModule,
     TeacherInput,
     TeacherWeight,
     check_reference,
-    scalars,
+    means,
     unless_default,
 )
 
@@ -41,7 +41,7 @@ class _PairedLoss(LossModule):
         compute_nll_loss: bool,
         compiled: bool,
         chunk_size: int,
-        client: Client | None,
+        client: Route | None,
     ) -> None:
         super().__init__(client)
         self.ignore_index, self.beta = ignore_index, beta
@@ -55,14 +55,11 @@ class _PairedLoss(LossModule):
 
     def _paired(self, objective: Objective, extras: Extras, **arguments: Any) -> LossAndMetrics:
         out = self._fused(objective, extras, ignore_index=self.ignore_index, **arguments)
-        series, metrics = out.details.per_sequence, out.details.metrics
-        chosen_logit, rejected_logit, nll, *more = scalars(
-            out,
-            metrics["chosen_logit"],
-            metrics["rejected_logit"],
-            metrics["nll_loss"] if self.compute_nll_loss else 0.0,
-            *(metrics[name] for name in self._more_metrics),
+        series = out.details.per_sequence
+        chosen_logit, rejected_logit, nll, *more = means(
+            out, "chosen_logit", "rejected_logit", "nll_loss", *self._more_metrics
         )
+        nll = nll if self.compute_nll_loss else torch.zeros_like(nll)
         log_probs, rewards = (series[name].tensor_split(2) for name in ("log_prob", "reward"))
         return out.loss, (*log_probs, chosen_logit, rejected_logit, nll, *rewards, *more)
 
@@ -88,7 +85,7 @@ class FusedLinearDPOLoss(_PairedLoss):
         label_smoothing: float = 0.0,
         discopop_tau: float = 0.05,
         *,
-        client: Client | None = None,
+        client: Route | None = None,
     ) -> None:
         super().__init__(ignore_index, beta, alpha, compute_nll_loss, compiled, chunk_size, client)
         self.use_ref_model, self.average_log_prob = use_ref_model, average_log_prob
@@ -144,7 +141,7 @@ class FusedLinearORPOLoss(_PairedLoss):
         compiled: bool = True,
         chunk_size: int = 1,
         *,
-        client: Client | None = None,
+        client: Route | None = None,
     ) -> None:
         super().__init__(ignore_index, beta, 1.0, compute_nll_loss, compiled, chunk_size, client)
 
@@ -184,7 +181,7 @@ class FusedLinearSimPOLoss(_PairedLoss):
         gamma: float = 0.5,
         chunk_size: int = 1,
         *,
-        client: Client | None = None,
+        client: Route | None = None,
     ) -> None:
         super().__init__(ignore_index, beta, alpha, compute_nll_loss, compiled, chunk_size, client)
         self.label_smoothing, self.gamma = label_smoothing, gamma
@@ -222,7 +219,7 @@ class FusedLinearCPOLoss(_PairedLoss):
         average_log_prob: bool = False,
         chunk_size: int = 1,
         *,
-        client: Client | None = None,
+        client: Route | None = None,
     ) -> None:
         super().__init__(ignore_index, beta, alpha, compute_nll_loss, compiled, chunk_size, client)
         self.label_smoothing, self.average_log_prob = label_smoothing, average_log_prob

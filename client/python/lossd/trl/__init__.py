@@ -1,4 +1,4 @@
-"""TRL's trainers, with the last layer on a lossd server. docs/trainers.md describes them."""
+"""TRL's trainers, with the last layer in lossd. docs/trainers.md describes them."""
 
 from lossd.trl.distillation import DistillationTrainer
 from lossd.trl.grpo import GRPOTrainer

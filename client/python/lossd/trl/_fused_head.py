@@ -1,4 +1,4 @@
-"""Puts the server behind TRL's fused LM head, from which DPO, KTO and GRPO get all they need.
+"""Puts lossd behind TRL's fused LM head, from which DPO, KTO and GRPO get all they need.
 
 TRL still runs the backbone, reads the logit scale and softcap, and computes its losses and metrics.
 """
@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from trl.trainer import utils
 
-from lossd.client import Client
 from lossd.errors import InvalidArgument
 from lossd.objectives import LogProbs
+from lossd.routes import Route
 from lossd.torch.functional import fused_loss, token_values
 
 
@@ -30,10 +30,8 @@ def replaced(owner: object, **values: object) -> Iterator[None]:
             setattr(owner, name, value)
 
 
-def fused_heads_on(
-    client: Client, precision: str | None
-) -> contextlib.AbstractContextManager[None]:
-    """Within the block, every model's fused head is computed by the server."""
+def fused_heads_on(client: Route, precision: str | None) -> contextlib.AbstractContextManager[None]:
+    """Within the block, every model's fused head is computed by lossd."""
     return replaced(
         utils,
         _ChunkedLogProbFunction=_LogProbFunction(client, precision),
@@ -46,7 +44,7 @@ def fused_heads_on(
 class _LogProbFunction:
     """Has the arguments and results of trl.kernels.ChunkedLogProbFunction."""
 
-    client: Client
+    client: Route
     precision: str | None
 
     def apply(

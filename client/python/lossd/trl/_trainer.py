@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lossd import Client, InvalidArgument, StepLost, Teacher
+from lossd import Client, Engine, InvalidArgument, StepLost, Teacher
 from lossd.client import default_client
+from lossd.engine._engine import ON_A_SERVER
+from lossd.routes import Route, choose_route, names_a_server
 from lossd.torch import HeadAccumulator
 
 if TYPE_CHECKING:
@@ -18,10 +20,13 @@ else:
 _log = logging.getLogger("lossd")
 
 
-def choose_client(client: Client | None, *teachers: object) -> Client:
-    """The one that was given, or else a teacher's, or else one of $LOSSD_ADDRESS."""
-    own = (teacher.client for teacher in teachers if isinstance(teacher, Teacher))
-    return client or next(own, None) or default_client()
+def choose_client(client: Route | None, *teachers: object) -> Route:
+    """As choose_route, for teachers that may also be names, which are a server's."""
+    if client is None and not names_a_server(None, teachers):
+        return default_client() if any(isinstance(each, str) for each in teachers) else Engine()
+    if isinstance(client, Engine) and any(isinstance(each, str | Teacher) for each in teachers):
+        raise InvalidArgument(ON_A_SERVER)
+    return choose_route(client, *teachers)
 
 
 def refuse_options(args: Any, reason: str, *names: str) -> None:
@@ -41,11 +46,12 @@ class RemoteHead(Base):  # type: ignore[misc]
     """Comes before a TRL trainer among a class's bases."""
 
     def __init__(
-        self, client: Client, precision: str | None, *arguments: Any, **keywords: Any
+        self, client: Route, precision: str | None, *arguments: Any, **keywords: Any
     ) -> None:
         self.lossd_client, self.lossd_precision = client, precision
         self._head_gradient: HeadAccumulator | None = None
-        client.server_info()  # Fails now if there is no server, and not after the model has loaded.
+        if isinstance(client, Client):
+            client.server_info()  # Fails now if there is none, and not after the model has loaded.
         super().__init__(*arguments, **keywords)
 
     def create_accelerator_and_postprocess(self) -> None:

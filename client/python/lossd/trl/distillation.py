@@ -65,7 +65,9 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
                 )
         loading = ("teacher_model_init_kwargs", "teacher_model_revision")
         refuse_options(args, "the teacher's worker loads it", *loading)
-        client = choose_client(client, *given.values())
+        route = choose_client(client, *given.values())
+        assert isinstance(route, Client)  # It has refused an Engine, since these are teachers.
+        client = route
         super().__init__(client, precision, model, None, args, *arguments, **keywords)
         self.cut_vocab = cut_vocab
         self._multi_teacher = isinstance(teacher_model, Mapping)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from trl.trainer import grpo_trainer
 
-from lossd import Client, InvalidArgument, Teacher
+from lossd import InvalidArgument, Teacher
+from lossd.routes import Route
 from lossd.trl._fused_head import fused_heads_on, replaced
 from lossd.trl._reference import NamedReference
 from lossd.trl._trainer import RemoteHead, choose_client
@@ -26,7 +27,7 @@ class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
         args: Any = None,
         *arguments: Any,
         ref_model: str | Teacher | None = None,
-        client: Client | None = None,
+        client: Route | None = None,
         precision: str | None = None,
         **keywords: Any,
     ) -> None:

@@ -4,7 +4,8 @@ from typing import Any
 
 from trl.trainer import dpo_trainer, kto_trainer
 
-from lossd import Client, Teacher
+from lossd import Teacher
+from lossd.routes import Route
 from lossd.trl._fused_head import fused_heads_on
 from lossd.trl._reference import NamedReference
 from lossd.trl._trainer import RemoteHead, choose_client
@@ -19,7 +20,7 @@ class _PreferenceTrainer(RemoteHead):
         ref_model: Any = None,
         args: Any = None,
         *arguments: Any,
-        client: Client | None = None,
+        client: Route | None = None,
         precision: str | None = None,
         **keywords: Any,
     ) -> None:

@@ -1,0 +1,123 @@
+"""The two passes of a fused loss, on arrays of any kind and with that kind's memory and stream."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lossd import _core
+from lossd._arrays import Array, Host, Kind, float_dtype, kind_of
+from lossd._inputs import check_head, check_inputs, check_rows
+from lossd.engine import _spec
+
+
+class Fetched(NamedTuple):
+    """A call's small inputs on the host, end to end in float64, which holds any label exactly."""
+
+    values: Host
+    sizes: list[int]
+
+    @staticmethod
+    def of(kind: Kind, inputs: Mapping[str, Array]) -> "Fetched":
+        """This is a call's one wait for its device."""
+        hosts = kind.to_hosts(list(inputs.values()))
+        values = np.concatenate([np.empty(0), *hosts], dtype=np.float64, casting="unsafe")
+        return Fetched(values, [len(host) for host in hosts])
+
+    def joined(self, before: Sequence[int] = ()) -> Host:
+        """As one array, which a framework can save."""
+        return np.concatenate([(*before, *self.sizes), self.values])
+
+    @staticmethod
+    def split(spec: str, joined: Host) -> "Fetched":
+        count = len(_spec.listed(spec, "inputs"))
+        return Fetched(joined[count:], [int(size) for size in joined[:count]])
+
+
+class Gradients(NamedTuple):
+    input: Array | None
+    weight: Array | None
+    bias: Array | None
+    """In float32."""
+
+
+def check(arrays: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
+    """`arrays` has hidden and BorrowedHead.arrays(), and any teacher's with "teacher_" before."""
+    for prefix in ("", "teacher_") if "teacher_weight" in arrays else ("",):
+        check_head(arrays[f"{prefix}weight"], arrays.get(f"{prefix}bias"))
+    shape = tuple(arrays["hidden"].shape)
+    check_inputs(shape, arrays["weight"].shape[0], inputs)
+    if "teacher_hidden" in arrays:
+        check_rows("teacher_hidden", arrays["teacher_hidden"].shape, shape[:-1], has_width=True)
+
+
+def operand_dtypes(arrays: Mapping[str, Array], cast: str | None) -> dict[str, str]:
+    """What each array is computed in. `cast` is for the student's hidden states and weight."""
+    dtypes = dict.fromkeys(arrays, "float32")
+    for prefix, to in (("", cast), ("teacher_", None)):
+        hidden, weight = f"{prefix}hidden", f"{prefix}weight"
+        if weight in arrays:
+            dtypes[weight] = float_dtype("the weight", to or arrays[weight].dtype)
+            own = float_dtype(hidden, to or arrays[hidden].dtype)
+            # Widening loses nothing. Any other difference is the engine's to refuse.
+            dtypes[hidden] = "float32" if dtypes[weight] == "float32" else own
+    return dtypes
+
+
+class FusedLoss:
+    """Holds the arrays, or their casts, for as long as it lasts."""
+
+    def __init__(
+        self,
+        spec: str,
+        arrays: Mapping[str, Array],
+        inputs: Fetched,
+        schedule: Sequence[int] | None = None,
+    ) -> None:
+        self._settings = _spec.read(spec)
+        self._shape = tuple(arrays["hidden"].shape)
+        self._kind = kind_of(arrays["hidden"])
+        self._arrays, exported = {}, {}
+        for name, dtype in operand_dtypes(arrays, self._settings.get("cast")).items():
+            kind = kind_of(array := arrays[name])
+            array = kind.cast(array, dtype)
+            self._arrays[name] = kind.as_rows(array) if array.ndim > 1 else kind.dense(array)
+            exported[name] = kind.export(self._arrays[name])
+        sequences = self._shape[0] if len(self._shape) == 3 else None
+        self._call = _core.FusedLoss(
+            spec, exported, *inputs, sequences, self._kind.stream(), schedule
+        )
+
+    @property
+    def schedule(self) -> list[int]:
+        return self._call.schedule
+
+    def allocate_gradients(self, sums: Sequence[Array | None] = (None, None)) -> Gradients:
+        """Where the passes put them. If the spec says that the head's are added, `sums` has those."""
+        settings, empty = self._settings, self._kind.empty
+        weight, bias = sums
+        shape = tuple(self._arrays["weight"].shape)
+        if not settings.get("adds"):
+            weight = empty(shape, settings["grad_weight"]) if "grad_weight" in settings else None
+            bias = empty(shape[:1], "float32") if settings.get("grad_bias") else None
+        of_input = empty(self._shape, settings["grad_input"]) if "grad_input" in settings else None
+        rows = None if of_input is None else self._kind.as_rows(of_input)
+        self._call.set_gradients(*map(self._export, (rows, weight, bias)))
+        return Gradients(of_input, weight, bias)
+
+    def forward(
+        self, report: Array | None, weights: Sequence[Array | None] = (None, None)
+    ) -> Array:
+        """Returns what it has saved. `weights` are for a spec that says weighs_entropy."""
+        saved = self._kind.empty((self._call.saved_bytes,), "uint8")
+        workspace = self._kind.empty((self._call.forward_bytes,), "uint8")
+        self._call.forward(*map(self._export, (saved, workspace, report, *weights)))
+        return saved
+
+    def backward(self, saved: Array, upstream: Array | None = None) -> None:
+        """`upstream` is float32, without gaps."""
+        workspace = self._kind.empty((self._call.backward_bytes,), "uint8")
+        self._call.backward(*map(self._export, (saved, workspace, upstream)))
+
+    def _export(self, array: Array | None) -> object:
+        return None if array is None else self._kind.export(array)

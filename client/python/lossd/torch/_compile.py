@@ -1,0 +1,89 @@
+"""What torch.compile is to make of a loss: an operator in process, and one call through a server."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from lossd.engine import _spec
+from lossd.errors import reading_arguments
+from lossd.routes import names_a_server
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Items = tuple[tuple[str, Any], ...]
+
+
+def opaque_through_a_server(function: _Function) -> _Function:
+    """For an entry point whose route is its keyword `client`, or that of the module that it is of."""
+    opaque = torch.compiler.disable(function)
+
+    @functools.wraps(function)
+    def choose(*arguments: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_compiling():
+            of_module = arguments and isinstance(arguments[0], torch.nn.Module)
+            client = arguments[0].client if of_module else keywords.get("client")
+            if names_a_server(client, (*arguments, *keywords.values())):
+                return opaque(*arguments, **keywords)
+        return function(*arguments, **keywords)
+
+    return cast(_Function, choose)
+
+
+def _constants(values: Mapping[str, Any]) -> _Items:
+    """A number that changes from call to call makes the compiler start again, as a string would."""
+    items = []
+    for name, value in values.items():
+        if isinstance(value, torch.Tensor) and value.numel() == 1:
+            value = value.item()
+        if torch.compiler.is_compiling() and isinstance(value, int | float):
+            value = guard_scalar(value)
+        items.append((name, value))
+    return tuple(items)
+
+
+def _describe(objective: type, options: _Items, settings: _Items) -> str:
+    with reading_arguments():
+        return _spec.describe(objective(**dict(options)), dict(settings))
+
+
+_cached = functools.lru_cache(4096)(_describe)
+
+
+@torch.compiler.assume_constant_result
+def _describe_once(objective: type, options: _Items, settings: _Items) -> str:
+    try:
+        return _cached(objective, options, settings)
+    except TypeError:  # A value that cannot be hashed is no valid one, and is refused by name.
+        return _describe(objective, options, settings)
+
+
+def describe(objective: Any, settings: Mapping[str, Any]) -> str:
+    """The call's spec, which is a constant of a compiled graph."""
+    options = {
+        field.name: getattr(objective, field.name) for field in dataclasses.fields(objective)
+    }
+    spec: str = _describe_once(type(objective), _constants(options), _constants(settings))
+    return spec
+
+
+@torch.compiler.assume_constant_result
+def report_names(spec: str) -> tuple[tuple[str, ...], ...]:
+    return tuple(_spec.report_names(spec))
+
+
+def as_tensors(inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """A call's small inputs, without those that are None. No gradient reaches them."""
+    tensors = {}
+    for name, value in inputs.items():
+        if isinstance(value, torch.Tensor):
+            tensors[name] = value.detach() if value.requires_grad else value
+        elif isinstance(value, int | float):
+            dtype = torch.int64 if isinstance(value, int) else torch.float64
+            tensors[name] = torch.full((), value, dtype=dtype, device="cpu")
+        elif value is not None:
+            with reading_arguments():
+                tensors[name] = torch.tensor(value, device="cpu")
+    return tensors

@@ -1,0 +1,90 @@
+"""The registered operators behind the losses on full distributions, in process.
+
+The backward one reads the inputs again. That moves no more bytes than scaling a saved gradient
+would, holds none, and rounds once.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lossd._arrays import dtype_name, kind_of
+from lossd._inputs import check_distributions
+from lossd.engine import _spec
+from lossd.engine._distribution import score
+from lossd.engine._fused import Fetched
+
+Four = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+def _is_unreduced(spec: str) -> bool:
+    return bool(_spec.read(spec)["loss.reduction"] == "none")
+
+
+@torch.library.custom_op("lossd::distribution_loss", mutates_args=())
+def distribution_loss(
+    spec: str, student: Tensor, teacher: Tensor | None, inputs: list[Tensor]
+) -> Four:
+    """The loss or its terms, each row's z-loss and prediction, and the inputs on the host."""
+    named = dict(zip(_spec.listed(spec, "inputs"), inputs, strict=True))
+    check_distributions(student, teacher, named.get("labels"))
+    fetched, unreduced = Fetched.of(kind_of(student), named), _is_unreduced(spec)
+    scored = score(spec, student, teacher, fetched, elements=unreduced and teacher is not None)
+    loss, z_loss, predicted = (scored.per_row[name] for name in ("loss", "z_loss", "prediction"))
+    dense: Any = {"copy": True, "memory_format": torch.contiguous_format}
+    terms = loss.to(**dense) if unreduced and scored.elements is None else scored.elements
+    return (
+        scored.loss if terms is None else terms,
+        z_loss.to(**dense),
+        predicted.to(torch.int64, **dense),
+        torch.from_numpy(fetched.joined()),
+    )
+
+
+@distribution_loss.register_fake
+def _(spec: str, student: Tensor, teacher: Tensor | None, inputs: list[Tensor]) -> Four:
+    rows = student.shape[:-1]
+    shape = () if not _is_unreduced(spec) else rows if teacher is None else student.shape
+    return (
+        student.new_empty(shape, dtype=torch.float32),
+        student.new_empty(rows, dtype=torch.float32),
+        student.new_empty(rows, dtype=torch.int64),
+        torch.empty(sum(1 + each.numel() for each in inputs), dtype=torch.float64, device="cpu"),
+    )
+
+
+@torch.library.custom_op("lossd::distribution_loss_backward", mutates_args=())
+def distribution_loss_backward(
+    spec: str, student: Tensor, teacher: Tensor | None, record: Tensor, upstream: Tensor
+) -> Tensor:
+    fetched, dtype = Fetched.split(spec, record.numpy()), dtype_name(student.dtype)
+    grad = score(spec, student, teacher, fetched, grad_dtype=dtype, upstream=upstream.float()).grad
+    assert isinstance(grad, Tensor)
+    return grad
+
+
+@distribution_loss_backward.register_fake
+def _(
+    spec: str, student: Tensor, teacher: Tensor | None, record: Tensor, upstream: Tensor
+) -> Tensor:
+    return student.new_empty(student.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Four) -> None:
+    ctx.spec, student, teacher, given = inputs
+    ctx.no_gradients = [None] * len(given)
+    ctx.mark_non_differentiable(output[1], output[3])
+    # A teacher often runs in inference mode, and autograd refuses to save such tensors.
+    ctx.unsaved = teacher if teacher is not None and teacher.is_inference() else None
+    ctx.save_for_backward(student, teacher if ctx.unsaved is None else None, output[3])
+
+
+def _backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Any, ...]:
+    student, teacher, record = ctx.saved_tensors
+    teacher = ctx.unsaved if teacher is None else teacher
+    grad = distribution_loss_backward(ctx.spec, student, teacher, record, upstream)
+    return None, grad, None, ctx.no_gradients
+
+
+distribution_loss.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,179 @@
+#include <algorithm>
+#include <optional>
+#include <string_view>
+#include <tuple>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+#include "lossd/kernels/engine/passes.h"
+#include "lossd/kernels/engine/steps.h"
+#include "lossd/kernels/losses/options.h"
+
+namespace lossd::kernels {
+namespace {
+
+class BackwardPass {
+ public:
+  BackwardPass(const Job& job, const Schedule& schedule, Queue& queue, const Schedule::Saved& saved,
+               const Schedule::Working& working, const float* upstream)
+      : job_(job),
+        shapes_(job.shapes()),
+        schedule_(schedule),
+        queue_(queue),
+        saved_(saved),
+        working_(working),
+        steps_(queue, working.steps),
+        weights_(job.Weights({upstream, shapes_.wanted.upstream == Arrival::kPerRow})) {}
+
+  absl::Status Run(Gradients& out) {
+    if (schedule_.early_input) ABSL_RETURN_IF_ERROR(FinishInput(out.input));
+    if (working_.stats != nullptr) weights_.stats = working_.stats;
+    const bool whole_rows =
+        schedule_.route == Route::kKeep || schedule_.route == Route::kAgainByRows;
+    if (!shapes_.wanted.head()) return ByRows(out.input, nullptr);
+    if (whole_rows) {
+      return ThroughSum(out.head, [&](HeadSum& sum) { return ByRows(out.input, &sum); });
+    }
+    ABSL_RETURN_IF_ERROR(ByRows(out.input, nullptr));
+    return schedule_.route == Route::kAgainByColumns ? ByColumns(out.head) : FinishSum(out.head);
+  }
+
+ private:
+  // From what the forward pass has formed.
+  absl::Status FinishInput(const Matrix& grad_input) {
+    if (!shapes_.knows_weights()) {
+      return steps_.Weigh(job_, {0, shapes_.rows}, saved_.product, weights_, grad_input);
+    }
+    if (saved_.grad_input.data == nullptr) return absl::OkStatus();
+    return queue_.Rescale({saved_.grad_input, grad_input, weights_.upstream.values});
+  }
+
+  absl::Status FinishSum(HeadSum& out) {
+    const bool accumulate = std::exchange(out.written, true);
+    for (const auto part : {&HeadSum::weight, &HeadSum::bias}) {
+      if ((saved_.sum.*part).data == nullptr) continue;
+      ABSL_RETURN_IF_ERROR(
+          queue_.Rescale({saved_.sum.*part, out.*part, weights_.upstream.values, accumulate}));
+    }
+    return absl::OkStatus();
+  }
+
+  // Has `add` fill `out`, or else the float32 sum, which is then rounded to it.
+  absl::Status ThroughSum(HeadSum& out, absl::FunctionRef<absl::Status(HeadSum&)> add) {
+    HeadSum sum = out;
+    if (working_.sum.data != nullptr) sum.weight = working_.sum.Rows(0, out.weight.rows);
+    ABSL_RETURN_IF_ERROR(add(sum));
+    ABSL_RETURN_IF_ERROR(steps_.Complete(sum));
+    out.written = true;
+    return working_.sum.data == nullptr ? absl::OkStatus()
+                                        : queue_.Rescale({sum.weight, out.weight});
+  }
+
+  // Whatever needs whole rows of G: grad_input unless it was early, and `sum` unless that is null.
+  absl::Status ByRows(const Matrix& grad_input, HeadSum* sum) {
+    const bool multiplies = shapes_.wanted.grad_input && !schedule_.early_input;
+    if (!multiplies && sum == nullptr) return absl::OkStatus();
+    const bool kept = schedule_.route == Route::kKeep;
+    const Tiling& tiling = schedule_.tiling;
+    Steps::Fp8Head fp8_head = {working_.fp8_head};
+    const auto grad_of = [&](Range rows) {
+      return kept ? saved_.grad + rows.begin * shapes_.gradient_row_bytes() : working_.grad;
+    };
+    const bool one_pass = schedule_.PassRows(shapes_) >= shapes_.rows;
+    Range rows;
+    do {
+      rows = job_.ChunkFrom(rows.end, tiling.chunk_rows);
+      if (!kept) {
+        ABSL_RETURN_IF_ERROR(
+            steps_.Project(job_, rows, tiling.slice_rows, {working_.grad, working_.stats}));
+      }
+      if (multiplies) {
+        ABSL_RETURN_IF_ERROR(
+            steps_.AddInput(job_, rows, grad_of(rows), fp8_head, weights_, grad_input));
+      }
+      const Range pass = {one_pass ? 0 : rows.begin, rows.end};
+      if (sum != nullptr && pass.size() > 0 && (!one_pass || pass.end == shapes_.rows)) {
+        ABSL_RETURN_IF_ERROR(steps_.AddPass({{{&job_, pass, weights_}}}, grad_of(pass), *sum));
+      }
+    } while (rows.end < shapes_.rows);
+    return absl::OkStatus();
+  }
+
+  absl::Status ByColumns(HeadSum& out) {
+    const bool written = std::exchange(out.written, true);
+    for (int64_t first = 0; first < shapes_.head.vocab; first += schedule_.tile_columns) {
+      const int64_t count = std::min(schedule_.tile_columns, shapes_.head.vocab - first);
+      const auto rows_of = [&](const Matrix& whole) {
+        return whole.data == nullptr ? whole : whole.Rows(first, count);
+      };
+      HeadSum part = {rows_of(out.weight), rows_of(out.bias), written};
+      const Range columns = {first, std::min(first + count, shapes_.vocab)};
+      ABSL_RETURN_IF_ERROR(
+          ThroughSum(part, [&](HeadSum& sum) { return AddColumns(columns, sum); }));
+    }
+    return absl::OkStatus();
+  }
+
+  // Past a vocabulary that is cut there are none.
+  absl::Status AddColumns(Range columns, HeadSum& sum) {
+    for (int64_t row = 0; row < shapes_.rows && columns.size() > 0; row += schedule_.tile_rows) {
+      const Range rows = {row, std::min(row + schedule_.tile_rows, shapes_.rows)};
+      ABSL_ASSIGN_OR_RETURN(
+          const Matrix grad,
+          steps_.Replay(job_, rows, columns,
+                        {.grad = working_.grad, .stats = working_.stats, .tapes = saved_.tapes}));
+      if (columns.begin == 0 || rows.size() < shapes_.rows) {  // Else they are still there.
+        Scratch memory(working_.weighted);
+        ABSL_ASSIGN_OR_RETURN(weighted_,
+                              steps_.WeighRows({{{&job_, rows, weights_}}}, sum, memory));
+      }
+      ABSL_RETURN_IF_ERROR(steps_.AddProduct(grad, weighted_, sum));
+    }
+    return absl::OkStatus();
+  }
+
+  const Job& job_;
+  const Shapes& shapes_;
+  const Schedule& schedule_;
+  Queue& queue_;
+  Schedule::Saved saved_;
+  Schedule::Working working_;
+  Steps steps_;
+  RowWeights weights_;
+  Steps::Weighted weighted_;
+};
+
+}  // namespace
+
+absl::Status CheckGradients(const Shapes& shapes, const Gradients& gradients) {
+  const auto check = [](std::string_view name, const Matrix& given, std::optional<DType> dtype,
+                        int64_t rows, int64_t cols) {
+    if (!dtype || (given.dtype == dtype && given.rows == rows && given.cols == cols &&
+                   given.pitch() == cols)) {
+      return absl::OkStatus();
+    }
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s has shape [%d, %d] in %s, but must be [%d, %d] in %s, without gaps", name, given.rows,
+        given.cols, NameOf(given.dtype), rows, cols, NameOf(*dtype)));
+  };
+  const auto& [wanted, head] = std::tie(shapes.wanted, shapes.head);
+  return FirstError(
+      {check("grad_input", gradients.input, wanted.grad_input, shapes.input_rows, head.hidden),
+       check("grad_weight", gradients.head.weight, wanted.grad_weight, head.vocab, head.hidden),
+       check("grad_bias", gradients.head.bias,
+             wanted.grad_bias ? std::optional(DType::kFloat32) : std::nullopt, head.vocab, 1)});
+}
+
+absl::Status Backward(Job& job, const Schedule& schedule, Queue& queue, const BackwardArgs& args,
+                      Gradients& gradients) {
+  ABSL_RETURN_IF_ERROR(CheckGradients(job.shapes(), gradients));
+  Scratch kept(args.saved);
+  job.Place(kept.TakeBytes(job.array_bytes()));
+  const Schedule::Saved saved = schedule.LayOutSaved(job.shapes(), kept);
+  Scratch memory(args.workspace);
+  const Schedule::Working working = schedule.LayOutBackward(job.shapes(), memory);
+  return BackwardPass(job, schedule, queue, saved, working, args.upstream).Run(gradients);
+}
+
+}  // namespace lossd::kernels

@@ -1,0 +1,160 @@
+#include "lossd/kernels/engine/job.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "lossd/kernels/fusion.h"
+#include "lossd/kernels/losses/batch_reader.h"
+
+namespace lossd::kernels {
+
+int64_t Job::MostArrayBytes(int64_t work_rows, int64_t vocab) {
+  constexpr int64_t kArrays = sizeof(Arrays) / sizeof(void*);
+  return work_rows * (kArrays * 4 + 2 * sizeof(RowStats)) + vocab * 4 + (kArrays + 1) * kAlignment;
+}
+
+absl::StatusOr<std::unique_ptr<Job>> Job::Create(Request request, const Wanted& wanted,
+                                                 const DeviceTraits& device) {
+  std::unique_ptr<Job> job(new Job(std::move(request)));
+  const Request& asked = job->request_;
+  ABSL_ASSIGN_OR_RETURN(const int64_t vocab, CheckShapes(asked));
+  ABSL_RETURN_IF_ERROR(
+      CheckGradients(asked.head->spec(), wanted.grad_input || wanted.head(), wanted.grad_bias));
+  ABSL_RETURN_IF_ERROR(CheckPrecision(asked, device, wanted.grad_bias));
+  const std::vector<TeacherSpan> spans = TeachersOf(asked);
+  BatchReader reader(asked.batch, asked.hidden.rows, vocab, !spans.empty());
+  ABSL_ASSIGN_OR_RETURN(job->plan_, PlanLoss(asked.objective, reader));
+  const Plan& plan = job->plan_;
+  if (!plan.weights && wanted.upstream == Arrival::kPerRow) {
+    return absl::InvalidArgumentError("row_scales has no meaning for a loss on sequences");
+  }
+
+  job->starts_.resize(asked.hidden.rows + 1);
+  for (const int32_t row : plan.rows.source) ++job->starts_[row + 1];
+  std::partial_sum(job->starts_.begin(), job->starts_.end(), job->starts_.begin());
+  job->PlaceTeachers(spans);
+  job->shapes_ = {.wanted = wanted,
+                  .head = asked.head->spec(),
+                  .precision = asked.precision,
+                  .input_rows = asked.hidden.rows,
+                  .rows = plan.rows.size(),
+                  .vocab = vocab,
+                  .needs_teacher = !spans.empty() && !plan.reference,
+                  .on_sequences = !plan.weights,
+                  .can_replay = !plan.top_tokens && asked.precision == Precision::kExact,
+                  .is_cuda = device.is_cuda};
+  job->MeasureRows(device);
+  return job;
+}
+
+void Job::PlaceTeachers(const std::vector<TeacherSpan>& spans) {
+  int64_t row = 0;
+  for (const TeacherSpan& span : spans) {
+    const int64_t first = std::exchange(row, row + span.hidden.rows);
+    teachers_.push_back({span, first, {starts_[first], starts_[row]}});
+  }
+}
+
+void Job::MeasureRows(const DeviceTraits& device) {
+  const auto needs_logits = [&](const Head& head) {
+    return !device.is_hopper || !NeedsNoLogits(plan_.function, head.weight(), head.logit_map());
+  };
+  const auto gathered = [&](const Matrix& hidden, const Head& head, Range work_rows) {
+    return MustGather(hidden, head, work_rows) ? hidden.row_bytes() : 0;
+  };
+  bool one_side =
+      needs_logits(*request_.head) || shapes_.splits() || !plan_.entropy_weights.empty();
+  for (const Teacher& teacher : teachers_) {
+    one_side |= needs_logits(*teacher.head);
+    shapes_.teacher_hidden = std::max(shapes_.teacher_hidden, teacher.hidden.cols);
+    shapes_.gather_row_bytes = std::max(shapes_.gather_row_bytes,
+                                        gathered(teacher.hidden, *teacher.head, teacher.work_rows));
+  }
+  shapes_.gather_row_bytes += gathered(request_.hidden, *request_.head, {0, shapes_.rows});
+  // Top tokens too become a row of logits. A reference's take the student's place.
+  shapes_.logit_sides = shapes_.needs_teacher || plan_.top_tokens ? 2 : int{one_side};
+  shapes_.tile_row_bytes = device.is_hopper ? TileRowBytes(shapes_.vocab) : 0;
+}
+
+Range Job::ChunkFrom(int64_t begin, int64_t most_rows) const {
+  const int64_t end = begin + most_rows;
+  return {begin, end < shapes_.rows ? starts_[plan_.rows.source[end]] : shapes_.rows};
+}
+
+bool Job::MustGather(const Matrix& hidden, const Head& head, Range work_rows) const {
+  const auto source = plan_.rows.source.begin();
+  const auto gap = std::adjacent_find(source + work_rows.begin, source + work_rows.end,
+                                      [](int32_t a, int32_t b) { return b != a + 1; });
+  const bool copy_would_align = !hidden.is_aligned() && hidden.row_bytes() % 16 == 0;
+  return head.spec().norm || copy_would_align || gap != source + work_rows.end;
+}
+
+const Job::Teacher* Job::TeacherOf(int64_t work_row) const {
+  const auto found = std::ranges::upper_bound(
+      teachers_, work_row, {}, [](const Teacher& teacher) { return teacher.work_rows.end; });
+  return found == teachers_.end() ? nullptr : &*found;
+}
+
+void Job::ForEachArray(Arrays& arrays, auto fill, auto reserve) const {
+  fill(arrays.source, plan_.rows.source);
+  fill(arrays.starts, starts_);
+  fill(arrays.labels, plan_.rows.labels);
+  fill(arrays.row_weights, plan_.row_weights);
+  fill(arrays.entropy_weights, plan_.entropy_weights);
+  fill(arrays.class_weights, plan_.class_weights);
+  if (plan_.top_tokens) {
+    fill(arrays.top_ids, plan_.top_tokens->ids);
+    fill(arrays.top_logits, plan_.top_tokens->logits);
+    fill(arrays.top_log_tail, plan_.top_tokens->log_tail);
+    fill(arrays.top_best, plan_.top_tokens->best);
+  }
+  plan_.weights ? fill(arrays.weights, *plan_.weights) : reserve(arrays.weights, shapes_.rows);
+  reserve(arrays.stats, shapes_.rows);
+  reserve(arrays.reference_stats, plan_.reference ? shapes_.rows : 0);
+}
+
+Job::Arrays Job::LayOut(Scratch& memory) const {
+  Arrays arrays;
+  const auto reserve = [&]<typename T>(T*& array, int64_t count) {
+    array = memory.TakeArray<T>(count);
+  };
+  ForEachArray(
+      arrays, [&](auto& array, const auto& values) { reserve(array, std::ssize(values)); },
+      reserve);
+  return arrays;
+}
+
+int64_t Job::array_bytes() const {
+  Scratch counting;
+  LayOut(counting);
+  return counting.taken();
+}
+
+void Job::Place(std::span<std::byte> memory) {
+  Scratch scratch(memory);
+  arrays_ = LayOut(scratch);
+}
+
+std::vector<std::byte> Job::InitialArrays() const {
+  std::vector<std::byte> contents;
+  const auto append = [&](auto& /*array*/, const auto& values) {
+    const std::span<const std::byte> bytes = std::as_bytes(std::span(values));
+    contents.insert(contents.end(), bytes.begin(), bytes.end());
+    contents.resize(RoundUp(std::ssize(contents), kAlignment));
+  };
+  Arrays unused;
+  ForEachArray(unused, append, [](auto& /*array*/, int64_t /*count*/) {});
+  return contents;
+}
+
+double Job::flops() const {
+  const int gemms = 1 + int{shapes_.wanted.grad_input.has_value()} + int{shapes_.wanted.head()};
+  int64_t products = gemms * request_.hidden.cols * shapes_.rows;
+  for (const Teacher& teacher : teachers_)
+    products += teacher.hidden.cols * teacher.work_rows.size();
+  return 2.0 * static_cast<double>(shapes_.vocab) * static_cast<double>(products);
+}
+
+}  // namespace lossd::kernels

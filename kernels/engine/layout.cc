@@ -1,0 +1,122 @@
+// Where a schedule puts things. schedule.cc chooses the schedule.
+
+#include <algorithm>
+
+#include "lossd/kernels/engine/schedule.h"
+
+namespace lossd::kernels {
+namespace {
+
+// Whether one GEMM without an earlier sum can round to grad_weight's dtype as it writes.
+bool OnePassCanWrite(const Shapes& shapes) {
+  return !shapes.splits() && shapes.wanted.grad_weight == shapes.head.dtype;
+}
+
+}  // namespace
+
+bool Schedule::AddsDirectly(const Shapes& shapes) const {
+  return route == Route::kEarly && shapes.wanted.upstream == Arrival::kKnown &&
+         shapes.wanted.grad_weight.value_or(DType::kFloat32) == DType::kFloat32;
+}
+
+bool Schedule::ProjectsRowsAgain(const Shapes& shapes) const {
+  if (route == Route::kKeep) return false;
+  return (shapes.wanted.grad_input && !early_input) ||
+         (shapes.wanted.head() && route == Route::kAgainByRows);
+}
+
+int64_t Schedule::PassRows(const Shapes& shapes) const {
+  if (route == Route::kAgainByColumns) return tile_rows;
+  // An fp8 pass takes a transposed copy of its G.
+  return route == Route::kKeep && !shapes.splits() ? shapes.rows : tiling.chunk_rows;
+}
+
+Schedule::Saved Schedule::LayOutSaved(const Shapes& shapes, Scratch& memory) const {
+  const Wanted& wanted = shapes.wanted;
+  const int64_t hidden = shapes.head.hidden;
+  Saved saved = {};
+  if (route == Route::kKeep) {
+    saved.grad = memory.TakeBytes(shapes.rows * shapes.gradient_row_bytes()).data();
+  }
+  if (early_input && !shapes.knows_weights()) {
+    saved.product = memory.TakeArray<float>(shapes.rows * hidden);
+  } else if (early_input && wanted.upstream != Arrival::kKnown) {
+    // In fp16 it would underflow before its loss scale comes.
+    const bool narrow_range = wanted.grad_input == DType::kFloat16;
+    saved.grad_input =
+        memory.Take(narrow_range ? DType::kFloat32 : *wanted.grad_input, shapes.input_rows, hidden);
+  }
+  if (route == Route::kEarly && !AddsDirectly(shapes)) {
+    if (wanted.grad_weight)
+      saved.sum.weight = memory.Take(DType::kFloat32, shapes.head.vocab, hidden);
+    if (wanted.grad_bias) saved.sum.bias = memory.Take(DType::kFloat32, shapes.head.vocab, 1);
+  }
+  if (route == Route::kAgainByColumns) saved.tapes = memory.TakeArray<RowTape>(shapes.rows);
+  return saved;
+}
+
+Schedule::Working Schedule::LayOutForward(const Shapes& shapes, Scratch& memory,
+                                          std::span<std::byte> spare) const {
+  const auto [chunk, slice] = tiling;
+  Working working = {.steps = {.gemm = memory.TakeBytes(gemm_bytes)}};
+  if (route != Route::kKeep && (early_input || route != Route::kAgainByRows)) {
+    working.grad = memory.TakeBytes(chunk * shapes.gradient_row_bytes()).data();
+  }
+  if (early_input) working.fp8_head = {memory.TakeBytes(shapes.Fp8HeadBytes()).data()};
+  const bool spared = std::ssize(spare) >= shapes.LogitBytes(slice) && !AddsDirectly(shapes);
+  if (spared) working.steps.logits = spare;
+  working.steps.scratch = memory.TakeBytes(
+      std::max({shapes.ProjectBytes(slice) + (spared ? 0 : shapes.LogitBytes(slice)),
+                early_input && shapes.knows_weights() ? shapes.ProductBytes(chunk) : 0,
+                route == Route::kEarly ? shapes.PassBytes(chunk) : 0}));
+  return working;
+}
+
+Schedule::Working Schedule::LayOutBackward(const Shapes& shapes, Scratch& memory) const {
+  const Wanted& wanted = shapes.wanted;
+  const auto [chunk, slice] = tiling;
+  const bool multiplies = wanted.grad_input && !early_input;
+  const bool passes = wanted.head() && route != Route::kEarly;
+  const bool by_rows = ProjectsRowsAgain(shapes);
+  const bool by_columns = route == Route::kAgainByColumns;
+  if (!multiplies && !passes) return {};
+
+  Working working = {.steps = {.gemm = memory.TakeBytes(gemm_bytes)}};
+  const int64_t of_rows = by_rows ? chunk * shapes.gradient_row_bytes() : 0;
+  const int64_t of_columns = tile_rows * tile_columns * SizeOf(shapes.head.dtype);
+  working.grad = memory.TakeBytes(std::max(of_rows, of_columns)).data();
+  if (multiplies) working.fp8_head = {memory.TakeBytes(shapes.Fp8HeadBytes()).data()};
+  if (by_rows || by_columns) working.stats = memory.TakeArray<RowStats>(shapes.rows);
+  if (by_columns) working.weighted = memory.TakeBytes(shapes.PassBytes(tile_rows));
+  if (passes && wanted.grad_weight.value_or(DType::kFloat32) != DType::kFloat32 &&
+      !(OnePassCanWrite(shapes) && PassRows(shapes) >= shapes.rows)) {
+    working.sum = memory.Take(DType::kFloat32, by_columns ? tile_columns : shapes.head.vocab,
+                              shapes.head.hidden);
+  }
+  working.steps.scratch = memory.TakeBytes(
+      std::max({by_rows ? shapes.ProjectBytes(slice) + shapes.LogitBytes(slice) : 0,
+                by_columns ? shapes.ReplayBytes(tile_rows, tile_columns) : 0,
+                multiplies ? shapes.ProductBytes(chunk) : 0,
+                passes && !by_columns ? shapes.PassBytes(PassRows(shapes)) : 0}));
+  return working;
+}
+
+int64_t Schedule::SavedBytes(const Shapes& shapes) const {
+  Scratch counting;
+  LayOutSaved(shapes, counting);
+  return counting.taken();
+}
+
+int64_t Schedule::ForwardBytes(const Shapes& shapes, std::span<std::byte> spare) const {
+  Scratch counting;
+  LayOutForward(shapes, counting, spare);
+  return counting.taken();
+}
+
+int64_t Schedule::BackwardBytes(const Shapes& shapes) const {
+  Scratch counting;
+  LayOutBackward(shapes, counting);
+  return counting.taken();
+}
+
+}  // namespace lossd::kernels

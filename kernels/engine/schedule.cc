@@ -1,0 +1,186 @@
+#include "lossd/kernels/engine/schedule.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <tuple>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+
+namespace lossd::kernels {
+namespace {
+
+constexpr int64_t kMiB = int64_t{1} << 20;
+constexpr int64_t kGemmBytes = 32 * kMiB;  // What cuBLAS asks for on Hopper.
+
+// The knee of time against memory; docs/performance.md has the curve. Logits get less room where no
+// gradient of the head would take it later in any case.
+constexpr int64_t kKneeLogitBytes = 1024 * kMiB;
+constexpr int64_t kKneeFrozenLogitBytes = 512 * kMiB;
+constexpr int64_t kKneeLeastSliceRows = 512;
+constexpr int64_t kKneePassRows = 4096;
+
+// The sizes that are tried: whole tiles of a GEMM, or fractions of one.
+constexpr std::array<int64_t, 18> kRows = {1,   2,   4,    8,    16,   32,   64,   128,  256,
+                                           512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192};
+constexpr std::array<int64_t, 9> kColumns = {64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384};
+
+// A tiny call has no use for all of it.
+int64_t GemmBytes(const Shapes& shapes, int64_t most) {
+  if (!shapes.is_cuda) return 0;
+  return std::min({kGemmBytes, most, shapes.rows * shapes.stride() * 4}) / kAlignment * kAlignment;
+}
+
+// See Job::ChunkFrom.
+Tiling TilingOf(const Shapes& shapes, int64_t chunk, int64_t slice) {
+  return Tiling::Of(shapes.rows, std::max<int64_t>(chunk, shapes.on_sequences ? 2 : 1), slice);
+}
+
+// While the host reduces a loss on sequences, G W keeps a GPU busy.
+bool GainsByEarlyInput(const Shapes& shapes) {
+  return shapes.wanted.grad_input && shapes.on_sequences && shapes.is_cuda;
+}
+
+Schedule AtTheKnee(const Shapes& shapes, int64_t most_rows) {
+  const Wanted& wanted = shapes.wanted;
+  const int64_t logit_bytes = wanted.head() ? kKneeLogitBytes : kKneeFrozenLogitBytes;
+  const int64_t slice = std::clamp(logit_bytes / std::max<int64_t>(shapes.LogitBytes(1), 1),
+                                   kKneeLeastSliceRows, Tiling::kMostSliceRows);
+  const auto with = [&](Route route, bool early_input, int64_t chunk) {
+    return Schedule{.route = route,
+                    .early_input = early_input && wanted.grad_input,
+                    .tiling = TilingOf(shapes, std::min(chunk, most_rows), slice),
+                    .gemm_bytes = GemmBytes(shapes, kGemmBytes)};
+  };
+  if (!wanted.head()) return with(Route::kAgainByRows, true, slice);
+
+  // G is kept while it takes no more than a sum and one pass's rows would; or two passes', where
+  // the other way is to project again.
+  const bool early = shapes.knows_weights();
+  const int64_t sum_bytes = shapes.head.vocab * shapes.head.hidden * 4;
+  if (shapes.rows <= (early ? 1 : 2) * kKneePassRows + sum_bytes / shapes.gradient_row_bytes()) {
+    return with(Route::kKeep, GainsByEarlyInput(shapes), most_rows);
+  }
+  return with(early ? Route::kEarly : Route::kAgainByRows, early, kKneePassRows);
+}
+
+// Its time, in products of a row with the head at full speed. Only the order of these matters.
+double Cost(const Shapes& shapes, const Schedule& schedule) {
+  // A GEMM reads the head again for each few rows, and a pass reads and writes the whole sum.
+  const auto gemm = [](double rows) { return std::max(1 + 48 / rows, 200 / rows); };
+  const auto pass = [&](double rows) {
+    return rows >= static_cast<double>(shapes.rows) ? 1 : 1 + 400 / rows;
+  };
+  const auto [chunk, slice] = schedule.tiling;
+  const double student = shapes.head.hidden;
+  const double again = student + (shapes.needs_teacher ? shapes.teacher_hidden : 0);
+  double cost = (student + shapes.teacher_hidden) * gemm(slice);
+  if (shapes.wanted.grad_input) cost += student * gemm(chunk);
+  if (shapes.wanted.head()) cost += student * pass(schedule.PassRows(shapes));
+  if (schedule.ProjectsRowsAgain(shapes)) cost += again * gemm(slice);
+  if (schedule.route == Route::kAgainByColumns) {
+    cost += again * gemm(schedule.tile_rows) * gemm(schedule.tile_columns);
+    cost += student * (gemm(schedule.tile_columns) - 1);
+  }
+  if (GainsByEarlyInput(shapes) && !schedule.early_input) cost *= 1.01;
+  return cost;
+}
+
+// The workspace that it needs.
+int64_t Need(const Shapes& shapes, const Schedule& schedule) {
+  const Wanted& wanted = shapes.wanted;
+  int64_t lent = 0;
+  if (wanted.upstream != Arrival::kKnown) {
+    const auto size = [](std::optional<DType> dtype) { return dtype ? SizeOf(*dtype) : 0; };
+    lent = shapes.input_rows * size(wanted.grad_input);
+    if (!wanted.adds) lent += shapes.head.vocab * size(wanted.grad_weight);
+    lent *= shapes.head.hidden;
+  }
+  return schedule.SavedBytes(shapes) +
+         std::max(schedule.ForwardBytes(shapes) - lent, schedule.BackwardBytes(shapes));
+}
+
+// Keeps the best of the schedules that it is shown: the fastest that fits, or else the leanest.
+class Choice {
+ public:
+  Choice(const Shapes& shapes, int64_t budget) : shapes_(shapes), budget_(budget) {}
+
+  bool Consider(const Schedule& schedule) {
+    const int64_t need = Need(shapes_, schedule);
+    const bool fits = need <= budget_;
+    const std::tuple rank(fits ? Cost(shapes_, schedule) : INFINITY, need);
+    if (rank < rank_) std::tie(rank_, best_) = std::tie(rank, schedule);
+    return fits;
+  }
+
+  const Schedule& best() const { return best_; }
+  int64_t need() const { return std::get<1>(rank_); }
+
+ private:
+  const Shapes& shapes_;
+  int64_t budget_;
+  std::tuple<double, int64_t> rank_ = {INFINITY, INT64_MAX};
+  Schedule best_;
+};
+
+std::vector<Route> RoutesFor(const Shapes& shapes) {
+  std::vector<Route> routes = {Route::kAgainByRows};
+  if (!shapes.wanted.head()) return routes;
+  routes.push_back(Route::kKeep);
+  if (shapes.knows_weights()) routes.push_back(Route::kEarly);
+  if (shapes.can_replay) routes.push_back(Route::kAgainByColumns);
+  return routes;
+}
+
+// Gives a schedule that goes by columns its tiles, as if its rows took no room.
+Schedule WithTiles(const Shapes& shapes, Schedule schedule, int64_t budget) {
+  Choice choice(shapes, budget);
+  for (const int64_t rows : kRows) {
+    schedule.tile_rows = Tiling::EvenPart(shapes.rows, rows);
+    for (const int64_t columns : kColumns) {
+      schedule.tile_columns = std::min(columns, shapes.stride());
+      if (!choice.Consider(schedule)) break;
+    }
+  }
+  return choice.best();
+}
+
+}  // namespace
+
+absl::StatusOr<Schedule> MakeSchedule(const Shapes& shapes, const EngineOptions& options) {
+  if (options.chunk_rows < 1) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("chunk_rows is %d, but must be at least 1", options.chunk_rows));
+  }
+  if (!options.workspace_bytes) return AtTheKnee(shapes, options.chunk_rows);
+
+  const int64_t budget = *options.workspace_bytes;
+  Choice choice(shapes, budget);
+  for (const Route route : RoutesFor(shapes)) {
+    for (const bool early_input : {false, true}) {
+      if (early_input && !shapes.wanted.grad_input) continue;
+      // Where G is kept, an early grad_input would only be rounded twice.
+      if (early_input && route == Route::kKeep && !GainsByEarlyInput(shapes)) continue;
+      Schedule schedule = {.route = route,
+                           .early_input = early_input,
+                           .tiling = TilingOf(shapes, 1, 1),
+                           .gemm_bytes = GemmBytes(shapes, std::max<int64_t>(budget, 0) / 16)};
+      if (route == Route::kAgainByColumns) schedule = WithTiles(shapes, schedule, budget);
+      for (const int64_t chunk : kRows) {
+        for (const int64_t slice : kRows) {
+          schedule.tiling = TilingOf(shapes, std::min(chunk, options.chunk_rows), slice);
+          if (!choice.Consider(schedule) || slice >= chunk) break;
+        }
+        if (chunk >= shapes.rows) break;
+      }
+    }
+  }
+  if (choice.need() <= budget) return choice.best();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "a call on a head of shape [%d, %d] does not fit the workspace of %d bytes; it needs about "
+      "%d",
+      shapes.head.vocab, shapes.head.hidden, budget, choice.need() * 16 / 15 + kAlignment));
+}
+
+}  // namespace lossd::kernels

@@ -1,0 +1,107 @@
+#ifndef LOSSD_KERNELS_ENGINE_SHAPES_H_
+#define LOSSD_KERNELS_ENGINE_SHAPES_H_
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+
+#include "lossd/kernels/engine/workspace.h"
+#include "lossd/kernels/head.h"
+#include "lossd/kernels/matrix.h"
+#include "lossd/kernels/split_rows.h"
+
+namespace lossd::kernels {
+
+// When the gradient from upstream comes.
+enum class Arrival : uint8_t {
+  kKnown,  // It is the request's upstream_scale, and the gradients' memory is there from the start.
+  kNumber,  // With the backward pass, as one number.
+  kPerRow,  // Likewise, with one for each input row. Not for a loss on sequences.
+};
+
+// The gradients that a call is to give.
+struct Wanted {
+  std::optional<DType> grad_input;
+  std::optional<DType> grad_weight;
+  bool grad_bias = false;  // In float32.
+  bool adds = false;       // The head's are added to a float32 sum that is there already.
+  Arrival upstream = Arrival::kKnown;
+
+  bool head() const { return grad_weight || grad_bias; }
+};
+
+// All that a schedule depends on, with the memory that each step takes.
+struct Shapes {
+  static constexpr int64_t kSlackBytes = 8 * kAlignment;  // For the alignment of a step's parts.
+
+  Wanted wanted;
+  HeadSpec head;
+  Precision precision = Precision::kExact;
+  int64_t input_rows = 0;
+  int64_t rows = 0;            // Those that are scored.
+  int64_t vocab = 0;           // The head's, unless it is cut.
+  int64_t teacher_hidden = 0;  // Of the widest teacher or reference.
+  bool needs_teacher = false;  // G cannot be made again without projecting it.
+  bool on_sequences = false;   // The rows' weights come from the host, once all have been scored.
+  bool can_replay = false;     // See tape.h.
+  bool is_cuda = false;
+  int logit_sides = 0;           // The rows of logits that scoring one row takes.
+  int64_t gather_row_bytes = 0;  // For the copies of hidden states that it takes.
+  int64_t tile_row_bytes = 0;    // See fusion.h.
+
+  int64_t stride() const { return PaddedVocab(vocab); }
+  bool splits() const { return precision == Precision::kFast; }
+  int64_t gradient_row_bytes() const { return GradientRowBytes(precision, stride(), head.dtype); }
+
+  // Whether a row's weight is known, but for one factor, before the row is scored.
+  bool knows_weights() const { return !on_sequences && wanted.upstream != Arrival::kPerRow; }
+
+  // Of Steps::Project, for a slice of that many rows: its logits, and the rest.
+  int64_t LogitBytes(int64_t slice) const { return slice * logit_sides * stride() * 4; }
+  int64_t ProjectBytes(int64_t slice) const {
+    return slice * (gather_row_bytes + tile_row_bytes) + kSlackBytes;
+  }
+
+  // Of Steps::Replay, with its logits.
+  int64_t ReplayBytes(int64_t slice, int64_t columns) const {
+    return slice * (gather_row_bytes + (needs_teacher ? 2 : 1) * columns * 4) + kSlackBytes;
+  }
+
+  // Of Steps::AddInput, and of the head in fp8 that it takes with Precision::kFast.
+  int64_t ProductBytes(int64_t chunk) const { return chunk * head.hidden * 4 + kSlackBytes; }
+  int64_t Fp8HeadBytes() const { return splits() ? Fp8Operand::Bytes(head.hidden, vocab) : 0; }
+
+  // Of Steps::AddPass.
+  int64_t PassBytes(int64_t pass) const {
+    const int64_t rounded = splits() ? RoundUp(pass, kFp8Multiple) * (head.hidden + vocab) : 0;
+    return pass * (head.hidden + 1) * SizeOf(head.dtype) + rounded + kSlackBytes;
+  }
+};
+
+// How rows are cut so that they fit in memory.
+struct Tiling {
+  // More rows of hidden states would not stay in the L2 cache while a projection goes over the
+  // head.
+  static constexpr int64_t kMostSliceRows = 2048;
+  static constexpr int64_t kTileRows = 256;  // A GEMM pays for whole tiles.
+
+  int64_t chunk_rows = 0;  // Their G is made at once, and one GEMM gives their dx.
+  int64_t slice_rows = 0;  // Of a chunk, those whose logits exist at once.
+
+  // The size of the fewest equal parts of `rows` that are at most `most`, in whole tiles if
+  // possible.
+  static int64_t EvenPart(int64_t rows, int64_t most) {
+    if (rows <= most) return std::max<int64_t>(rows, 1);
+    const int64_t unit = most >= kTileRows ? kTileRows : 1;
+    return RoundUp(CeilDiv(rows, CeilDiv(rows, most / unit * unit)), unit);
+  }
+
+  static Tiling Of(int64_t rows, int64_t most_in_chunk, int64_t most_in_slice) {
+    const int64_t chunk_rows = EvenPart(rows, most_in_chunk);
+    return {chunk_rows, EvenPart(chunk_rows, std::min(most_in_slice, kMostSliceRows))};
+  }
+};
+
+}  // namespace lossd::kernels
+
+#endif  // LOSSD_KERNELS_ENGINE_SHAPES_H_

@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+import lossd
+
+
+@pytest.fixture
+def device(backend):
+    return torch.device(backend["device"])
+
+
+@pytest.fixture
+def engine(backend):
+    """engine(workspace) has the back end's kernels."""
+    portable = backend.get("portable_kernels", False)
+    return lambda workspace=None: lossd.Engine(workspace, portable_kernels=portable)
+
+
+@pytest.fixture
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return torch.device("cuda")
