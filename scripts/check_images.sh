@@ -102,7 +102,7 @@ for image; do
       build_image cuda --build-arg BUILD_IMAGE=cuda-devel --build-arg RUNTIME_IMAGE=cuda-runtime
       ;;
     teacher)
-      [[ -v LOSSD_SERVER ]] || build build lossd-server  # For the worker to serve.
+      [[ -v LOSSD_SERVER ]] || build_with_binding build lossd-server  # For the worker to serve.
       export LOSSD_SERVER=${LOSSD_SERVER-$PWD/build/bin/lossd-server}
       container=$(from plain)
       buildah run --network host "$container" -- sh -c \

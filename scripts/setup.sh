@@ -48,9 +48,14 @@ create_env() {
 
 find_nvcc() { PATH=$PATH:/usr/local/cuda/bin type -P "${CUDACXX:-nvcc}"; }
 
+# With only_to_build set, it leaves out the linters and GoogleTest, which are half of its size,
+# unless they are there already.
 need_cpp_env() {
-  local specs
-  mapfile -t specs < <(sed -n '/^dependencies:/,$s/^  - //p' environment.yml)
+  local specs unwanted='^$'
+  if [[ -v only_to_build && ! -e $cpp_env/bin/clang-tidy ]]; then
+    unwanted='^(buf|clang|compiler-rt|gmock|gtest)'
+  fi
+  mapfile -t specs < <(sed -n '/^dependencies:/,$s/^  - //p' environment.yml | grep -Ev "$unwanted")
   if ! find_nvcc >/dev/null && has_gpu; then
     specs+=(cuda-version=13.0 cuda-nvcc cuda-cudart-dev cuda-cudart-static libcublas-dev)
   fi
@@ -76,29 +81,34 @@ need_binding_env() {
     "$binding_env/bin/python" -m pip install --quiet --root-user-action=ignore --no-deps "${headers[@]}"
 }
 
-# build DIRECTORY TARGET [CMAKE_OPTION...]
+# build DIRECTORY "TARGET..." [CMAKE_OPTION...]
 build() {
-  local directory=$1 target=$2
+  local directory=$1 targets
+  read -ra targets <<<"$2"
   shift 2
   need_cpp_env
   local options=(-DCMAKE_PREFIX_PATH="$cpp_env" -DCMAKE_CXX_COMPILER="$cpp_env/bin/g++"
     -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
   if find_nvcc >/dev/null; then options+=(-DCMAKE_CUDA_COMPILER="$(find_nvcc)"); fi
-  # So that checkouts in different folders share the compiler's cache.
-  export CCACHE_BASEDIR=$PWD CCACHE_COMPILERCHECK=content
+  # So that checkouts in different folders share the compiler's cache. nvcc's -ccbin holds the path
+  # of the g++ on the PATH, whose content ccache hashes anyway.
+  export CCACHE_BASEDIR=$PWD CCACHE_COMPILERCHECK=content CCACHE_IGNOREOPTIONS='-ccbin=*'
   local name=cmake-${directory//\//-}
   {
     flock 8
     [[ -f $directory/build.ninja ]] || rm -f "$tools/$name.stamp"
     once "$name" "$(<"$tools/cpp.stamp") ${options[*]} $*" \
       cmake --fresh -S . -B "$directory" -G Ninja "${options[@]}" "$@"
-    cmake --build "$directory" --target "$target" --parallel "$(nproc)" |
+    cmake --build "$directory" --target "${targets[@]}" --parallel "$(nproc)" |
       { grep --line-buffered -v -e '^ninja: no work' -e 'Re-checking globbed' || true; } >&2
   } 8>"$tools/$name.lock"
 }
 
-# build_with_binding DIRECTORY TARGET [CMAKE_OPTION...]
+# build_with_binding DIRECTORY "TARGET..." [CMAKE_OPTION...]
 build_with_binding() {
   need_binding_env
   build "$@" -DLOSSD_BUILD_BINDING=ON -DPython_EXECUTABLE="$binding_env/bin/python"
 }
+
+# build_for_wheel DIRECTORY [CMAKE_OPTION...]
+build_for_wheel() { build_with_binding "$1" "lossd-server lossd-binding" "${@:2}"; }
