@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator
@@ -16,22 +17,32 @@ _LOG_LINE = re.compile(r"^[IWE]\d{4} .*\n", re.MULTILINE)
 
 
 def find_server() -> str:
-    """$LOSSD_SERVER, or else lossd-server on the PATH, in this environment or in ~/.local/bin."""
+    """$LOSSD_SERVER, or else lossd-server on the PATH, in this environment, in ~/.local/bin or,
+    last, in this package."""
     named = os.environ.get("LOSSD_SERVER")
     folders = [
         *os.get_exec_path(),
         sysconfig.get_path("scripts"),
         os.path.expanduser("~/.local/bin"),
+        os.path.join(os.path.dirname(__file__), "_native", "bin"),
     ]
     if path := shutil.which(named or "lossd-server", path=os.pathsep.join(folders)):
         return path
     if named:
         raise NotFound(f"$LOSSD_SERVER is {named!r}, which is not a program; correct or unset it")
     raise NotFound(
-        "lossd-server is not installed; pip installs only the client. In a checkout of lossd, "
-        "`./run package` makes an archive of it: unpack that, and put its bin/ on the PATH or "
-        "name bin/lossd-server in $LOSSD_SERVER (docs/install.md). `./run python` needs neither"
+        "this installation of lossd has no lossd-server. In a checkout, use `./run python`; or "
+        "install the wheel that `./run package` makes, or name a server in $LOSSD_SERVER "
+        "(docs/install.md)"
     )
+
+
+def server_environment() -> dict[str, str]:
+    """Ours, but leading to PyTorch's cuBLAS, which may be in another site-packages than lossd."""
+    folders = [os.path.abspath(os.path.join(each, "nvidia", "cu13", "lib")) for each in sys.path]
+    search = [os.environ.get("LD_LIBRARY_PATH"), *filter(os.path.isdir, folders)]
+    path = os.pathsep.join(filter(None, search))
+    return {**os.environ, "LD_LIBRARY_PATH": path} if path else dict(os.environ)
 
 
 @contextlib.contextmanager
@@ -46,7 +57,12 @@ def local_server(**flags: object) -> Iterator[str]:
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
+            command,
+            env=server_environment(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
         ) as server,
     ):
         try:

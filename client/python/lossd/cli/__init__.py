@@ -6,16 +6,16 @@ import sys
 from collections.abc import Sequence
 
 from lossd._version import __version__
-from lossd.cli import _doctor, _heads, _teacher
+from lossd.cli import _doctor, _heads, _serve, _teacher
 from lossd.cli._common import Parser, one_line
 from lossd.errors import Error
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="lossd", description="Teachers and heads for lossd servers.")
+    parser = Parser(prog="lossd", description="A lossd server, and its teachers and heads.")
     parser.add_argument("--version", action="version", version=f"lossd {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", dest="command", required=True)
-    for module in (_teacher, _heads, _doctor):
+    for module in (_serve, _teacher, _heads, _doctor):
         module.add_commands(commands)
     return parser
 
