@@ -8,6 +8,17 @@ native=$2/_native binding=$2/_core.abi3.so
 "$root/scripts/bundle.sh" "$native" "$1/bin/lossd-server" "$1/python/_core.abi3.so"
 mv "$native/bin/_core.abi3.so" "$binding"
 
+# The loader merges "unique" symbols across a whole process, whatever their libraries are called, so
+# ours would mix with those of conda's Abseil. The standard library's own must still merge.
+unique() {
+  "$(g++ -print-prog-name=nm)" --dynamic --without-symbol-versions "$@" |
+    sed -n 's/^[0-9a-f]* u //p' | sort -u
+}
+names=$native/renames
+comm -23 <(unique "$native"/lib/*) <(unique "$native"/lib/libstdc++*) | sed 's/.*/& &.lossd/' >"$names"
+patchelf --rename-dynamic-symbols "$names" "$binding" "$native"/{bin,lib}/*
+rm "$names"
+
 # A process needs one C++ run time, since exceptions cross into nanobind-backend, and one pool of
 # OpenMP threads. So the binding loads the process's own libraries first, and our copies supply only
 # the symbols that those lack. A machine may have no libgomp, so that comes through an empty library
