@@ -1,7 +1,10 @@
 """Commands as a user runs them, away from the checkout, and the call that each package makes."""
 
 import os
+import re
 import subprocess
+import sys
+import sysconfig
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from tests.manual import ROOT, text_of
 
 VERSION = text_of("VERSION").strip()
 SYSTEM_PATH = "/usr/bin:/bin"
+GLIBC = {"libc", "libm", "libdl", "librt", "libpthread", "libresolv"}
 
 
 def run(*command, cwd=None, status=0, **variables):
@@ -20,6 +24,7 @@ def run(*command, cwd=None, status=0, **variables):
         command,
         cwd=cwd or "/",
         env=own | {name: str(value) for name, value in variables.items()},
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -27,6 +32,40 @@ def run(*command, cwd=None, status=0, **variables):
     )
     assert ended.returncode == status, ended.stdout
     return ended.stdout
+
+
+def as_user(*command, **variables):
+    """Likewise, for one who has installed no other server."""
+    return run(*command, **{"HOME": "/nonexistent", "PATH": SYSTEM_PATH, **variables})
+
+
+def pip(python, *arguments):
+    """The command. A dependency that came as source might need a compiler."""
+    settings = ["PIP_ONLY_BINARY=:all:", "PIP_NO_BINARY=", "PIP_COMPILE=0"]
+    return ["env", *settings, sys.executable, "-m", "pip", "--python", python, *arguments]
+
+
+def environment(folder, base=sys.executable):
+    run(base, "-m", "venv", "--without-pip", folder)
+    return folder / "bin/python"
+
+
+def install(folder, *requirements, base=sys.executable):
+    """The Python of a new environment that has only those."""
+    python = environment(folder, base)
+    run(*pip(python, "install", *requirements))
+    return python
+
+
+def site_packages(python):
+    (folder,) = python.parents[1].glob("lib/python*/site-packages")
+    return folder
+
+
+def with_frameworks(python):
+    """Lends it our packages, but for the checkout's lossd, which only a .pth file leads to."""
+    (site_packages(python) / "frameworks.pth").write_text(sysconfig.get_path("platlib"))
+    return python
 
 
 def snapshot(folder):
@@ -37,6 +76,11 @@ def snapshot(folder):
     run(*git, "add", "--all", "--", ":(exclude,glob).*/**", cwd=ROOT)
     run(*git, "commit", "--no-gpg-sign", "--message=Snapshot", cwd=ROOT)
     return folder.as_uri()
+
+
+def libraries_of(file, **variables):
+    """The path of each that it loads, by a name such as libgrpc."""
+    return dict(re.findall(r"(lib[^.\s]+)\S* => (.*)", run("ldd", file, **variables)))
 
 
 def check_jsd(output):

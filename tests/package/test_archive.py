@@ -1,13 +1,9 @@
 """The server's archive."""
 
-import re
-import shutil
-
-import pytest
 import yaml
 
 from tests.manual import ROOT, text_of
-from tests.package.support import SYSTEM_PATH, VERSION, run
+from tests.package.support import GLIBC, VERSION, libraries_of, run
 
 
 def test_every_part_has_the_one_version(dist, home):
@@ -18,21 +14,12 @@ def test_every_part_has_the_one_version(dist, home):
 
 def test_it_loads_its_own_libraries_whatever_else_is_on_the_path(home):
     root = home / ".local/lib/lossd"
-    program = next(root.glob("libexec/*"), root / "bin/lossd-server")
-    loaded = run("ldd", program, LD_LIBRARY_PATH=ROOT / ".tools/cpp/lib")
-    paths = dict(re.findall(r"(lib[^.\s]+)\S* => (.*)", loaded))
-    others = {name for name, path in paths.items() if not path.startswith(str(root))}
+    paths = libraries_of(root / "bin/lossd-server", LD_LIBRARY_PATH=ROOT / ".tools/cpp/lib")
     assert {"libgrpc", "libstdc++"} <= paths.keys()
-    glibc = {"libc", "libm", "libdl", "librt", "libpthread", "libresolv"}
-    assert others <= glibc | {"libcublasLt"}
+    assert {name for name, path in paths.items() if not path.startswith(str(root))} <= GLIBC
 
 
-def test_without_cublas_it_says_what_to_do(home, tmp_path):
-    root = shutil.copytree(home / ".local/lib/lossd", tmp_path / "moved")
-    program = root / "libexec/lossd-server"
-    if not program.exists():
-        pytest.skip("needs a build with CUDA")
-    (needed,) = re.findall("libcublas.*", run("patchelf", "--print-needed", program))
-    run("patchelf", "--replace-needed", needed, "libcublasLt.so.0", program)
-    (message,) = run(root / "bin/lossd-server", status=1, PATH=SYSTEM_PATH).splitlines()
-    assert "needs libcublasLt.so.0" in message and "./run package --cpu" in message
+def test_its_name_says_whether_it_has_the_cuda_back_end(dist, home):
+    (archive,) = dist.glob("lossd-server-*")
+    has_kernels = b".nv_fatbin" in (home / ".local/lib/lossd/bin/lossd-server").read_bytes()
+    assert archive.name.endswith("-cuda13.tar.gz" if has_kernels else "-cpu.tar.gz")

@@ -1,18 +1,33 @@
 """The Python package, in environments that have nothing else."""
 
 import json
+import re
+import shlex
+import shutil
 import sys
 
 import pytest
 
 from tests.manual import blocks_of
-from tests.package.support import SYSTEM_PATH, VERSION, check_jsd, run
+from tests.package.support import (
+    SYSTEM_PATH,
+    VERSION,
+    as_user,
+    check_jsd,
+    environment,
+    install,
+    pip,
+    run,
+    site_packages,
+    with_frameworks,
+)
 
 OLDEST = ["grpcio==1.63.0", "ml_dtypes==0.4.0", "numpy==1.26.0", "protobuf==5.26.1"]
 
 PROGRAM = """
 import numpy as np
 import lossd
+import lossd._core
 
 weight = np.array([[1, 0], [0, 1], [1, 1]], np.float32)
 with lossd.local_server(device="cpu") as address, lossd.Client(address) as client:
@@ -30,47 +45,67 @@ for value in np.ravel(out.grad_input):
 """
 
 
-def environment(folder):
-    run(sys.executable, "-m", "venv", "--without-pip", folder)
-    return folder / "bin/python"
+def check_the_readme(python):
+    example = blocks_of("README.md")[0] + "print(lossd.__file__)"
+    assert as_user(python, "-c", example).splitlines()[-1].startswith(str(site_packages(python)))
 
 
-def pip(python, *arguments):
-    # A dependency that came as source might need a compiler.
-    options = {"PIP_ONLY_BINARY": ":all:", "PIP_NO_BINARY": "", "PIP_COMPILE": "0"}
-    return run(sys.executable, "-m", "pip", "--python", python, *arguments, **options)
-
-
-@pytest.fixture(scope="module")
-def python(dist, tmp_path_factory):
-    """With the wheel, and the newest of what it needs."""
-    python = environment(tmp_path_factory.mktemp("wheel"))
-    pip(python, "install", dist / f"lossd-{VERSION}-py3-none-any.whl")
-    return python
-
-
-def test_the_wheel_distils_through_the_installed_server(python, home):
-    check_jsd(run(python, "-c", PROGRAM, HOME=home, PATH=SYSTEM_PATH))
+def test_the_wheel_distils_through_its_own_server(python):
+    check_jsd(as_user(python, "-c", PROGRAM))
     assert run(python.with_name("lossd"), "--version").split() == ["lossd", VERSION]
 
 
-def test_the_sdist_does_so_with_the_oldest_libraries(dist, home, tmp_path):
-    python = environment(tmp_path)
-    pip(python, "install", dist / f"lossd-{VERSION}.tar.gz", *OLDEST)
-    check_jsd(run(python, "-c", PROGRAM, HOME=home, PATH=SYSTEM_PATH))
+def test_the_wheel_runs_the_readmes_example(trainer):
+    check_the_readme(trainer)
 
 
-def test_a_git_url_does_so_too(git_url, home, tmp_path):
-    python = environment(tmp_path)
-    _, *arguments = blocks_of("docs/install.md", "sh")[1].split("#")[0].split(maxsplit=2)
-    pip(python, *(word.strip('" ').replace("$LOSSD_GIT", git_url) for word in arguments))
-    check_jsd(run(python, "-c", PROGRAM, HOME=home, PATH=SYSTEM_PATH))
+def test_the_wheel_serves_the_systems_python_and_its_older_libstdcxx(wheel, tmp_path):
+    system = shutil.which("python3", path=SYSTEM_PATH)
+    if not system or run(system, "-c", "import sys; print(sys.version_info < (3, 10))") == "True\n":
+        pytest.skip("the system has no Python 3.10")
+    check_jsd(as_user(install(tmp_path, wheel, base=system), "-c", PROGRAM))
+
+
+def test_the_sdist_builds_and_works_with_the_oldest_libraries(dist, tmp_path):
+    python = install(tmp_path, dist / f"lossd-{VERSION}.tar.gz", *OLDEST)
+    check_jsd(as_user(python, "-c", PROGRAM))
+
+
+def test_a_git_url_builds_with_progress_and_runs_the_readmes_example(git_url, tmp_path):
+    python = environment(tmp_path / "environment")
+    line = blocks_of("docs/install.md", "sh")[0].replace("$LOSSD_GIT", git_url)
+    command = pip(python, *shlex.split(line, comments=True)[1:])
+    on_a_terminal = "import pty, sys; sys.exit(pty.spawn(sys.argv[1:]) != 0)"
+    log = tmp_path / "ccache.log"
+    shown = run(sys.executable, "-c", on_a_terminal, *command, CCACHE_STATSLOG=log)
+    assert "lossd: installing .tools/cpp" in shown and re.search(r"compiled \d+ of \d+", shown)
+    # The checkout's build has compiled the same, and without its results this takes ten minutes.
+    outcomes = log.read_text().split()
+    assert "direct_cache_hit" in outcomes and "cache_miss" not in outcomes
+    check_the_readme(with_frameworks(python))
+    check_jsd(as_user(python, "-c", PROGRAM))
+
+
+def test_a_server_installed_apart_comes_before_the_wheels(python, home):
+    find = [python, "-c", "from lossd.local import find_server; print(find_server())"]
+    assert as_user(*find).startswith(str(site_packages(python)))
+    assert as_user(*find, HOME=home).strip() == str(home / ".local/bin/lossd-server")
+    check_jsd(as_user(python, "-c", PROGRAM, HOME=home))
+
+
+def test_without_a_server_it_says_how_to_get_one(python, tmp_path):
+    without = shutil.ignore_patterns("_native")
+    shutil.copytree(site_packages(python) / "lossd", tmp_path / "lossd", ignore=without)
+    output = as_user(python, "-m", "lossd", "serve", status=1, PYTHONPATH=tmp_path)
+    assert "./run package" in output.splitlines()[-1]
+    output = run(python, "-c", PROGRAM, status=1, LOSSD_SERVER=tmp_path / "typo")
+    assert "$LOSSD_SERVER" in output.splitlines()[-1]
 
 
 def test_it_brings_neither_torch_nor_cuda(python):
-    listed = pip(python, "list", "--format=json", "--disable-pip-version-check")
+    listed = run(*pip(python, "list", "--format=json", "--disable-pip-version-check"))
     names = {package["name"].replace("-", "_") for package in json.loads(listed)}
-    needs = {"grpcio", "ml_dtypes", "numpy", "protobuf", "tqdm", "xxhash"}
+    needs = {"grpcio", "ml_dtypes", "nanobind_backend", "numpy", "protobuf", "tqdm", "xxhash"}
     assert names - {"typing_extensions"} == {"lossd", *needs}
 
 
@@ -79,13 +114,6 @@ def test_a_users_type_checker_sees_its_types(python, tmp_path):
     mypy = [sys.executable, "-m", "mypy", "--python-executable", python, "user.py"]
     complaint, _ = run(*mypy, cwd=tmp_path, status=1).splitlines()
     assert '"beta"' in complaint and 'expected "float"' in complaint
-
-
-def test_without_a_server_it_says_how_to_get_one(python, tmp_path):
-    output = run(python, "-c", PROGRAM, status=1, HOME=tmp_path, PATH=tmp_path)
-    assert "./run package" in output.splitlines()[-1]
-    output = run(python, "-c", PROGRAM, status=1, LOSSD_SERVER=tmp_path / "typo")
-    assert "$LOSSD_SERVER" in output.splitlines()[-1]
 
 
 def test_a_command_whose_extra_is_missing_names_it(python):
