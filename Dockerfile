@@ -9,9 +9,18 @@ ARG RUNTIME_IMAGE=nvidia/cuda:13.0.1-runtime-ubuntu24.04
 ARG PYTHON_IMAGE=python:3.12-slim
 
 
+# A stage of its own keeps the compilers out of the image. The worker needs no CUDA back end.
+FROM ${PYTHON_IMAGE} AS wheel
+COPY . /src
+RUN --mount=type=cache,id=lossd-pip,target=/root/.cache/pip \
+    --mount=type=cache,id=lossd-ccache,target=/ccache python3 -m venv /opt/pip && \
+    CCACHE_DIR=/ccache /opt/pip/bin/pip wheel --verbose --no-deps --wheel-dir /dist /src
+
+
 FROM ${PYTHON_IMAGE} AS teacher
-RUN --mount=type=bind,target=/src --mount=type=cache,id=lossd-pip,target=/root/.cache/pip \
-    python3 -m venv /opt/lossd && /opt/lossd/bin/pip install --quiet '/src[teacher]'
+RUN --mount=type=bind,from=wheel,source=/dist,target=/dist \
+    --mount=type=cache,id=lossd-pip,target=/root/.cache/pip \
+    python3 -m venv /opt/lossd && /opt/lossd/bin/pip install --quiet "$(ls /dist/*.whl)[teacher]"
 RUN useradd --uid 10001 --user-group --home-dir /tmp lossd && install -d -o lossd -g lossd /cache
 ENV PATH=/opt/lossd/bin:$PATH HF_HOME=/cache PYTHONUNBUFFERED=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
@@ -21,13 +30,12 @@ ENTRYPOINT ["lossd", "teacher"]
 
 FROM ${BUILD_IMAGE} AS toolchain
 RUN apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
-    apt-get install -qq --no-install-recommends binutils ca-certificates python3-pip >/dev/null
+    apt-get install -qq --no-install-recommends ca-certificates python3-pip >/dev/null
 WORKDIR /src
 COPY environment.yml ./
 COPY scripts/setup.sh scripts/get_micromamba.py scripts/
-# The linters are half of the environment, and the build has no use for them.
-RUN sed -i -E '/^  - (buf|clang|compiler-rt)/d' environment.yml && \
-    bash -euo pipefail -c 'source scripts/setup.sh; need_cpp_env'
+ENV only_to_build=1
+RUN bash -euo pipefail -c 'source scripts/setup.sh; need_cpp_env'
 
 
 FROM toolchain AS build
@@ -37,18 +45,19 @@ COPY proto proto
 COPY client/cpp client/cpp
 COPY kernels kernels
 COPY server server
-COPY scripts/bundle.sh scripts/
+COPY scripts/bundle.sh scripts/licenses.py scripts/
 RUN --mount=type=cache,id=lossd-ccache,target=/ccache CCACHE_DIR=/ccache \
     bash -euo pipefail -c 'source scripts/setup.sh; \
       build build lossd-server -DLOSSD_BUILD_TESTS=OFF; \
-      scripts/bundle.sh /opt/lossd build/bin/lossd-server'
+      scripts/bundle.sh /opt/lossd build/bin/lossd-server; \
+      python3 scripts/licenses.py /opt/lossd/licenses build bin/lossd-server'
 
 
 FROM ${RUNTIME_IMAGE} AS server
 COPY --from=build /opt/lossd /opt/lossd
 ENV PATH=/opt/lossd/bin:$PATH
 USER 10001:10001
-# Fails here, and not in the cluster, if RUNTIME_IMAGE lacks a library.
+# Fails here, and not in the cluster, if RUNTIME_IMAGE's glibc is too old.
 RUN lossd-server --version
 EXPOSE 50551 50552
 # On these addresses the server also needs --tenants_file, --tls_client_ca or

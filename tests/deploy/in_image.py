@@ -29,11 +29,11 @@ def entrypoint():
     return json.loads(run("buildah", "inspect", CONTAINER))["OCIv1"]["config"]["Entrypoint"]
 
 
-def libraries():
+def check_the_files():
     assert run(*inside("id", "-u")).strip() == "10001"
     found = dict(re.findall(r"(\S+) => (\S+)", run(*inside("ldd", "/opt/lossd/bin/lossd-server"))))
     assert found and all(path.startswith("/") for path in found.values()), found
-    return found
+    assert "Apache" in run(*inside("cat", "/opt/lossd/licenses/libgrpc/LICENSE"))
 
 
 @pytest.fixture
@@ -43,6 +43,7 @@ def shared(tmp_path):
 
 
 def check_the_server(folder):
+    check_the_files()
     with pytest.raises(Refused, match="--allow_unauthenticated"):
         run(*inside(*entrypoint()))
     (folder / "tenants.yaml").write_text(f"tenants: {{team: {{tokens: [{TOKEN}]}}}}")
@@ -63,12 +64,12 @@ def check_the_server(folder):
 
 
 def test_the_cpu_image_answers_a_call(shared):
-    assert not any("cublas" in name for name in libraries())
+    assert "libcublas" not in run(*inside("/sbin/ldconfig", "--print-cache"))
     check_the_server(shared)
 
 
 def test_the_cuda_image_lacks_only_the_driver(shared):
-    assert any("cublasLt" in name for name in libraries())
+    assert "libcublasLt.so.13" in run(*inside("/sbin/ldconfig", "--print-cache"))
     with pytest.raises(Refused, match="driver"):
         run(*inside(*entrypoint(), "--device=cuda", "--allow_unauthenticated"))
     check_the_server(shared)
