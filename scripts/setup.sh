@@ -89,6 +89,8 @@ build() {
   need_cpp_env
   local options=(-DCMAKE_PREFIX_PATH="$cpp_env" -DCMAKE_CXX_COMPILER="$cpp_env/bin/g++"
     -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
+  # The machine may have no binutils, and CMake does not find conda's.
+  options+=(-DCMAKE_AR="$(g++ -print-prog-name=ar)" -DCMAKE_RANLIB="$(g++ -print-prog-name=ranlib)")
   if find_nvcc >/dev/null; then options+=(-DCMAKE_CUDA_COMPILER="$(find_nvcc)"); fi
   # So that checkouts in different folders share the compiler's cache. nvcc's -ccbin holds the path
   # of the g++ on the PATH, whose content ccache hashes anyway.

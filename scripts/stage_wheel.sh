@@ -15,7 +15,8 @@ unique() {
     sed -n 's/^[0-9a-f]* u //p' | sort -u
 }
 names=$native/renames
-comm -23 <(unique "$native"/lib/*) <(unique "$native"/lib/libstdc++*) | sed 's/.*/& &.lossd/' >"$names"
+comm -23 <(unique "$native"/lib/*) <(unique "$native"/lib/libstdc++*) |
+  sed 's/.*/& &.lossd/' >"$names"
 patchelf --rename-dynamic-symbols "$names" "$binding" "$native"/{bin,lib}/*
 rm "$names"
 
