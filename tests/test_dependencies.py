@@ -11,6 +11,7 @@ FORBIDDEN = {
     "kernels/**/*": ("lossd/server/", "lossd/client/", *RPC),
     "server/**/*": ("lossd/client/", "cuda", "lossd/kernels/cuda/"),
     "server/*": RPC,
+    "client/binding/*": ("lossd/server/", "lossd/client/", "cuda", "lossd/kernels/cuda/", *RPC),
     "client/cpp/**/*": ("lossd/server/", "lossd/kernels/", "cuda"),
     "client/cpp/*.h": ("lossd/client/internal/",),
 }

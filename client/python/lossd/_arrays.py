@@ -90,7 +90,7 @@ class Kind:
 
     def dense(self, array: Array) -> Array:
         """The array itself, if it has no gaps."""
-        return np.require(array, requirements="CA")
+        return np.require(array, requirements=("C", "A"))
 
     def as_rows(self, array: Array) -> Array:
         """[rows..., width] as [rows, width], with a copy only if no row stride describes that."""

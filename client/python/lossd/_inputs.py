@@ -1,4 +1,4 @@
-"""A call's small inputs, and the checks that their shapes and dtypes allow. Both routes make them."""
+"""A call's small inputs, and the checks of their shapes and dtypes that both routes make."""
 
 import math
 from collections.abc import Mapping

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from lossd._arrays import NUMPY_DTYPES, Array, Host, Kind, dtype_name
 
@@ -84,7 +83,7 @@ class TorchKind(Kind):
         return strides
 
     def export(self, array: Array) -> object:
-        return to_dlpack(array)
+        return torch.to_dlpack(array)  # type: ignore[attr-defined]
 
     def stream(self) -> int:
         return int(torch.cuda.current_stream(self._device).cuda_stream) if self._pinned else 0

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lossd import _core, distribution
+from lossd import distribution
 from lossd._arrays import Array, float_dtype, kind_of
+from lossd._binding import core
 from lossd._inputs import SMALL_INPUTS, TOP_K, check_distributions, check_head
 from lossd.arguments import Arguments, checked
 from lossd.borrowed_head import BorrowedHead
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 ON_A_SERVER = (
-    "a lossd.Head or a teacher by name is on a server, and a lossd.Engine cannot read it; leave out "
-    "client=, or pass the lossd.Client that it came from"
+    "a lossd.Head or a teacher by name is on a server, and a lossd.Engine cannot read it; leave "
+    "out client=, or pass the lossd.Client that it came from"
 )
 
 
@@ -50,9 +51,7 @@ class Engine:
         self, workspace: int | str | None = None, *, portable_kernels: bool = False
     ) -> None:
         try:
-            self.workspace = (
-                None if workspace is None else _core.parse_bytes(str(workspace)) or None
-            )
+            self.workspace = None if workspace is None else core.parse_bytes(str(workspace)) or None
         except InvalidArgument as error:
             raise InvalidArgument(f"workspace is {workspace!r}; {error}") from None
         self.portable_kernels = bool(portable_kernels)
@@ -82,7 +81,7 @@ class Engine:
         dtype: object = None,
         norm: Norm | None = None,
     ) -> BorrowedHead:
-        """As Client.put_head, but it copies the weight only to cast it, and has no use for `name`."""
+        """As Client.put_head, but it copies the weight only to cast it, and ignores `name`."""
         if dtype is not None or not hasattr(weight, "shape"):
             weight = _adopted(weight, dtype and float_dtype("the weight", dtype))
         bias = bias if bias is None or hasattr(bias, "shape") else _adopted(bias)
@@ -100,7 +99,7 @@ class Engine:
                 ),
                 norm_settings=(("norm", given.pop("kind") - 1), *given.items()),
             )
-        _core.check_head(_spec.write(head.settings()), *weight.shape)
+        core.check_head(_spec.write(head.settings()), *weight.shape)
         return head
 
     @reading_arguments()
@@ -111,7 +110,8 @@ class Engine:
             raise InvalidArgument(ON_A_SERVER)
         if "accumulator" in given:
             raise InvalidArgument("an accumulator is on a server; use lossd.torch.HeadAccumulator")
-        arrays, settings = {}, self.settings()
+        arrays: dict[str, Array] = {}
+        settings = self.settings()
         for prefix in ("", "teacher_") if "teacher_head" in given else ("",):
             head: BorrowedHead = given[f"{prefix}head"]
             arrays |= {name: _adopted(array) for name, array in head.arrays(prefix).items()}
@@ -162,7 +162,7 @@ class Engine:
         """As Client.compute_distribution."""
         given: dict[str, Any] = distribution.checked(objective, arguments)
         student, teacher = _adopted(student), None if teacher is None else _adopted(teacher)
-        named = {name: given[name] for name in ("labels", "class_weights") if name in given}
+        named = {name: it for name, it in given.items() if name in ("labels", "class_weights")}
         named |= _spec.denominators(given.get("denominator"))
         inputs = {name: _adopted(array) for name, array in named.items()}
         check_distributions(student, teacher, inputs.get("labels"))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lossd import _core
 from lossd._arrays import Array, Host, Kind, float_dtype, kind_of
+from lossd._binding import core
 from lossd._inputs import check_head, check_inputs, check_rows
 from lossd.engine import _spec
 
@@ -84,7 +84,7 @@ class FusedLoss:
             self._arrays[name] = kind.as_rows(array) if array.ndim > 1 else kind.dense(array)
             exported[name] = kind.export(self._arrays[name])
         sequences = self._shape[0] if len(self._shape) == 3 else None
-        self._call = _core.FusedLoss(
+        self._call = core.FusedLoss(
             spec, exported, *inputs, sequences, self._kind.stream(), schedule
         )
 
@@ -93,7 +93,7 @@ class FusedLoss:
         return self._call.schedule
 
     def allocate_gradients(self, sums: Sequence[Array | None] = (None, None)) -> Gradients:
-        """Where the passes put them. If the spec says that the head's are added, `sums` has those."""
+        """Where the passes put them. If the spec has the head's added, `sums` has those."""
         settings, empty = self._settings, self._kind.empty
         weight, bias = sums
         shape = tuple(self._arrays["weight"].shape)

@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from lossd import _core, distribution
+from lossd import distribution
 from lossd._arrays import Array
+from lossd._binding import core
 from lossd.objectives import Denominators, Objective
 from lossd.v1 import compute_pb2
 
@@ -50,7 +51,8 @@ def describe(objective: Objective | distribution.Objective, settings: Mapping[st
     loss = message.WhichOneof("kind")
     options = {f"loss.{field.name}": value for field, value in getattr(message, loss).ListFields()}
     shared = ("ignore_index", "cut_vocab", "precision", "upstream_scale")
-    header = compute_pb2.ComputeHeader(**{name: settings.get(name) for name in shared})
+    given: dict[str, Any] = {name: settings.get(name) for name in shared}
+    header = compute_pb2.ComputeHeader(**given)
     checked = dict.fromkeys(shared) | {field.name: value for field, value in header.ListFields()}
     on_sequences = getattr(objective, "on_sequences", None)
     return write({"loss": loss, **options, "on_sequences": on_sequences, **settings, **checked})
@@ -74,4 +76,4 @@ class ReportNames(NamedTuple):
 @functools.lru_cache(_CACHED)
 def report_names(spec: str) -> ReportNames:
     """Raises as the call would for a bad option, or for an input that is missing or has no use."""
-    return ReportNames(*map(tuple, _core.name_report(spec)))
+    return ReportNames(*map(tuple, core.name_report(spec)))

@@ -1,12 +1,14 @@
 """A call on an Engine, as a custom call of XLA's (client/binding/xla.cc)."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from lossd import BorrowedHead, Denominators, Engine, Head, InvalidArgument, TeacherStates, _core
+from lossd import BorrowedHead, Denominators, Engine, Head, InvalidArgument, TeacherStates
 from lossd._arrays import dtype_name
+from lossd._binding import core
 from lossd._inputs import SMALL_INPUTS, TOP_K
 from lossd.engine import _fused, _report, _spec
 from lossd.engine._engine import ON_A_SERVER
@@ -14,13 +16,17 @@ from lossd.errors import reading_arguments
 from lossd.jax._call import Call, Outputs, like
 from lossd.jax.states import TracedStates
 
-_TARGET = "lossd_fused_loss"
 _ARRAYS = [
     prefix + name for prefix in ("", "teacher_") for name in ("hidden", "weight", "bias", "norm")
 ]
 
-for _platform, _handler in _core.XLA_HANDLERS.items():
-    jax.ffi.register_ffi_target(_TARGET, _handler, platform=_platform)
+
+@functools.cache
+def _target() -> str:
+    name = "lossd_fused_loss"
+    for platform, handler in core.XLA_HANDLERS.items():
+        jax.ffi.register_ffi_target(name, handler, platform=platform)
+    return name
 
 
 def _word(array: jax.Array) -> jax.Array:
@@ -78,7 +84,7 @@ def run(engine: Engine, call: Call, given: dict[str, Any], layout: Outputs) -> O
     spec = _spec.describe(call.objective, settings)
     names, rows = _spec.report_names(spec), arrays["hidden"].shape[:-1]
     results = [like((_report.report_size(names, rows, inputs),), jnp.float32), *wanted.values()]
-    report, *gradients = jax.ffi.ffi_call(_TARGET, results, vmap_method="sequential")(
+    report, *gradients = jax.ffi.ffi_call(_target(), results, vmap_method="sequential")(
         *arrays.values(), *map(_word, inputs.values()), spec=spec
     )
 

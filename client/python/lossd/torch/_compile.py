@@ -1,4 +1,4 @@
-"""What torch.compile is to make of a loss: an operator in process, and one call through a server."""
+"""What torch.compile is to make of a loss: an operator in process, or one opaque call."""
 
 import dataclasses
 import functools
@@ -16,8 +16,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Items = tuple[tuple[str, Any], ...]
 
 
+def _constant(function: _Function) -> _Function:
+    """A compiler runs it while it traces, and keeps the result."""
+    return cast(_Function, torch.compiler.assume_constant_result(function))
+
+
 def opaque_through_a_server(function: _Function) -> _Function:
-    """For an entry point whose route is its keyword `client`, or that of the module that it is of."""
+    """For an entry point whose route is its keyword `client`, or its module's."""
     opaque = torch.compiler.disable(function)
 
     @functools.wraps(function)
@@ -52,7 +57,7 @@ def _describe(objective: type, options: _Items, settings: _Items) -> str:
 _cached = functools.lru_cache(4096)(_describe)
 
 
-@torch.compiler.assume_constant_result
+@_constant
 def _describe_once(objective: type, options: _Items, settings: _Items) -> str:
     try:
         return _cached(objective, options, settings)
@@ -69,7 +74,7 @@ def describe(objective: Any, settings: Mapping[str, Any]) -> str:
     return spec
 
 
-@torch.compiler.assume_constant_result
+@_constant
 def report_names(spec: str) -> tuple[tuple[str, ...], ...]:
     return tuple(_spec.report_names(spec))
 

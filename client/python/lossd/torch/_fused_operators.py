@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lossd import _core
 from lossd._arrays import kind_of
+from lossd._binding import core
 from lossd.engine import _report, _spec
 from lossd.engine._fused import Fetched, FusedLoss, Gradients, check
 from lossd.torch._device_sum import DeviceSum
@@ -85,7 +85,7 @@ def _(spec: str, hidden: Tensor, *arguments: Any) -> Five:
     report = hidden.new_empty(size, dtype=torch.float32)
     # It depends on how many rows are ignored.
     saved_bytes = torch.library.get_ctx().new_dynamic_size() if _wants_gradients(spec) else 0
-    record_size = _core.SCHEDULE_SIZE + sum(1 + each.numel() for each in inputs.values())
+    record_size = core.SCHEDULE_SIZE + sum(1 + each.numel() for each in inputs.values())
     return (
         *_values(spec, report, rows),
         report,
@@ -99,9 +99,9 @@ def _gradients(
 ) -> Gradients:
     *tensors, saved, record, upstream, of_entropy = arguments
     host = record.numpy()
-    fetched = Fetched.split(spec, host[_core.SCHEDULE_SIZE :])
+    fetched = Fetched.split(spec, host[core.SCHEDULE_SIZE :])
     if of_entropy is None:
-        schedule = [int(number) for number in host[: _core.SCHEDULE_SIZE]]
+        schedule = [int(number) for number in host[: core.SCHEDULE_SIZE]]
         call = FusedLoss(spec, _named(tensors), fetched, schedule)
         gradients = call.allocate_gradients(sums)
         call.backward(saved, upstream.float().contiguous())

@@ -58,7 +58,7 @@ class LossModule(torch.nn.Module):
 
     def __init_subclass__(cls) -> None:
         if "forward" in vars(cls) and cls.__module__.startswith("lossd."):
-            cls.forward = opaque_through_a_server(cls.forward)  # type: ignore[method-assign]
+            cls.forward = opaque_through_a_server(cls.forward)
 
     def __init__(self, client: Route | None) -> None:
         super().__init__()

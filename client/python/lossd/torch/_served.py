@@ -42,7 +42,7 @@ def _client_arguments(client: Client, call: Call) -> dict[str, Any]:
 
 
 class FusedLoss(torch.autograd.Function):
-    """Returns (loss, None), or (a per-row series, the entropy), and adds the details to `results`."""
+    """Returns (loss, None) or (a per-row series, the entropy). `results` gets the details."""
 
     @staticmethod
     def forward(

@@ -1,4 +1,4 @@
-"""Sums a head's gradient in float32, where it is computed, over a step's micro-batches and ranks."""
+"""Sums a head's gradient in float32 over a step's micro-batches and ranks."""
 
 import hashlib
 import socket
