@@ -36,9 +36,12 @@ def test_the_pages_have_examples():
 
 
 @pytest.mark.parametrize("code", BLOCKS.values(), ids=BLOCKS)
-def test_an_example_runs_and_calls_a_server(code, results):
-    exec(code, {})
-    assert results and all(0 < result.loss < float("inf") for result in results)
+def test_an_example_runs_on_its_route(code, results, monkeypatch):
+    monkeypatch.delenv("LOSSD_ADDRESS", raising=False)
+    exec(code, names := {})
+    assert bool(results) == ("local_server" in code)
+    losses = [result.loss for result in results] or [names["loss"]]
+    assert all(0 < loss < float("inf") for loss in losses)
 
 
 def test_a_loss_of_ones_own_is_the_focal_loss(client, monkeypatch):
