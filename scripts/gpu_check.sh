@@ -33,9 +33,10 @@ for part in "${parts[@]}"; do
       sanitize memcheck 'Cuda*'
       # Tests with few GEMMs: racecheck reports races inside some of cuBLAS's kernels, and fails on
       # them if it is told to leave them out.
-      sanitize racecheck 'Cuda*RowKernel*:Cuda*Fused*:Cuda*Split*:Cuda*OtherSources*'
+      sanitize racecheck 'Cuda*RowKernel*:Cuda*Fused*:Cuda*Split*:Cuda*Replay*:Cuda*OtherSources*'
       PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=lossd --error-exitcode 1 \
-        python -m pytest -q tests/operators/test_{divergences,cross_entropy,layers}.py -k cuda ||
+        python -m pytest -q tests/operators/test_{divergences,cross_entropy,layers}.py \
+        tests/engine/test_borrowing.py -k cuda ||
         failed=1
       ;;
     soak) python -m tests.faults.soak --device cuda --seconds 40 || failed=1 ;;

@@ -27,7 +27,6 @@ OLDEST = ["grpcio==1.63.0", "ml_dtypes==0.4.0", "numpy==1.26.0", "protobuf==5.26
 PROGRAM = """
 import numpy as np
 import lossd
-import lossd._core
 
 weight = np.array([[1, 0], [0, 1], [1, 1]], np.float32)
 with lossd.local_server(device="cpu") as address, lossd.Client(address) as client:
@@ -39,6 +38,11 @@ with lossd.local_server(device="cpu") as address, lossd.Client(address) as clien
         teacher_head=client.put_head("teacher", np.array([[3], [2], [1]], np.float32)),
     )
     assert client.server_info().version == lossd.__version__
+try:  # An exception crosses from the binding's C++ run time to the process's.
+    lossd.Engine("much")
+    raise SystemExit("a bad workspace was accepted")
+except lossd.InvalidArgument:
+    pass
 print("loss", out.loss)
 for value in np.ravel(out.grad_input):
     print("grad_input", value)
