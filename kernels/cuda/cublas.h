@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 
+// NOLINTBEGIN(bugprone-macro-parentheses): these make declarations.
 // Applies `apply` to the name of each function that lossd calls.
 #define LOSSD_CUBLAS_FUNCTIONS(apply)                                              \
   apply(Create) apply(GetStatusString) apply(Matmul) apply(MatmulAlgoGetHeuristic) \
@@ -20,6 +21,7 @@ struct Cublas {
   LOSSD_CUBLAS_FUNCTIONS(LOSSD_MEMBER)
 #undef LOSSD_MEMBER
 };
+// NOLINTEND(bugprone-macro-parentheses)
 
 // Loads the library, unless the process has it, as it does after `import torch`.
 // FAILED_PRECONDITION with what to install.

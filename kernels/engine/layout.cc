@@ -7,6 +7,9 @@
 namespace lossd::kernels {
 namespace {
 
+// A projection's result is so wide that cuBLAS has no reason to split its depth.
+constexpr int64_t kProjectionGemmBytes = int64_t{1} << 20;
+
 // Whether one GEMM without an earlier sum can round to grad_weight's dtype as it writes.
 bool OnePassCanWrite(const Shapes& shapes) {
   return !shapes.splits() && shapes.wanted.grad_weight == shapes.head.dtype;
@@ -58,7 +61,9 @@ Schedule::Saved Schedule::LayOutSaved(const Shapes& shapes, Scratch& memory) con
 Schedule::Working Schedule::LayOutForward(const Shapes& shapes, Scratch& memory,
                                           std::span<std::byte> spare) const {
   const auto [chunk, slice] = tiling;
-  Working working = {.steps = {.gemm = memory.TakeBytes(gemm_bytes)}};
+  const bool only_projects = !early_input && route != Route::kEarly;
+  const int64_t for_gemm = only_projects ? std::min(gemm_bytes, kProjectionGemmBytes) : gemm_bytes;
+  Working working = {.steps = {.gemm = memory.TakeBytes(for_gemm)}};
   if (route != Route::kKeep && (early_input || route != Route::kAgainByRows)) {
     working.grad = memory.TakeBytes(chunk * shapes.gradient_row_bytes()).data();
   }

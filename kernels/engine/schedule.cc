@@ -16,7 +16,7 @@ constexpr int64_t kGemmBytes = 32 * kMiB;  // What cuBLAS asks for on Hopper.
 
 // The knee of time against memory; docs/performance.md has the curve. Logits get less room where no
 // gradient of the head would take it later in any case.
-constexpr int64_t kKneeLogitBytes = 1024 * kMiB;
+constexpr int64_t kKneeLogitBytes = 1152 * kMiB;
 constexpr int64_t kKneeFrozenLogitBytes = 512 * kMiB;
 constexpr int64_t kKneeLeastSliceRows = 512;
 constexpr int64_t kKneePassRows = 4096;
@@ -34,7 +34,15 @@ int64_t GemmBytes(const Shapes& shapes, int64_t most) {
 
 // See Job::ChunkFrom.
 Tiling TilingOf(const Shapes& shapes, int64_t chunk, int64_t slice) {
-  return Tiling::Of(shapes.rows, std::max<int64_t>(chunk, shapes.on_sequences ? 2 : 1), slice);
+  Tiling tiling =
+      Tiling::Of(shapes.rows, std::max<int64_t>(chunk, shapes.on_sequences ? 2 : 1), slice);
+  // Equal slices can be fewer, or smaller, than those of whole tiles, and take no more tiles.
+  const int64_t slices = CeilDiv(tiling.chunk_rows, std::min(slice, Tiling::kMostSliceRows));
+  const int64_t equal = CeilDiv(tiling.chunk_rows, slices);
+  if (slices * CeilDiv(equal, Tiling::kTileRows) == CeilDiv(tiling.chunk_rows, Tiling::kTileRows)) {
+    tiling.slice_rows = equal;
+  }
+  return tiling;
 }
 
 // While the host reduces a loss on sequences, G W keeps a GPU busy.

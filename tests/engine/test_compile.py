@@ -123,10 +123,11 @@ def test_the_operators_pass_opcheck(tensor_device, name, operators):
 
 def test_so_does_the_one_that_accumulates(tensor_device):
     call = trainable(random_call(lossd.JSD()), tensor_device)
-    with lt.HeadAccumulator(call["head"].weight, call["head"].bias), Recorder() as recorder:
-        lt.fused_loss(lossd.JSD(), **keywords(call)).loss.backward()
-    del recorder.calls[0]
-    assert check_operators(recorder) == {"fused_loss_accumulate"}
+    with lt.HeadAccumulator(call["head"].weight, call["head"].bias):
+        with Recorder() as recorder:
+            lt.fused_loss(lossd.JSD(), **keywords(call)).loss.backward()
+        del recorder.calls[0]
+        assert check_operators(recorder) == {"fused_loss_accumulate"}
 
 
 @pytest.mark.parametrize("name", [*MODULES, "dyt", "swiglu", "rope"])

@@ -150,7 +150,7 @@ def test_rows_with_two_labels_wherever_a_chunk_ends(engine, device, sizes, dtype
 
 def test_a_cut_vocabulary_leaves_zeros(engine, device, sizes):
     given = random_call(lossd.KL(), torch.bfloat16, **sizes) | {"cut_vocab": True}
-    given["head"] = calls.random_head(sizes["vocab"] + 70, 24, torch.bfloat16)
+    given["head"] = calls.random_head(sizes["vocab"] + 19, 24, torch.bfloat16)
     expected = oracle.evaluate(lossd.KL(), **given)
     for workspace in WORKSPACES:
         call = trainable(given, device)

@@ -23,7 +23,7 @@ class DeviceSum:
         self._number = next(_numbers)
         with torch.inference_mode(False):
             self.ticket = torch.tensor(
-                self._number, dtype=torch.float64, device="cpu", requires_grad=True
+                [self._number], dtype=torch.float64, device="cpu", requires_grad=True
             )
         self._sums: list[Tensor | None] = [None, None]
         _open[self._number] = self
