@@ -17,9 +17,7 @@ import lossd.torch
 REPORTS = 6
 
 
-def train(
-    client: lossd.Client, states: dict[str, Tensor], precision: str, args: argparse.Namespace
-) -> Tensor:
+def train(states: dict[str, Tensor], precision: str, args: argparse.Namespace) -> Tensor:
     """Each step's loss."""
     torch.manual_seed(0)
     hidden = states["student_hidden"].float()
@@ -43,7 +41,7 @@ def train(
                 teacher_hidden=states["teacher_hidden"][rows],
                 teacher_weight=states["teacher_weight"],
                 precision=precision,
-                client=client,
+                client=lossd.Engine(),
             ).loss
         loss.backward()
         optimizer.step()
@@ -65,9 +63,7 @@ def main() -> None:
 
         states = real_states(rows=512, vocab=12288)
     states = {name: tensor.to(device) for name, tensor in states.items()}
-    with lossd.local_server(device=device, workspace="512MiB") as address:
-        client = lossd.Client(address)
-        exact, fast = (train(client, states, precision, args) for precision in ("exact", "fast"))
+    exact, fast = (train(states, precision, args) for precision in ("exact", "fast"))
     print(f"{'steps':>10}{'exact':>12}{'fast':>12}")
     for steps in torch.arange(args.steps).chunk(REPORTS):
         span = f"{steps[0] + 1}-{steps[-1] + 1}"

@@ -49,7 +49,7 @@ BY_ROWS = [
     dataclasses.replace(_A, name="A-rows-2048", rows=2048),
     dataclasses.replace(_A, name="A-rows-4096", rows=4096),
     dataclasses.replace(
-        _A, variants=_FAST | _in(128, 372, 3300, 4400) | {"portable": {"portable_kernels": True}}
+        _A, variants=_FAST | _in(128, 372, 1200, 3300) | {"portable": {"portable_kernels": True}}
     ),
     dataclasses.replace(_A, name="A-rows-16384", rows=16384),
 ]
@@ -64,7 +64,7 @@ WORKLOADS = {
             teacher_hidden=5120,
             vocab=151936,
             ignored=0.4,
-            variants=_FAST | _in(1800, 2100, 3300),
+            variants=_FAST | _in(3300),
         ),
         Workload("D", "dpo", variants=_FAST),
         Workload("D40", "dpo", ignored=0.4),
@@ -75,7 +75,7 @@ WORKLOADS = {
         _like_a(name="A-vocab-50257", vocab=50257),
         _like_a(name="A-vocab-262144", vocab=262144),
         _like_a(name="A-softcap", softcap=30.0),
-        _like_a(name="A-frozen", frozen=True, variants=_in(372, 1400, 2800)),
+        _like_a(name="A-frozen", frozen=True, variants=_in(372, 1400)),
         _GPT2,
         dataclasses.replace(_GPT2, name="GPT-2-fp32", dtype="float32"),
     ]

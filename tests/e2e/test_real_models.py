@@ -9,6 +9,8 @@ import lossd
 from tests import bounds, calls, oracle
 from tests.oracle import Head
 
+pytestmark = pytest.mark.both_routes
+
 
 @pytest.fixture(scope="module")
 def states():
