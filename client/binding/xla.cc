@@ -1,5 +1,5 @@
-// A fused loss as a custom call of XLA's, for lossd/jax/_engine.py. The upstream gradient is known,
-// so one call makes both passes.
+// A fused loss as a custom call of XLA's, for lossd/jax/_in_process.py. The upstream gradient is
+// known, so one call makes both passes.
 //
 // Its operands are the arrays that the spec's "arrays" lists, and then its small inputs, in int32
 // or float32. Its results are the report, and then the gradients that the spec wants.
@@ -97,11 +97,13 @@ absl::Status Compute(std::string_view text, const kernels::QueueOptions& place,
   const int64_t saved_bytes = SavedBytes(*call.job, call.schedule);
   const int64_t bytes = saved_bytes + std::max(call.schedule.ForwardBytes(shapes, spare),
                                                call.schedule.BackwardBytes(shapes));
-  auto* const memory = static_cast<std::byte*>(allocate(bytes));
-  if (memory == nullptr) {
+  size_t room = bytes + kernels::kAlignment;  // XLA refuses to align to more than 16 bytes.
+  void* start = allocate(room);
+  if (start == nullptr) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "no memory for a workspace of %d bytes; lossd.Engine(workspace=...) takes less", bytes));
   }
+  auto* const memory = static_cast<std::byte*>(std::align(kernels::kAlignment, bytes, start, room));
   const auto saved = std::span(memory, bytes).first(saved_bytes);
   const auto workspace = std::span(memory, bytes).subspan(saved_bytes);
   ABSL_RETURN_IF_ERROR(Forward(*call.job, call.schedule, *call.queue,
@@ -125,9 +127,8 @@ ffi::Error OnCpu(ffi::RemainingArgs operands, ffi::RemainingRets results, std::s
 
 ffi::Error OnCuda(CUstream_st* stream, int32_t device, ffi::ScratchAllocator scratch,
                   ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view spec) {
-  return ToError(Compute(spec, {device, stream}, operands, results, [&](int64_t bytes) {
-    return scratch.Allocate(bytes, kernels::kAlignment).value_or(nullptr);
-  }));
+  return ToError(Compute(spec, {device, stream}, operands, results,
+                         [&](int64_t bytes) { return scratch.Allocate(bytes).value_or(nullptr); }));
 }
 
 XLA_FFI_DEFINE_HANDLER(

@@ -42,12 +42,13 @@ def normed(norm, hidden):
 
 @pytest.mark.parametrize("dtype", bounds.DTYPES, ids=calls.label)
 @pytest.mark.parametrize("kind", ["rms", "gemma_rms", "layer", "dyt"])
-def test_a_head_applies_its_final_norm(client, kind, dtype):
+def test_a_head_applies_its_final_norm(client, route, kind, dtype):
     call, norm = calls.random_call(KL, dtype), random_norm(kind)
     before = 3 * call["teacher_hidden"] + 1
     expected = oracle.evaluate(KL, **call | {"teacher_hidden": normed(norm, before)})
     with client.put_head("normed", **vars(call.pop("teacher_head")), norm=norm) as head:
-        assert client.get_head("normed").info == head.info and head.info.norm == kind
+        if route == "server":
+            assert client.get_head("normed").info == head.info and head.info.norm == kind
         actual = calls.run(client, KL, call | {"teacher_hidden": before}, teacher_head=head)
     bounds.assert_values(actual, expected)
     bounds.assert_gradients(actual, expected, dtype)

@@ -181,7 +181,8 @@ def test_a_token_level_loss_waits_once_for_its_inputs_and_never_again(gpu, monke
             out = fused_loss(MAIN[0], **keywords(call), row_weights=call["hidden"][..., 0].abs())
             out.loss.backward()
 
-    step()  # Loading a kernel may wait.
+    for _ in range(2):  # Loading a kernel may wait, and only a second step adds to .grad.
+        step()
     asleep, forward = [], FusedLoss.forward
 
     def behind_a_long_kernel(self, *arguments):
