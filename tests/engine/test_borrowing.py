@@ -6,6 +6,7 @@ import gc
 import threading
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from lossd._torch_arrays import TorchKind
 from lossd.engine._fused import FusedLoss
 from lossd.torch import fused_loss, token_logprobs
 from tests import bounds, oracle
-from tests.calls import label, random_call
+from tests.calls import label, noise, random_call
 from tests.client.python.torch_calls import assert_grads, keywords, trainable
 
 MAIN = [lossd.JSD(), lossd.CrossEntropy(), lossd.DPO()]
@@ -82,11 +83,61 @@ def test_tensors_that_are_moved_between_the_passes(engine, device, workspace):
 @pytest.mark.parametrize("workspace", [None, "20KiB"])
 def test_a_teacher_from_inference_mode(engine, device, workspace):
     call = trainable(random_call(MAIN[0]), device)
+    arguments = keywords(call)
     with torch.inference_mode():
-        states = call["teacher_hidden"].clone()
-    arguments = keywords(call) | {"teacher_hidden": states}
-    fused_loss(MAIN[0], **arguments, client=engine(workspace)).loss.backward()
+        teacher = {name: arguments[name].clone() for name in ("teacher_hidden", "teacher_weight")}
+    loss = fused_loss(MAIN[0], **arguments | teacher, client=engine(workspace)).loss
+    with torch.inference_mode():
+        teacher["teacher_hidden"].zero_()  # As when a buffer is used again.
+    memory = [weakref.ref(teacher.pop(name).untyped_storage()) for name in list(teacher)]
+    loss.backward()
+    assert not any(each() is not None for each in memory)
     assert_grads(call, oracle.evaluate(MAIN[0], **call))
+
+
+def test_a_distribution_from_inference_mode_may_be_overwritten(engine, device):
+    student, teacher = (noise(3, 11, seed=n).log_softmax(-1).to(device) for n in (0, 1))
+    module = lossd.torch.JSD(client=engine())
+    (expected,) = torch.autograd.grad(module(student.requires_grad_(), teacher), student)
+    with torch.inference_mode():
+        teacher = teacher.clone()
+    loss = module(student, teacher)
+    with torch.inference_mode():
+        teacher.zero_()
+    assert torch.equal(torch.autograd.grad(loss, student)[0], expected)
+
+
+def test_a_head_from_put_head_serves_as_a_servers_does():
+    given, engine = random_call(MAIN[0], bias=False), lossd.Engine()
+    call = trainable(given, "cpu")
+    head = engine.put_head("teacher", given["teacher_head"].weight.numpy(), keep=True)
+    arguments = keywords(call) | {"teacher_weight": head}
+    arguments["labels"] = given["labels"].flip(0).numpy()[::-1]
+    fused_loss(MAIN[0], **arguments).loss.backward()
+    head.release()
+    assert_grads(call, oracle.evaluate(MAIN[0], **given))
+
+
+def test_threads_add_to_one_accumulator(engine, device):
+    given = random_call(MAIN[1])
+    call = trainable(given, device)
+    call["hidden"].requires_grad_(False)
+    together = threading.Barrier(4)
+
+    def add(_):
+        loss = fused_loss(MAIN[1], **keywords(call), client=engine()).loss
+        together.wait()
+        loss.backward()
+
+    head = call["head"]
+    with (
+        lossd.torch.HeadAccumulator(head.weight, head.bias) as summed,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        for _ in range(20):
+            list(pool.map(add, range(4)))
+            summed.flush()
+    assert_grads(call, oracle.evaluate(MAIN[1], **given, upstream_scale=80))
 
 
 def test_labels_may_change_after_the_call_and_a_weight_may_not(engine, device):

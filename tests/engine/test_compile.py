@@ -159,6 +159,32 @@ def test_inductor_with_lengths_and_denominators_that_change(tensor_device):
     assert counter.frame_count == 2  # The first length's, and then any length's.
 
 
+def test_a_real_denominator_that_changes(tensor_device):
+    module, arguments, _ = case("jsd", tensor_device)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    for tokens in range(1, 12):
+        given = {"denominator": tokens / 3}
+        assert compiled(*arguments, **given) == module(*arguments, **given)
+
+
+def test_each_head_keeps_its_own_accumulator(tensor_device):
+    """Heads of one shape share their code, a step makes new accumulators, and one head has none."""
+    objective, module = lossd.CrossEntropy(), lt.FusedLinearCrossEntropyLoss()
+    twice = torch.compile(
+        lambda *given: module(*given) + module(*given), fullgraph=True, backend="aot_eager"
+    )
+    calls = [trainable(random_call(objective, seed=10 * n), tensor_device) for n in range(3)]
+    for _ in range(10):
+        sums = [lt.HeadAccumulator(it["head"].weight, it["head"].bias) for it in calls[:2]]
+        for call in calls:
+            twice(*positions(module, call)).backward()
+        for summed in sums:
+            summed.flush()
+            summed.close()
+    for call in calls:
+        assert_grads(call, oracle.evaluate(objective, **call, upstream_scale=20))
+
+
 def test_an_option_on_a_schedule(tensor_device):
     module, arguments, _ = case("jsd", tensor_device)
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")

@@ -28,6 +28,8 @@ MISTAKES = [
     (JSD(), {"precision": "rough"}),
     (JSD(), {"precision": "fast"}),
     (JSD(), {"ignore_index": "none"}),
+    (JSD(), {"ignore_index": -100.0}),
+    (JSD(), {"denominator": torch.tensor([3, 4])}),
     (JSD(), {"lables": 1}),
     (JSD(), {"hidden": torch.ones(24)}),
     (JSD(), {"hidden": torch.ones(4, 7, 24, dtype=torch.float64)}),

@@ -1,5 +1,6 @@
 """The caller's arrays: moved to host memory for a server, or lent to the engine where they lie."""
 
+import functools
 import math
 import sys
 from collections.abc import Sequence
@@ -94,9 +95,10 @@ class Kind:
 
     def as_rows(self, array: Array) -> Array:
         """[rows..., width] as [rows, width], with a copy only if no row stride describes that."""
-        rows = array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+        shape = array.shape
+        rows = array if len(shape) == 2 else array.reshape(math.prod(shape[:-1]), shape[-1])
         apart, within = self.strides(rows)
-        return rows if within == 1 and apart >= rows.shape[1] else self.dense(rows)
+        return rows if within == 1 and apart >= shape[-1] else self.dense(rows)
 
     def strides(self, array: Array) -> Sequence[int]:
         """In elements, and 0 where they are not whole ones."""
@@ -122,7 +124,12 @@ class Kind:
 def kind_of(array: Array) -> Kind:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
-        from lossd._torch_arrays import TorchKind
-
-        return TorchKind(array.device)
+        return _torch_kind(array.device)
     return Kind()
+
+
+@functools.cache
+def _torch_kind(device: Any) -> Kind:
+    from lossd._torch_arrays import TorchKind
+
+    return TorchKind(device)

@@ -63,10 +63,11 @@ class TorchKind(Kind):
         if self._pinned and len(joined) > 1:
             sizes = [len(each) for each in joined]
             joined = list(torch.cat([each.double() for each in joined]).cpu().split(sizes))
-        fetched = (each.cpu() for each in joined)
-        return Kind().to_hosts(
-            [next(fetched) if is_ else each for each, is_ in zip(arrays, there, strict=True)]
-        )
+        fetched = (_numpy_view(each.cpu()) for each in joined)
+        return [
+            next(fetched) if is_ else Kind().to_hosts([each])[0]
+            for each, is_ in zip(arrays, there, strict=True)
+        ]
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
@@ -86,7 +87,7 @@ class TorchKind(Kind):
         return torch.to_dlpack(array)  # type: ignore[attr-defined]
 
     def stream(self) -> int:
-        return int(torch.cuda.current_stream(self._device).cuda_stream) if self._pinned else 0
+        return torch._C._cuda_getCurrentRawStream(self._device.index) if self._pinned else 0
 
     def digest(self, array: Array) -> bytes:
         """On a GPU, reads the tensor once where it lies.

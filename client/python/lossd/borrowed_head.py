@@ -9,7 +9,7 @@ Settings = tuple[tuple[str, object], ...]
 
 @dataclass(frozen=True, eq=False)
 class BorrowedHead:
-    """From Engine.put_head. A call reads its arrays as they are then. Nothing needs releasing."""
+    """From Engine.put_head. A call reads its arrays as they are then."""
 
     weight: Array
     bias: Array | None = None
@@ -24,6 +24,9 @@ class BorrowedHead:
 
     def __exit__(self, *exception: object) -> None:
         pass
+
+    def release(self) -> None:
+        """Does nothing, so that a program for a server's head runs with this one."""
 
     def arrays(self, prefix: str = "") -> dict[str, Array]:
         named = {"weight": self.weight, "bias": self.bias, "norm": self.norm}

@@ -1,6 +1,7 @@
 """The losses and their options. docs/losses.md has the formulas; the server checks the values."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -192,6 +193,13 @@ class GRPO(Objective):
     vespo_lambda_neg: float | None = None
 
 
+def one_denominator(value: Any) -> Any:
+    """Refuses an array of several numbers, by its shape alone."""
+    if (count := math.prod(getattr(value, "shape", ()))) != 1:
+        raise InvalidArgument(f"a denominator is one number, and not {count}")
+    return value
+
+
 def fill_denominators(
     message: objective_pb2.Denominators, given: Denominators | float | None
 ) -> None:
@@ -199,4 +207,4 @@ def fill_denominators(
     if isinstance(given, Denominators):
         message.CopyFrom(given.to_proto())
     elif given is not None:
-        message.sole = float(given)
+        message.sole = float(one_denominator(given))

@@ -80,8 +80,10 @@ class Engine:
         *,
         dtype: object = None,
         norm: Norm | None = None,
+        keep: bool = False,
+        progress: object = None,
     ) -> BorrowedHead:
-        """As Client.put_head, but it copies the weight only to cast it, and ignores `name`."""
+        """As Client.put_head. It sends and keeps nothing, and copies only to cast."""
         if dtype is not None or not hasattr(weight, "shape"):
             weight = _adopted(weight, dtype and float_dtype("the weight", dtype))
         bias = bias if bias is None or hasattr(bias, "shape") else _adopted(bias)

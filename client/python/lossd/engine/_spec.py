@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 from lossd import distribution
 from lossd._arrays import Array
 from lossd._binding import core
-from lossd.objectives import Denominators, Objective
+from lossd.objectives import Denominators, Objective, one_denominator
 from lossd.v1 import compute_pb2
 
 _CACHED = 4096
@@ -64,7 +64,11 @@ def denominators(given: Denominators | Array | None) -> dict[str, Array]:
         named = {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
     else:
         named = {"sole": given}
-    return {f"denominator.{name}": value for name, value in named.items() if value is not None}
+    return {
+        f"denominator.{name}": one_denominator(value)
+        for name, value in named.items()
+        if value is not None
+    }
 
 
 class ReportNames(NamedTuple):

@@ -54,7 +54,10 @@ def _settings(call: Call, given: dict[str, Any]) -> dict[str, Any]:
 
 
 @reading_arguments()
-def run(engine: Engine, call: Call, given: dict[str, Any], layout: Outputs) -> Outputs:
+def _prepare(
+    engine: Engine, call: Call, given: dict[str, Any], layout: Outputs
+) -> tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The spec, the arrays, the small inputs, and the gradients' shapes."""
     given = call.options | given
     for prefix in ("", "teacher_"):
         if isinstance(head := given.get(f"{prefix}head"), BorrowedHead):
@@ -81,7 +84,11 @@ def run(engine: Engine, call: Call, given: dict[str, Any], layout: Outputs) -> O
         "arrays": ",".join(arrays),
         "inputs": ",".join(inputs),
     }
-    spec = _spec.describe(call.objective, settings)
+    return _spec.describe(call.objective, settings), arrays, inputs, wanted
+
+
+def run(engine: Engine, call: Call, given: dict[str, Any], layout: Outputs) -> Outputs:
+    spec, arrays, inputs, wanted = _prepare(engine, call, given, layout)
     names, rows = _spec.report_names(spec), arrays["hidden"].shape[:-1]
     results = [like((_report.report_size(names, rows, inputs),), jnp.float32), *wanted.values()]
     report, *gradients = jax.ffi.ffi_call(_target(), results, vmap_method="sequential")(

@@ -1,7 +1,8 @@
 """A fused loss as a trainer asks for it, whichever route it takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -9,11 +10,15 @@ from lossd import TeacherStates
 from lossd.borrowed_head import BorrowedHead
 from lossd.head import Head
 from lossd.objectives import Objective
+from lossd.result import Result
 from lossd.torch._heads import LocalHead
 from lossd.torch._shards import is_sharded
 
+Outcome: TypeAlias = tuple[torch.Tensor, torch.Tensor | None, Callable[[], Result]]
+"""The loss or a per-row series, the entropy beside such a series, and what gives the details."""
 
-@dataclass(frozen=True)
+
+@dataclass
 class Call:
     objective: Objective
     hidden: torch.Tensor

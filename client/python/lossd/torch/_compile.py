@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
@@ -14,6 +16,8 @@ from lossd.routes import names_a_server
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Items = tuple[tuple[str, Any], ...]
+_PLAIN = {bool, int, float, str, type(None)}
+_sites = itertools.count()
 
 
 def _constant(function: _Function) -> _Function:
@@ -39,17 +43,19 @@ def opaque_through_a_server(function: _Function) -> _Function:
 
 def _constants(values: Mapping[str, Any]) -> _Items:
     """A number that changes from call to call makes the compiler start again, as a string would."""
-    items = []
-    for name, value in values.items():
-        if isinstance(value, torch.Tensor) and value.numel() == 1:
-            value = value.item()
-        if torch.compiler.is_compiling() and isinstance(value, int | float):
-            value = guard_scalar(value)
-        items.append((name, value))
-    return tuple(items)
+    if torch.compiler.is_compiling() or not _PLAIN.issuperset(map(type, values.values())):
+        return tuple((name, _constant_of(value)) for name, value in values.items())
+    return tuple(values.items())
 
 
-def _describe(objective: type, options: _Items, settings: _Items) -> str:
+def _constant_of(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    is_number = isinstance(value, int | float)
+    return guard_scalar(value) if is_number and torch.compiler.is_compiling() else value
+
+
+def _describe(objective: type, options: _Items, settings: _Items, *_: type) -> str:
     with reading_arguments():
         return _spec.describe(objective(**dict(options)), dict(settings))
 
@@ -60,16 +66,15 @@ _cached = functools.lru_cache(4096)(_describe)
 @_constant
 def _describe_once(objective: type, options: _Items, settings: _Items) -> str:
     try:
-        return _cached(objective, options, settings)
+        # To the cache -100.0 is -100, but for their types.
+        return _cached(objective, options, settings, *[type(it) for _, it in options + settings])
     except TypeError:  # A value that cannot be hashed is no valid one, and is refused by name.
         return _describe(objective, options, settings)
 
 
 def describe(objective: Any, settings: Mapping[str, Any]) -> str:
     """The call's spec, which is a constant of a compiled graph."""
-    options = {
-        field.name: getattr(objective, field.name) for field in dataclasses.fields(objective)
-    }
+    options = {it.name: getattr(objective, it.name) for it in dataclasses.fields(objective)}
     spec: str = _describe_once(type(objective), _constants(options), _constants(settings))
     return spec
 
@@ -79,16 +84,26 @@ def report_names(spec: str) -> tuple[tuple[str, ...], ...]:
     return tuple(_spec.report_names(spec))
 
 
+@_constant
+def new_site() -> int:
+    """A number for each call in a graph, so that a compiler does not take equal ones for one."""
+    return next(_sites)
+
+
 def as_tensors(inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """A call's small inputs, without those that are None. No gradient reaches them."""
     tensors = {}
     for name, value in inputs.items():
+        if value is None:
+            continue
         if isinstance(value, torch.Tensor):
             tensors[name] = value.detach() if value.requires_grad else value
-        elif isinstance(value, int | float):
-            dtype = torch.int64 if isinstance(value, int) else torch.float64
-            tensors[name] = torch.full((), value, dtype=dtype, device="cpu")
-        elif value is not None:
+        elif isinstance(value, int):
+            tensors[name] = torch.full((), value, dtype=torch.int64, device="cpu")
+        elif isinstance(value, float):  # With torch.full, each value would be compiled anew.
+            tensors[name] = torch.ones((), dtype=torch.float64, device="cpu") * value
+        else:
             with reading_arguments():
-                tensors[name] = torch.tensor(value, device="cpu")
+                dense = value.copy() if isinstance(value, np.ndarray) else value
+                tensors[name] = torch.tensor(dense, device="cpu")
     return tensors

@@ -1,14 +1,17 @@
 """A head's gradients in process, summed in float32 over one step."""
 
+import contextlib
 import itertools
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from lossd.errors import FailedPrecondition
 
+_adding = threading.Lock()
 _numbers = itertools.count()
 _open: "weakref.WeakValueDictionary[int, DeviceSum]" = weakref.WeakValueDictionary()
 
@@ -36,15 +39,18 @@ class DeviceSum:
             )
         return self
 
-    def parts(self, weight: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-        """The weight's sum and the bias's, where they are wanted. Each starts as zeros."""
-        for index, shape in enumerate((weight.shape, weight.shape[:1])):
-            if wanted[index] and self._sums[index] is None:
-                self._sums[index] = weight.new_zeros(shape, dtype=torch.float32)
-        return [each if is_ else None for each, is_ in zip(self._sums, wanted, strict=True)]
+    @contextlib.contextmanager
+    def adding(self, weight: Tensor, wanted: Sequence[bool]) -> Iterator[list[Tensor | None]]:
+        """The weight's sum and the bias's, where they are wanted, for one thread at a time."""
+        with _adding:
+            for index, shape in enumerate((weight.shape, weight.shape[:1])):
+                if wanted[index] and self._sums[index] is None:
+                    self._sums[index] = weight.new_zeros(shape, dtype=torch.float32)
+            yield [each if is_ else None for each, is_ in zip(self._sums, wanted, strict=True)]
 
     def close(self) -> list[Tensor | None]:
         """Hands over the sums that have been added to."""
-        del _open[self._number]
+        if _open.get(self._number) is self:  # And not a copy.
+            del _open[self._number]
         sums, self._sums = self._sums, [None, None]
         return sums

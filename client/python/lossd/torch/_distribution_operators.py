@@ -14,6 +14,7 @@ from lossd._inputs import check_distributions
 from lossd.engine import _spec
 from lossd.engine._distribution import score
 from lossd.engine._fused import Fetched
+from lossd.torch._autograd import savable
 
 Four = tuple[Tensor, Tensor, Tensor, Tensor]
 
@@ -75,14 +76,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Four) -> None:
     ctx.spec, student, teacher, given = inputs
     ctx.no_gradients = [None] * len(given)
     ctx.mark_non_differentiable(output[1], output[3])
-    # A teacher often runs in inference mode, and autograd refuses to save such tensors.
-    ctx.unsaved = teacher if teacher is not None and teacher.is_inference() else None
-    ctx.save_for_backward(student, teacher if ctx.unsaved is None else None, output[3])
+    ctx.save_for_backward(student, savable(teacher), output[3])
 
 
 def _backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Any, ...]:
     student, teacher, record = ctx.saved_tensors
-    teacher = ctx.unsaved if teacher is None else teacher
     grad = distribution_loss_backward(ctx.spec, student, teacher, record, upstream)
     return None, grad, None, ctx.no_gradients
 

@@ -4,7 +4,7 @@ The forward one leaves G, or what stands in for it, and the backward one forms t
 the upstream gradient is known. So each is rounded once, and fp16 waits for its loss scale.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from lossd._arrays import kind_of
 from lossd._binding import core
 from lossd.engine import _report, _spec
 from lossd.engine._fused import Fetched, FusedLoss, Gradients, check
+from lossd.torch._autograd import reaches_head, savable
 from lossd.torch._device_sum import DeviceSum
 
 ARRAYS = (
@@ -25,6 +26,17 @@ _SAVED = f"str spec, {_TENSORS}, Tensor? saved, Tensor record, Tensor? upstream,
 
 Five = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 Three = tuple[Tensor, Tensor, Tensor]
+
+
+_library = torch.library.Library("lossd", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Not by custom_op, whose wrappers take as long as the GPU does for a few hundred rows."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+    _library.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"lossd::{name}", fake, lib=_library)
+    return getattr(torch.ops.lossd, name).default
 
 
 def _named(tensors: Sequence[Tensor | None]) -> dict[str, Tensor]:
@@ -51,13 +63,7 @@ def _values(spec: str, report: Tensor, rows: tuple[int, ...]) -> tuple[Tensor, T
     return of(series), of("entropy") if settings["with_entropy"] else report.new_empty(0)
 
 
-@torch.library.custom_op(
-    "lossd::fused_loss",
-    mutates_args=(),
-    schema=f"(str spec, {_TENSORS}, Tensor? ticket, Tensor[] inputs) -> (Tensor, Tensor, Tensor, "
-    "Tensor, Tensor)",
-)
-def fused_loss(spec: str, *arguments: Any) -> Five:
+def _forward(spec: str, *arguments: Any) -> Five:
     """_values, the report, and what the backward pass needs on the device and on the host.
 
     The ticket, a DeviceSum's, is only passed on to that.
@@ -77,8 +83,7 @@ def fused_loss(spec: str, *arguments: Any) -> Five:
     return *_values(spec, report, rows), report, saved, record
 
 
-@fused_loss.register_fake
-def _(spec: str, hidden: Tensor, *arguments: Any) -> Five:
+def _fake_forward(spec: str, hidden: Tensor, *arguments: Any) -> Five:
     inputs = dict(zip(_spec.listed(spec, "inputs"), arguments[-1], strict=True))
     rows = tuple(hidden.shape[:-1])
     size = _report.report_size(_spec.report_names(spec), rows, inputs)
@@ -133,10 +138,7 @@ def _empty_gradients(spec: str, hidden: Tensor, weight: Tensor, *_: Any) -> Thre
     )
 
 
-@torch.library.custom_op(
-    "lossd::fused_loss_backward", mutates_args=(), schema=f"({_SAVED}) -> (Tensor, Tensor, Tensor)"
-)
-def fused_loss_backward(spec: str, *arguments: Any) -> Three:
+def _backward(spec: str, *arguments: Any) -> Three:
     """grad_input, grad_weight and grad_bias. One that is not wanted is empty."""
     a, b, c = (
         arguments[0].new_empty(0) if it is None else it for it in _gradients(spec, arguments)
@@ -144,73 +146,80 @@ def fused_loss_backward(spec: str, *arguments: Any) -> Three:
     return a, b, c
 
 
-fused_loss_backward.register_fake(_empty_gradients)
-
-
-@torch.library.custom_op(
-    "lossd::fused_loss_accumulate",
-    mutates_args=(),
-    schema=f"({_SAVED}, Tensor ticket) -> (Tensor, Tensor)",
-)
-def fused_loss_accumulate(spec: str, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _accumulate(spec: str, *arguments: Any) -> tuple[Tensor, Tensor]:
     """grad_input, and the ticket's gradient. The head's are added to the ticket's DeviceSum."""
     *others, ticket = arguments
     settings = _spec.read(spec)
     wanted = ("grad_weight" in settings, bool(settings["grad_bias"]))
-    grad_input = _gradients(spec, others, DeviceSum.of(ticket).parts(others[1], wanted)).input
+    with DeviceSum.of(ticket).adding(others[1], wanted) as sums:
+        grad_input = _gradients(spec, others, sums).input
     return others[0].new_empty(0) if grad_input is None else grad_input, torch.zeros_like(ticket)
 
 
-@fused_loss_accumulate.register_fake
-def _(spec: str, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _fake_accumulate(spec: str, *arguments: Any) -> tuple[Tensor, Tensor]:
     return _empty_gradients(spec, *arguments)[0], torch.zeros_like(arguments[-1])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Five) -> None:
-    ctx.spec, *tensors, ctx.ticket, given = inputs
-    ctx.no_gradients = [None] * len(given)
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(output[2], output[4])
-    # A teacher often runs in inference mode, and autograd refuses to save such tensors.
-    ctx.unsaved = [it if it is not None and it.is_inference() else None for it in tensors]
-    savable = (it if kept is None else None for it, kept in zip(tensors, ctx.unsaved, strict=True))
-    ctx.save_for_backward(*savable, *output[3:])
+fused_loss = _define(
+    f"fused_loss(str spec, {_TENSORS}, Tensor? ticket, Tensor[] inputs) -> "
+    "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+)
+fused_loss_backward = _define(
+    f"fused_loss_backward({_SAVED}) -> (Tensor, Tensor, Tensor)", _backward, _empty_gradients
+)
+fused_loss_accumulate = _define(
+    f"fused_loss_accumulate({_SAVED}, Tensor ticket) -> (Tensor, Tensor)",
+    _accumulate,
+    _fake_accumulate,
+)
 
 
-def reaches_head(ctx: Any) -> bool:
-    """False in a pass like autograd.grad(loss, hidden), which must not add to an accumulator."""
-    nodes = [node for node, _ in ctx.next_functions[1:] if node is not None]
-    try:
-        return any(torch._C._will_engine_execute_node(node) for node in nodes)
-    except RuntimeError:  # It is raised for a leaf that autograd.grad was asked about.
-        return True
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, spec: str, *arguments: Any) -> Five:
+        with torch._C._AutoDispatchBelowAutograd():
+            output: Five = fused_loss(spec, *arguments)
+        *tensors, ctx.ticket, _ = arguments
+        ctx.spec = spec
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(output[2], output[4])
+        if any(ctx.needs_input_grad):
+            copied = (name.endswith("hidden") for name in ARRAYS)
+            ctx.save_for_backward(*map(savable, tensors, copied), *output[3:])
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(
+        ctx: Any, upstream: Tensor | None, of_entropy: Tensor | None, *_: None
+    ) -> tuple[Any, ...]:
+        *tensors, saved, record = ctx.saved_tensors
+        spec, ticket = ctx.spec, ctx.ticket
+        if not _spec.read(spec)["with_entropy"]:
+            of_entropy = None
+        if of_entropy is not None:
+            saved = None
+            ctx.maybe_clear_saved_tensors()  # So that two lots of G are not held at once.
+        if ticket is not None and not reaches_head(ctx):
+            spec, ticket = _spec.amended(spec, grad_weight=None, grad_bias=False, adds=False), None
+
+        settings, gradients, of_ticket = _spec.read(spec), [None] * 3, None
+        arguments = (spec, *tensors, saved, record, upstream, of_entropy)
+        if upstream is not None or of_entropy is not None:
+            if ticket is None:
+                wanted = (
+                    "grad_input" in settings,
+                    "grad_weight" in settings,
+                    settings["grad_bias"],
+                )
+                found = zip(fused_loss_backward(*arguments), wanted, tensors, strict=False)
+                gradients = [it.to(like.dtype) if is_ else None for it, is_, like in found]
+            else:
+                grad_input, of_ticket = fused_loss_accumulate(*arguments, ticket)
+                gradients[0] = grad_input if "grad_input" in settings else None
+        return None, *gradients, *[None] * (len(ARRAYS) - 3), of_ticket, None
 
 
-def _backward(
-    ctx: Any, upstream: Tensor | None, of_entropy: Tensor | None, *_: None
-) -> tuple[Any, ...]:
-    *stored, saved, record = ctx.saved_tensors
-    tensors = [kept if it is None else it for it, kept in zip(stored, ctx.unsaved, strict=True)]
-    spec, ticket = ctx.spec, ctx.ticket
-    if not _spec.read(spec)["with_entropy"]:
-        of_entropy = None
-    if of_entropy is not None:
-        saved = None
-        ctx.maybe_clear_saved_tensors()  # So that two lots of G are not held at once.
-    if ticket is not None and not reaches_head(ctx):
-        spec, ticket = _spec.amended(spec, grad_weight=None, grad_bias=False, adds=False), None
-
-    settings, gradients, of_ticket = _spec.read(spec), [None] * 3, None
-    arguments = (spec, *tensors, saved, record, upstream, of_entropy)
-    if upstream is not None or of_entropy is not None:
-        if ticket is None:
-            wanted = ("grad_input" in settings, "grad_weight" in settings, settings["grad_bias"])
-            found = zip(fused_loss_backward(*arguments), wanted, tensors, strict=False)
-            gradients = [it.to(like.dtype) if is_ else None for it, is_, like in found]
-        else:
-            grad_input, of_ticket = fused_loss_accumulate(*arguments, ticket)
-            gradients[0] = grad_input if "grad_input" in settings else None
-    return None, *gradients, *[None] * (len(ARRAYS) - 3), of_ticket, ctx.no_gradients
-
-
-fused_loss.register_autograd(_backward, setup_context=_save)
+_library.impl("fused_loss", torch.compiler.disable(_Differentiated.apply), "Autograd")  # type: ignore[no-untyped-call]

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from lossd import TeacherStates
-from lossd._arrays import dtype_name
+from lossd._arrays import Array, dtype_name
 from lossd._inputs import SMALL_INPUTS, TOP_K
+from lossd._torch_arrays import TorchKind
 from lossd.arguments import check_call
 from lossd.borrowed_head import BorrowedHead
 from lossd.engine import Engine, _report, _spec
@@ -16,11 +18,18 @@ from lossd.head import Head
 from lossd.objectives import CrossEntropy
 from lossd.result import Result
 from lossd.torch import _compile
-from lossd.torch._call import Call
+from lossd.torch._call import Call, Outcome
 from lossd.torch._fused_operators import fused_loss
 from lossd.torch._heads import LocalHead
 from lossd.torch._shards import gathered, whole
 from lossd.torch.accumulation import HeadAccumulator
+
+
+def _as_tensor(array: Array | None) -> torch.Tensor | None:
+    if array is None or isinstance(array, torch.Tensor):
+        return array if array is None else array.detach()
+    tensor: torch.Tensor = TorchKind(torch.device("cpu")).from_host(np.asarray(array))
+    return tensor
 
 
 def _teacher(call: Call, dtype: torch.dtype | None) -> tuple[list[Any], dict[str, object]]:
@@ -33,16 +42,17 @@ def _teacher(call: Call, dtype: torch.dtype | None) -> tuple[list[Any], dict[str
     if isinstance(teacher, LocalHead):
         weight = gathered(teacher.weight, copy=False).detach()
         bias = None if teacher.bias is None else gathered(teacher.bias, copy=False).detach()
-        teacher = BorrowedHead(weight.to(dtype), bias, teacher.logit_scale, teacher.softcap)
+        weight = weight if dtype is None else weight.to(dtype)
+        tensors: list[Any] = [weight, bias, None]
+        teacher = BorrowedHead(None, None, teacher.logit_scale, teacher.softcap)
+    else:
+        tensors = [_as_tensor(each) for each in (teacher.weight, teacher.bias, teacher.norm)]
     if dtype is not None:  # A head from put_head keeps its dtype.
-        hidden = hidden.to(teacher.weight.dtype)
-    return [hidden.detach(), teacher.weight, teacher.bias, teacher.norm], teacher.settings(
-        "teacher_"
-    )
+        hidden = hidden.to(tensors[0].dtype)
+    return [hidden.detach(), *tensors], teacher.settings("teacher_")
 
 
-def run(engine: Engine, call: Call) -> tuple[torch.Tensor, torch.Tensor | None, Result]:
-    """The loss or the per-row series, the entropy beside such a series, and the details."""
+def run(engine: Engine, call: Call) -> Outcome:
     hidden, head, arguments = call.hidden, call.head, call.arguments
     check_call(call.objective, arguments)
     named = {name: arguments.get(name) for name in (*SMALL_INPUTS, *TOP_K)}
@@ -71,10 +81,15 @@ def run(engine: Engine, call: Call) -> tuple[torch.Tensor, torch.Tensor | None, 
         "grad_bias": grad_bias,
         "adds": ticket is not None,
     }
+    if ticket is not None and torch.compiler.is_compiling():
+        settings["site"] = _compile.new_site()
     spec = _compile.describe(call.objective, settings)
     value, entropy, report, _, _ = fused_loss(
         spec, hidden, whole(head.weight), whole(head.bias), *teacher, ticket, list(inputs.values())
     )
-    names = _spec.ReportNames(*_compile.report_names(spec))
-    details = _report.unpack(report, names, tuple(hidden.shape[:-1]), lambda ids: ids.long())
+
+    def details() -> Result:
+        names = _spec.ReportNames(*_compile.report_names(spec))
+        return _report.unpack(report, names, tuple(hidden.shape[:-1]), lambda ids: ids.long())
+
     return value, entropy if with_entropy else None, details

@@ -12,7 +12,7 @@ from lossd.head import Head
 from lossd.objectives import Denominators, Objective
 from lossd.routes import Route
 from lossd.torch._compile import opaque_through_a_server
-from lossd.torch.functional import FusedOutput, fused_loss
+from lossd.torch.functional import FusedOutput, fused_loss, loss_alone
 
 _T = TypeVar("_T")
 
@@ -74,6 +74,12 @@ class LossModule(torch.nn.Module):
         self._shared = _Shared(client)
 
     def _fused(self, objective: Objective, extras: Extras, **arguments: Any) -> FusedOutput:
+        return fused_loss(objective, **self._joined(extras, arguments))
+
+    def _loss(self, objective: Objective, extras: Extras, **arguments: Any) -> torch.Tensor:
+        return loss_alone(objective, **self._joined(extras, arguments))
+
+    def _joined(self, extras: Extras, arguments: dict[str, Any]) -> dict[str, Any]:
         for name, value in extras.items():
             if name not in _EXTRAS:
                 raise InvalidArgument(
@@ -84,7 +90,7 @@ class LossModule(torch.nn.Module):
                 if arguments.get(name) is not None:
                     raise InvalidArgument(f"{name} is given twice, once under another name")
                 arguments[name] = value
-        return fused_loss(objective, client=self.client, **arguments)
+        return {"client": self.client, **arguments}
 
 
 def unless_default(value: _T, default: _T) -> _T | None:

@@ -10,8 +10,8 @@ from lossd.client import Client
 from lossd.head import Head
 from lossd.operation import OpenCall
 from lossd.result import Result
-from lossd.torch._call import Call
-from lossd.torch._fused_operators import reaches_head
+from lossd.torch._autograd import reaches_head, savable
+from lossd.torch._call import Call, Outcome
 from lossd.torch._heads import LocalHead
 from lossd.torch._shards import averaged, is_sharded
 from lossd.torch.accumulation import HeadAccumulator
@@ -62,7 +62,8 @@ class FusedLoss(torch.autograd.Function):
         ctx.opened, ctx.per_row = opened, call.per_row is not None
         ctx.sharded = [each if is_sharded(each) else None for each in (weight, bias)]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(hidden, teacher_hidden, result.grad_input)
+        if any(ctx.needs_input_grad):
+            ctx.save_for_backward(savable(hidden), savable(teacher_hidden), result.grad_input)
         # Copies, or the context would hold its own outputs and never be freed.
         if call.per_row is None:
             return result.loss.clone(), None
@@ -139,8 +140,7 @@ def _from_new_call(
     return result.grad_input, result.grad_weight, result.grad_bias
 
 
-def run(client: Client, call: Call) -> tuple[torch.Tensor, torch.Tensor | None, Result]:
-    """The loss or the per-row series, the entropy beside such a series, and the details."""
+def run(client: Client, call: Call) -> Outcome:
     hidden, teacher_hidden = call.hidden, call.teacher_hidden
     arguments = _client_arguments(client, call)
     if isinstance(teacher_hidden, TeacherStates):
@@ -155,4 +155,4 @@ def run(client: Client, call: Call) -> tuple[torch.Tensor, torch.Tensor | None, 
     value, entropy = FusedLoss.apply(  # type: ignore[no-untyped-call]
         hidden, call.head.weight, call.head.bias, teacher_hidden, client, call, arguments, results
     )
-    return value, entropy, results[0]
+    return value, entropy, lambda: results[0]

@@ -14,7 +14,7 @@ from lossd.errors import Error, InvalidArgument
 from lossd.torch._device_sum import DeviceSum
 from lossd.torch._shards import is_distributed, is_sharded, own_shard
 
-_open: dict[str, "HeadAccumulator"] = {}
+_open: list["HeadAccumulator"] = []  # A compiler would guard a dictionary's keys.
 
 
 def _server_key(client: Client) -> str:
@@ -69,8 +69,8 @@ class HeadAccumulator:
         self._sums: dict[str, Accumulator] = {}
         self._on_device = DeviceSum()
         if (earlier := self._of(weight, None)) is not None:
-            del _open[earlier._name]
-        _open[self._name] = self
+            _open.remove(earlier)
+        _open.append(self)
 
     def __enter__(self) -> "HeadAccumulator":
         return self
@@ -80,11 +80,11 @@ class HeadAccumulator:
 
     @staticmethod
     def _of(weight: torch.Tensor, bias: torch.Tensor | None) -> "HeadAccumulator | None":
-        for self in _open.values():
+        for self in _open:
             own_weight, own_bias = self._parameters if self._layer is None else self._of_layer()
-            if own_weight is not weight:
+            if id(own_weight) != id(weight):  # A compiler guards this, and not `is`.
                 continue
-            if bias is not None and bias.requires_grad and bias is not own_bias:
+            if bias is not None and bias.requires_grad and id(bias) != id(own_bias):
                 raise InvalidArgument(
                     "this head has a trainable bias; give it to HeadAccumulator too"
                 )
@@ -153,7 +153,8 @@ class HeadAccumulator:
 
     def close(self) -> None:
         """Forgets the sum, and lets the gradient go through autograd again."""
-        _open.pop(self._name, None)
+        if self in _open:
+            _open.remove(self)
         self._take_from_device()
         self._drop_sums()
 

@@ -76,19 +76,18 @@ class FusedLinearCrossEntropyLoss(LossModule):
             token_scaling=self.use_token_scaling,
             reduction=self.reduction,
         )
-        out = self._fused(
-            objective,
-            extras,
-            hidden=_input,
-            weight=lin_weight,
-            bias=bias,
-            softcap=self.softcap,
-            labels=target,
-            ignore_index=self.ignore_index,
-            class_weights=self.ce_weight,
-        )
+        arguments = {
+            "hidden": _input,
+            "weight": lin_weight,
+            "bias": bias,
+            "softcap": self.softcap,
+            "labels": target,
+            "ignore_index": self.ignore_index,
+            "class_weights": self.ce_weight,
+        }
         if not (self.return_z_loss or self.return_token_accuracy or self.return_predicted_tokens):
-            return out.loss
+            return self._loss(objective, extras, **arguments)
+        out = self._fused(objective, extras, **arguments)
         predicted = out.details.per_row["prediction"]
         if self.reduction == "none":
             z_loss, accuracy = out.details.per_row["z_loss"], row_accuracy(predicted, target)

@@ -43,7 +43,7 @@ class FusedLinearJSD(LossModule):
         shift_labels: torch.Tensor | None,
         **extras: Unpack[Extras],
     ) -> torch.Tensor:
-        return self._fused(
+        return self._loss(
             JSD(beta=self.jsd_beta, temperature=self.temperature),
             extras,
             hidden=student_input,
@@ -52,7 +52,7 @@ class FusedLinearJSD(LossModule):
             teacher_weight=teacher_weight,
             labels=shift_labels,
             ignore_index=self.ignore_index,
-        ).loss
+        )
 
 
 class _SoftAndHardLoss(LossModule):

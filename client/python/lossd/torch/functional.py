@@ -15,7 +15,7 @@ from lossd.objectives import GRPO, JSD, Divergence, LogProbs, Objective
 from lossd.result import Result
 from lossd.routes import Route, choose_route
 from lossd.torch import _in_process, _served
-from lossd.torch._call import Call
+from lossd.torch._call import Call, Outcome
 from lossd.torch._compile import opaque_through_a_server
 from lossd.torch._heads import LocalHead
 
@@ -51,7 +51,7 @@ def _run(
     teacher_softcap: float | None = None,
     client: Route | None = None,
     **arguments: Any,
-) -> tuple[torch.Tensor, torch.Tensor | None, Result]:
+) -> Outcome:
     for name in arguments:
         if name in SET_BY_AUTODIFF:
             raise InvalidArgument(f"lossd.torch sets {name} itself; pass it only to Client.compute")
@@ -97,9 +97,17 @@ def fused_loss(
     teacher_hidden may be a lossd.TeacherStates, with no teacher_weight, and teacher_weight a
     lossd.Head. The default client is then theirs, or else $LOSSD_ADDRESS's, or else a lossd.Engine.
     """
-    per_row = "loss" if getattr(objective, "reduction", None) == "none" else None
-    loss, _, details = _run(objective, per_row, hidden, weight, bias, **arguments)
-    return FusedOutput(loss, details)
+    loss, _, details = _run(objective, _series_of(objective), hidden, weight, bias, **arguments)
+    return FusedOutput(loss, details())
+
+
+def loss_alone(objective: Objective, **arguments: Any) -> torch.Tensor:
+    """fused_loss, without the time that its details take."""
+    return _run(objective, _series_of(objective), **arguments)[0]
+
+
+def _series_of(objective: Objective) -> str | None:
+    return "loss" if getattr(objective, "reduction", None) == "none" else None
 
 
 @opaque_through_a_server
@@ -109,7 +117,7 @@ def token_values(
     """A per-row series whose sum is the objective's loss. `head` is hidden, weight and bias."""
     values, entropy, details = _run(objective, series, *head, **arguments)
     assert entropy is not None
-    return TokenValues(values, entropy), details
+    return TokenValues(values, entropy), details()
 
 
 @opaque_through_a_server
@@ -173,7 +181,7 @@ def teacher_logprobs(
         ignore_index=ignore_index,
         sequence_offsets=[0, labels.numel()],
         advantages=[0.0],
-    )[2]
+    )[2]()
     log_probs: torch.Tensor = result.per_row["reference_log_prob"]
     return log_probs
 

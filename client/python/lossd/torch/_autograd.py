@@ -1,0 +1,28 @@
+"""What the losses' autograd functions have in common."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def savable(tensor: Tensor | None, copy: bool = True) -> Tensor | None:
+    """A teacher often runs in inference mode, and autograd refuses to save such tensors.
+
+    It could not tell if one were overwritten, so all but a weight must be copied.
+    """
+    if tensor is None or not tensor.is_inference():
+        return tensor
+    if copy:
+        return tensor.clone()
+    layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
+    return tensor.new_empty(0).set_(tensor.untyped_storage(), *layout)
+
+
+def reaches_head(ctx: Any) -> bool:
+    """False in a pass like autograd.grad(loss, hidden), which must not add to an accumulator."""
+    nodes = [node for node, _ in ctx.next_functions[1:] if node is not None]
+    try:
+        return any(torch._C._will_engine_execute_node(node) for node in nodes)
+    except RuntimeError:  # It is raised for a leaf that autograd.grad was asked about.
+        return True
