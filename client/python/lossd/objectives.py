@@ -195,7 +195,8 @@ class GRPO(Objective):
 
 def one_denominator(value: Any) -> Any:
     """Refuses an array of several numbers, by its shape alone."""
-    if (count := math.prod(getattr(value, "shape", ()))) != 1:
+    count = 1 if isinstance(value, int | float) else math.prod(getattr(value, "shape", ()))
+    if count != 1:
         raise InvalidArgument(f"a denominator is one number, and not {count}")
     return value
 
