@@ -141,6 +141,14 @@ def test_in_process_every_module_is_one_graph(tensor_device, name):
         assert torch.equal(actual, expected)
 
 
+@pytest.mark.parametrize("name", ["jsd", "dpo"])
+def test_it_needs_no_fullgraph(tensor_device, name):
+    function, arguments, inputs = case(name, tensor_device)
+    compiled = torch.compile(function, backend="aot_eager")
+    found = (results(each, arguments, inputs) for each in (compiled, function))
+    assert all(torch.equal(a, b) for a, b in zip(*found, strict=True))
+
+
 def test_inductor_with_lengths_and_denominators_that_change(tensor_device):
     objective, counter = lossd.JSD(hard_weight=0.3), CompileCounterWithBackend("inductor")
 

@@ -50,7 +50,7 @@ for value in np.ravel(out.grad_input):
 
 
 def check_the_readme(python):
-    example = blocks_of("README.md")[0] + "print(lossd.__file__)"
+    example = blocks_of("README.md")[0] + "import lossd; print(lossd.__file__)"
     assert as_user(python, "-c", example).splitlines()[-1].startswith(str(site_packages(python)))
 
 

@@ -223,3 +223,6 @@ def test_bad_arguments_are_named(client):
         jax.jit(lambda softcap: loss(softcap=softcap))(3.0)
     with pytest.raises(Exception, match="names 'kl', but CrossEntropy has accuracy"):
         loss(metrics=["kl"])
+    with pytest.raises(Exception, match="labels has 1000") as caught:
+        loss(labels=jnp.full_like(arrays["labels"], 1000))
+    assert "wrong type" not in str(caught.value)
