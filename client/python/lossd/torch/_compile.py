@@ -20,7 +20,7 @@ _PLAIN = {bool, int, float, str, type(None)}
 _sites = itertools.count()
 
 
-def _constant(function: _Function) -> _Function:
+def _run_when_traced(function: _Function) -> _Function:
     """A compiler runs it while it traces, and keeps the result."""
     return cast(_Function, torch.compiler.assume_constant_result(function))
 
@@ -60,10 +60,10 @@ def _describe(objective: type, options: _Items, settings: _Items, *_: type) -> s
         return _spec.describe(objective(**dict(options)), dict(settings))
 
 
-_cached = functools.lru_cache(4096)(_describe)
+_cached: Callable[..., str] = functools.lru_cache(4096)(_describe)
 
 
-@_constant
+@_run_when_traced
 def _describe_once(objective: type, options: _Items, settings: _Items) -> str:
     try:
         # To the cache -100.0 is -100, but for their types.
@@ -79,12 +79,12 @@ def describe(objective: Any, settings: Mapping[str, Any]) -> str:
     return spec
 
 
-@_constant
+@_run_when_traced
 def report_names(spec: str) -> tuple[tuple[str, ...], ...]:
     return tuple(_spec.report_names(spec))
 
 
-@_constant
+@_run_when_traced
 def new_site() -> int:
     """A number for each call in a graph, so that a compiler does not take equal ones for one."""
     return next(_sites)

@@ -28,13 +28,13 @@ Five = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 Three = tuple[Tensor, Tensor, Tensor]
 
 
-_library = torch.library.Library("lossd", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("lossd", "FRAGMENT")
 
 
 def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Not by custom_op, whose wrappers take as long as the GPU does for a few hundred rows."""
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
-    _library.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"lossd::{name}", fake, lib=_library)
     return getattr(torch.ops.lossd, name).default
 
@@ -222,4 +222,4 @@ class _Differentiated(torch.autograd.Function):
         return None, *gradients, *[None] * (len(ARRAYS) - 3), of_ticket, None
 
 
-_library.impl("fused_loss", torch.compiler.disable(_Differentiated.apply), "Autograd")  # type: ignore[no-untyped-call]
+_library.impl("fused_loss", torch.compiler.disable(_Differentiated.apply), "Autograd")
