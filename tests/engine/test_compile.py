@@ -193,6 +193,17 @@ def test_each_head_keeps_its_own_accumulator(tensor_device):
         assert_grads(call, oracle.evaluate(objective, **call, upstream_scale=20))
 
 
+def test_a_weight_made_in_the_graph_beside_another_heads_accumulator(tensor_device):
+    objective, module = lossd.CrossEntropy(), lt.FusedLinearCrossEntropyLoss()
+    call, other = (trainable(random_call(objective), tensor_device) for _ in range(2))
+    compiled = torch.compile(
+        lambda weight, *others: module(weight * 1, *others), fullgraph=True, backend="aot_eager"
+    )
+    with lt.HeadAccumulator(other["head"].weight):
+        compiled(*positions(module, call)).backward()
+    assert_grads(call, oracle.evaluate(objective, **call))
+
+
 def test_an_option_on_a_schedule(tensor_device):
     module, arguments, _ = case("jsd", tensor_device)
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")

@@ -34,6 +34,11 @@ def _add_to_grad(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
     parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
 
 
+def _is_own(own: torch.Tensor | None, given: torch.Tensor) -> bool:
+    """A compiler guards ids, and not `is`. But a tensor that its graph makes has no id."""
+    return (own is given or isinstance(given, torch.nn.Parameter)) and id(own) == id(given)
+
+
 class HeadAccumulator:
     """While it is open, lossd's losses add this weight's gradient to a float32 sum, not to `.grad`.
 
@@ -82,9 +87,9 @@ class HeadAccumulator:
     def _of(weight: torch.Tensor, bias: torch.Tensor | None) -> "HeadAccumulator | None":
         for self in _open:
             own_weight, own_bias = self._parameters if self._layer is None else self._of_layer()
-            if id(own_weight) != id(weight):  # A compiler guards this, and not `is`.
+            if not _is_own(own_weight, weight):
                 continue
-            if bias is not None and bias.requires_grad and id(bias) != id(own_bias):
+            if bias is not None and bias.requires_grad and not _is_own(own_bias, bias):
                 raise InvalidArgument(
                     "this head has a trainable bias; give it to HeadAccumulator too"
                 )
