@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from lossd.v1 import tensor_pb2 as lossd_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alossd/v1/accumulator.proto\x12\x08lossd.v1\x1a\x15lossd/v1/tensor.proto\"/\n\x0c\x43ontribution\x12\x13\n\x0b\x61\x63\x63umulator\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\xc0\x01\n\x16ReadAccumulatorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x16\x65xpected_contributions\x18\x02 \x01(\x03\x12\x0c\n\x04\x62ias\x18\x03 \x01(\x08\x12\x1e\n\x05\x64type\x18\x04 \x01(\x0e\x32\x0f.lossd.v1.DType\x12 \n\x04rows\x18\x05 \x01(\x0b\x32\x12.lossd.v1.RowRange\x12\x18\n\x0bpiece_bytes\x18\x06 \x01(\x05H\x00\x88\x01\x01\x42\x0e\n\x0c_piece_bytes\"+\n\x17ReadAccumulatorResponse\x12\x10\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x42\x02\x08\x01\"&\n\x16\x44ropAccumulatorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"*\n\x17\x44ropAccumulatorResponse\x12\x0f\n\x07\x64ropped\x18\x01 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alossd/v1/accumulator.proto\x12\x08lossd.v1\x1a\x15lossd/v1/tensor.proto\"/\n\x0c\x43ontribution\x12\x13\n\x0b\x61\x63\x63umulator\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\xd3\x01\n\x16ReadAccumulatorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x16\x65xpected_contributions\x18\x02 \x01(\x03\x12\x0c\n\x04\x62ias\x18\x03 \x01(\x08\x12\x1e\n\x05\x64type\x18\x04 \x01(\x0e\x32\x0f.lossd.v1.DType\x12 \n\x04rows\x18\x05 \x01(\x0b\x32\x12.lossd.v1.RowRange\x12\x18\n\x0bpiece_bytes\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x11\n\tkeep_open\x18\x07 \x01(\x08\x42\x0e\n\x0c_piece_bytes\"+\n\x17ReadAccumulatorResponse\x12\x10\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x42\x02\x08\x01\"&\n\x16\x44ropAccumulatorRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"*\n\x17\x44ropAccumulatorResponse\x12\x0f\n\x07\x64ropped\x18\x01 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,11 +27,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CONTRIBUTION']._serialized_start=63
   _globals['_CONTRIBUTION']._serialized_end=110
   _globals['_READACCUMULATORREQUEST']._serialized_start=113
-  _globals['_READACCUMULATORREQUEST']._serialized_end=305
-  _globals['_READACCUMULATORRESPONSE']._serialized_start=307
-  _globals['_READACCUMULATORRESPONSE']._serialized_end=350
-  _globals['_DROPACCUMULATORREQUEST']._serialized_start=352
-  _globals['_DROPACCUMULATORREQUEST']._serialized_end=390
-  _globals['_DROPACCUMULATORRESPONSE']._serialized_start=392
-  _globals['_DROPACCUMULATORRESPONSE']._serialized_end=434
+  _globals['_READACCUMULATORREQUEST']._serialized_end=324
+  _globals['_READACCUMULATORRESPONSE']._serialized_start=326
+  _globals['_READACCUMULATORRESPONSE']._serialized_end=369
+  _globals['_DROPACCUMULATORREQUEST']._serialized_start=371
+  _globals['_DROPACCUMULATORREQUEST']._serialized_end=409
+  _globals['_DROPACCUMULATORRESPONSE']._serialized_start=411
+  _globals['_DROPACCUMULATORRESPONSE']._serialized_end=453
 # @@protoc_insertion_point(module_scope)

@@ -14,20 +14,22 @@ class Contribution(_message.Message):
     def __init__(self, accumulator: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class ReadAccumulatorRequest(_message.Message):
-    __slots__ = ("name", "expected_contributions", "bias", "dtype", "rows", "piece_bytes")
+    __slots__ = ("name", "expected_contributions", "bias", "dtype", "rows", "piece_bytes", "keep_open")
     NAME_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_CONTRIBUTIONS_FIELD_NUMBER: _ClassVar[int]
     BIAS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KEEP_OPEN_FIELD_NUMBER: _ClassVar[int]
     name: str
     expected_contributions: int
     bias: bool
     dtype: _tensor_pb2.DType
     rows: _tensor_pb2.RowRange
     piece_bytes: int
-    def __init__(self, name: _Optional[str] = ..., expected_contributions: _Optional[int] = ..., bias: bool = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., rows: _Optional[_Union[_tensor_pb2.RowRange, _Mapping]] = ..., piece_bytes: _Optional[int] = ...) -> None: ...
+    keep_open: bool
+    def __init__(self, name: _Optional[str] = ..., expected_contributions: _Optional[int] = ..., bias: bool = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., rows: _Optional[_Union[_tensor_pb2.RowRange, _Mapping]] = ..., piece_bytes: _Optional[int] = ..., keep_open: bool = ...) -> None: ...
 
 class ReadAccumulatorResponse(_message.Message):
     __slots__ = ("data",)

@@ -80,7 +80,7 @@ class OutputSpec(_message.Message):
     def __init__(self, output: _Optional[_Union[Output, str]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ...) -> None: ...
 
 class ComputeHeader(_message.Message):
-    __slots__ = ("objective", "head", "teacher_head", "inputs", "outputs", "denominators", "ignore_index", "cut_vocab", "contribution", "upstream_scale", "await_backward", "lanes", "piece_bytes", "teacher_states", "precision")
+    __slots__ = ("objective", "head", "teacher_head", "inputs", "outputs", "denominators", "ignore_index", "cut_vocab", "contribution", "upstream_scale", "await_backward", "lanes", "piece_bytes", "teacher_states", "precision", "states")
     OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
     TEACHER_HEAD_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +96,7 @@ class ComputeHeader(_message.Message):
     PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     TEACHER_STATES_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
     objective: _objective_pb2.Objective
     head: _head_pb2.HeadRef
     teacher_head: _head_pb2.HeadRef
@@ -111,7 +112,8 @@ class ComputeHeader(_message.Message):
     piece_bytes: int
     teacher_states: _teacher_pb2.TeacherStates
     precision: str
-    def __init__(self, objective: _Optional[_Union[_objective_pb2.Objective, _Mapping]] = ..., head: _Optional[_Union[_head_pb2.HeadRef, _Mapping]] = ..., teacher_head: _Optional[_Union[_head_pb2.HeadRef, _Mapping]] = ..., inputs: _Optional[_Iterable[_Union[InputSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[OutputSpec, _Mapping]]] = ..., denominators: _Optional[_Union[_objective_pb2.Denominators, _Mapping]] = ..., ignore_index: _Optional[int] = ..., cut_vocab: bool = ..., contribution: _Optional[_Union[_accumulator_pb2.Contribution, _Mapping]] = ..., upstream_scale: _Optional[float] = ..., await_backward: bool = ..., lanes: _Optional[int] = ..., piece_bytes: _Optional[int] = ..., teacher_states: _Optional[_Union[_teacher_pb2.TeacherStates, _Mapping]] = ..., precision: _Optional[str] = ...) -> None: ...
+    states: _teacher_pb2.TeacherStates
+    def __init__(self, objective: _Optional[_Union[_objective_pb2.Objective, _Mapping]] = ..., head: _Optional[_Union[_head_pb2.HeadRef, _Mapping]] = ..., teacher_head: _Optional[_Union[_head_pb2.HeadRef, _Mapping]] = ..., inputs: _Optional[_Iterable[_Union[InputSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[OutputSpec, _Mapping]]] = ..., denominators: _Optional[_Union[_objective_pb2.Denominators, _Mapping]] = ..., ignore_index: _Optional[int] = ..., cut_vocab: bool = ..., contribution: _Optional[_Union[_accumulator_pb2.Contribution, _Mapping]] = ..., upstream_scale: _Optional[float] = ..., await_backward: bool = ..., lanes: _Optional[int] = ..., piece_bytes: _Optional[int] = ..., teacher_states: _Optional[_Union[_teacher_pb2.TeacherStates, _Mapping]] = ..., precision: _Optional[str] = ..., states: _Optional[_Union[_teacher_pb2.TeacherStates, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("call_id",)

@@ -13,53 +13,68 @@ _sym_db = _symbol_database.Default()
 
 
 from lossd.v1 import head_pb2 as lossd_dot_v1_dot_head__pb2
+from lossd.v1 import tensor_pb2 as lossd_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16lossd/v1/teacher.proto\x12\x08lossd.v1\x1a\x13lossd/v1/head.proto\"b\n\nTeacherRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x12\x16\n\ttokenizer\x18\x03 \x01(\x0cH\x01\x88\x01\x01\x42\n\n\x08_versionB\x0c\n\n_tokenizer\"5\n\x0fTeacherSequence\x12\x0f\n\x07teacher\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\"e\n\rTeacherTokens\x12&\n\x08teachers\x18\x01 \x03(\x0b\x32\x14.lossd.v1.TeacherRef\x12,\n\tsequences\x18\x02 \x03(\x0b\x32\x19.lossd.v1.TeacherSequence\"K\n\rTeacherStates\x12\'\n\x06tokens\x18\x01 \x01(\x0b\x32\x17.lossd.v1.TeacherTokens\x12\x11\n\tpositions\x18\x02 \x03(\x05\":\n\x0fPrefetchRequest\x12\'\n\x06tokens\x18\x01 \x01(\x0b\x32\x17.lossd.v1.TeacherTokens\"\x12\n\x10PrefetchResponse\"\xb2\x01\n\x0bTeacherSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x0c\x12\x1f\n\x04head\x18\x03 \x01(\x0b\x32\x11.lossd.v1.HeadRef\x12\x11\n\ttokenizer\x18\x04 \x01(\x0c\x12\x18\n\x0binput_vocab\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\nmax_length\x18\x06 \x01(\x03H\x01\x88\x01\x01\x42\x0e\n\x0c_input_vocabB\r\n\x0b_max_length\"\x1a\n\x04Pull\x12\x12\n\nmax_tokens\x18\x01 \x01(\x03\"2\n\x0bStatesPiece\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x42\x02\x08\x01\"4\n\x0fSequenceFailure\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xb4\x01\n\x0cTeachRequest\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x15.lossd.v1.TeacherSpecH\x00\x12\x1e\n\x04pull\x18\x02 \x01(\x0b\x32\x0e.lossd.v1.PullH\x00\x12\'\n\x06states\x18\x03 \x01(\x0b\x32\x15.lossd.v1.StatesPieceH\x00\x12,\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x19.lossd.v1.SequenceFailureH\x00\x42\x06\n\x04kind\"\x0c\n\nRegistered\"4\n\x04Work\x12,\n\tsequences\x18\x01 \x03(\x0b\x32\x19.lossd.v1.TeacherSequence\"c\n\rTeachResponse\x12*\n\nregistered\x18\x01 \x01(\x0b\x32\x14.lossd.v1.RegisteredH\x00\x12\x1e\n\x04work\x18\x02 \x01(\x0b\x32\x0e.lossd.v1.WorkH\x00\x42\x06\n\x04kind\"1\n\x13ListTeachersRequest\x12\x11\n\x04name\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\x07\n\x05_name\"u\n\x0bTeacherInfo\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.lossd.v1.TeacherSpec\x12 \n\x04head\x18\x02 \x01(\x0b\x32\x12.lossd.v1.HeadSpec\x12\x0f\n\x07workers\x18\x03 \x01(\x05\x12\x0e\n\x06shared\x18\x04 \x01(\x08\"?\n\x14ListTeachersResponse\x12\'\n\x08teachers\x18\x01 \x03(\x0b\x32\x15.lossd.v1.TeacherInfo\"\"\n\x12\x44ropTeacherRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"&\n\x13\x44ropTeacherResponse\x12\x0f\n\x07\x64ropped\x18\x01 \x01(\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16lossd/v1/teacher.proto\x12\x08lossd.v1\x1a\x13lossd/v1/head.proto\x1a\x15lossd/v1/tensor.proto\"b\n\nTeacherRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x12\x16\n\ttokenizer\x18\x03 \x01(\x0cH\x01\x88\x01\x01\x42\n\n\x08_versionB\x0c\n\n_tokenizer\"5\n\x0fTeacherSequence\x12\x0f\n\x07teacher\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\"e\n\rTeacherTokens\x12&\n\x08teachers\x18\x01 \x03(\x0b\x32\x14.lossd.v1.TeacherRef\x12,\n\tsequences\x18\x02 \x03(\x0b\x32\x19.lossd.v1.TeacherSequence\"K\n\rTeacherStates\x12\'\n\x06tokens\x18\x01 \x01(\x0b\x32\x17.lossd.v1.TeacherTokens\x12\x11\n\tpositions\x18\x02 \x03(\x05\":\n\x0fPrefetchRequest\x12\'\n\x06tokens\x18\x01 \x01(\x0b\x32\x17.lossd.v1.TeacherTokens\"\x12\n\x10PrefetchResponse\"\x8b\x01\n\x16ReadTeacherHeadRequest\x12%\n\x07teacher\x18\x01 \x01(\x0b\x32\x14.lossd.v1.TeacherRef\x12 \n\x04rows\x18\x02 \x01(\x0b\x32\x12.lossd.v1.RowRange\x12\x18\n\x0bpiece_bytes\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x0e\n\x0c_piece_bytes\"M\n\x17ReadTeacherHeadResponse\x12\x0c\n\x04norm\x18\x01 \x01(\x0c\x12\x10\n\x04\x62ias\x18\x02 \x01(\x0c\x42\x02\x08\x01\x12\x12\n\x06weight\x18\x03 \x01(\x0c\x42\x02\x08\x01\"m\n\x18ReadTeacherStatesRequest\x12\'\n\x06tokens\x18\x01 \x01(\x0b\x32\x17.lossd.v1.TeacherTokens\x12\x18\n\x0bpiece_bytes\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x0e\n\x0c_piece_bytes\"-\n\x19ReadTeacherStatesResponse\x12\x10\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x42\x02\x08\x01\"\xb2\x01\n\x0bTeacherSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x0c\x12\x1f\n\x04head\x18\x03 \x01(\x0b\x32\x11.lossd.v1.HeadRef\x12\x11\n\ttokenizer\x18\x04 \x01(\x0c\x12\x18\n\x0binput_vocab\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\nmax_length\x18\x06 \x01(\x03H\x01\x88\x01\x01\x42\x0e\n\x0c_input_vocabB\r\n\x0b_max_length\"\x1a\n\x04Pull\x12\x12\n\nmax_tokens\x18\x01 \x01(\x03\"2\n\x0bStatesPiece\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x42\x02\x08\x01\"4\n\x0fSequenceFailure\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xb4\x01\n\x0cTeachRequest\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x15.lossd.v1.TeacherSpecH\x00\x12\x1e\n\x04pull\x18\x02 \x01(\x0b\x32\x0e.lossd.v1.PullH\x00\x12\'\n\x06states\x18\x03 \x01(\x0b\x32\x15.lossd.v1.StatesPieceH\x00\x12,\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x19.lossd.v1.SequenceFailureH\x00\x42\x06\n\x04kind\"\x0c\n\nRegistered\"4\n\x04Work\x12,\n\tsequences\x18\x01 \x03(\x0b\x32\x19.lossd.v1.TeacherSequence\"c\n\rTeachResponse\x12*\n\nregistered\x18\x01 \x01(\x0b\x32\x14.lossd.v1.RegisteredH\x00\x12\x1e\n\x04work\x18\x02 \x01(\x0b\x32\x0e.lossd.v1.WorkH\x00\x42\x06\n\x04kind\"1\n\x13ListTeachersRequest\x12\x11\n\x04name\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\x07\n\x05_name\"\x87\x01\n\x0bTeacherInfo\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.lossd.v1.TeacherSpec\x12 \n\x04head\x18\x02 \x01(\x0b\x32\x12.lossd.v1.HeadSpec\x12\x0f\n\x07workers\x18\x03 \x01(\x05\x12\x0e\n\x06shared\x18\x04 \x01(\x08\x12\x10\n\x08readable\x18\x05 \x01(\x08\"?\n\x14ListTeachersResponse\x12\'\n\x08teachers\x18\x01 \x03(\x0b\x32\x15.lossd.v1.TeacherInfo\"\"\n\x12\x44ropTeacherRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"&\n\x13\x44ropTeacherResponse\x12\x0f\n\x07\x64ropped\x18\x01 \x01(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'lossd.v1.teacher_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_READTEACHERHEADRESPONSE'].fields_by_name['bias']._loaded_options = None
+  _globals['_READTEACHERHEADRESPONSE'].fields_by_name['bias']._serialized_options = b'\010\001'
+  _globals['_READTEACHERHEADRESPONSE'].fields_by_name['weight']._loaded_options = None
+  _globals['_READTEACHERHEADRESPONSE'].fields_by_name['weight']._serialized_options = b'\010\001'
+  _globals['_READTEACHERSTATESRESPONSE'].fields_by_name['data']._loaded_options = None
+  _globals['_READTEACHERSTATESRESPONSE'].fields_by_name['data']._serialized_options = b'\010\001'
   _globals['_STATESPIECE'].fields_by_name['data']._loaded_options = None
   _globals['_STATESPIECE'].fields_by_name['data']._serialized_options = b'\010\001'
-  _globals['_TEACHERREF']._serialized_start=57
-  _globals['_TEACHERREF']._serialized_end=155
-  _globals['_TEACHERSEQUENCE']._serialized_start=157
-  _globals['_TEACHERSEQUENCE']._serialized_end=210
-  _globals['_TEACHERTOKENS']._serialized_start=212
-  _globals['_TEACHERTOKENS']._serialized_end=313
-  _globals['_TEACHERSTATES']._serialized_start=315
-  _globals['_TEACHERSTATES']._serialized_end=390
-  _globals['_PREFETCHREQUEST']._serialized_start=392
-  _globals['_PREFETCHREQUEST']._serialized_end=450
-  _globals['_PREFETCHRESPONSE']._serialized_start=452
-  _globals['_PREFETCHRESPONSE']._serialized_end=470
-  _globals['_TEACHERSPEC']._serialized_start=473
-  _globals['_TEACHERSPEC']._serialized_end=651
-  _globals['_PULL']._serialized_start=653
-  _globals['_PULL']._serialized_end=679
-  _globals['_STATESPIECE']._serialized_start=681
-  _globals['_STATESPIECE']._serialized_end=731
-  _globals['_SEQUENCEFAILURE']._serialized_start=733
-  _globals['_SEQUENCEFAILURE']._serialized_end=785
-  _globals['_TEACHREQUEST']._serialized_start=788
-  _globals['_TEACHREQUEST']._serialized_end=968
-  _globals['_REGISTERED']._serialized_start=970
-  _globals['_REGISTERED']._serialized_end=982
-  _globals['_WORK']._serialized_start=984
-  _globals['_WORK']._serialized_end=1036
-  _globals['_TEACHRESPONSE']._serialized_start=1038
-  _globals['_TEACHRESPONSE']._serialized_end=1137
-  _globals['_LISTTEACHERSREQUEST']._serialized_start=1139
-  _globals['_LISTTEACHERSREQUEST']._serialized_end=1188
-  _globals['_TEACHERINFO']._serialized_start=1190
-  _globals['_TEACHERINFO']._serialized_end=1307
-  _globals['_LISTTEACHERSRESPONSE']._serialized_start=1309
-  _globals['_LISTTEACHERSRESPONSE']._serialized_end=1372
-  _globals['_DROPTEACHERREQUEST']._serialized_start=1374
-  _globals['_DROPTEACHERREQUEST']._serialized_end=1408
-  _globals['_DROPTEACHERRESPONSE']._serialized_start=1410
-  _globals['_DROPTEACHERRESPONSE']._serialized_end=1448
+  _globals['_TEACHERREF']._serialized_start=80
+  _globals['_TEACHERREF']._serialized_end=178
+  _globals['_TEACHERSEQUENCE']._serialized_start=180
+  _globals['_TEACHERSEQUENCE']._serialized_end=233
+  _globals['_TEACHERTOKENS']._serialized_start=235
+  _globals['_TEACHERTOKENS']._serialized_end=336
+  _globals['_TEACHERSTATES']._serialized_start=338
+  _globals['_TEACHERSTATES']._serialized_end=413
+  _globals['_PREFETCHREQUEST']._serialized_start=415
+  _globals['_PREFETCHREQUEST']._serialized_end=473
+  _globals['_PREFETCHRESPONSE']._serialized_start=475
+  _globals['_PREFETCHRESPONSE']._serialized_end=493
+  _globals['_READTEACHERHEADREQUEST']._serialized_start=496
+  _globals['_READTEACHERHEADREQUEST']._serialized_end=635
+  _globals['_READTEACHERHEADRESPONSE']._serialized_start=637
+  _globals['_READTEACHERHEADRESPONSE']._serialized_end=714
+  _globals['_READTEACHERSTATESREQUEST']._serialized_start=716
+  _globals['_READTEACHERSTATESREQUEST']._serialized_end=825
+  _globals['_READTEACHERSTATESRESPONSE']._serialized_start=827
+  _globals['_READTEACHERSTATESRESPONSE']._serialized_end=872
+  _globals['_TEACHERSPEC']._serialized_start=875
+  _globals['_TEACHERSPEC']._serialized_end=1053
+  _globals['_PULL']._serialized_start=1055
+  _globals['_PULL']._serialized_end=1081
+  _globals['_STATESPIECE']._serialized_start=1083
+  _globals['_STATESPIECE']._serialized_end=1133
+  _globals['_SEQUENCEFAILURE']._serialized_start=1135
+  _globals['_SEQUENCEFAILURE']._serialized_end=1187
+  _globals['_TEACHREQUEST']._serialized_start=1190
+  _globals['_TEACHREQUEST']._serialized_end=1370
+  _globals['_REGISTERED']._serialized_start=1372
+  _globals['_REGISTERED']._serialized_end=1384
+  _globals['_WORK']._serialized_start=1386
+  _globals['_WORK']._serialized_end=1438
+  _globals['_TEACHRESPONSE']._serialized_start=1440
+  _globals['_TEACHRESPONSE']._serialized_end=1539
+  _globals['_LISTTEACHERSREQUEST']._serialized_start=1541
+  _globals['_LISTTEACHERSREQUEST']._serialized_end=1590
+  _globals['_TEACHERINFO']._serialized_start=1593
+  _globals['_TEACHERINFO']._serialized_end=1728
+  _globals['_LISTTEACHERSRESPONSE']._serialized_start=1730
+  _globals['_LISTTEACHERSRESPONSE']._serialized_end=1793
+  _globals['_DROPTEACHERREQUEST']._serialized_start=1795
+  _globals['_DROPTEACHERREQUEST']._serialized_end=1829
+  _globals['_DROPTEACHERRESPONSE']._serialized_start=1831
+  _globals['_DROPTEACHERRESPONSE']._serialized_end=1869
 # @@protoc_insertion_point(module_scope)

@@ -1,4 +1,5 @@
 from lossd.v1 import head_pb2 as _head_pb2
+from lossd.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -49,6 +50,40 @@ class PrefetchRequest(_message.Message):
 class PrefetchResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class ReadTeacherHeadRequest(_message.Message):
+    __slots__ = ("teacher", "rows", "piece_bytes")
+    TEACHER_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    teacher: TeacherRef
+    rows: _tensor_pb2.RowRange
+    piece_bytes: int
+    def __init__(self, teacher: _Optional[_Union[TeacherRef, _Mapping]] = ..., rows: _Optional[_Union[_tensor_pb2.RowRange, _Mapping]] = ..., piece_bytes: _Optional[int] = ...) -> None: ...
+
+class ReadTeacherHeadResponse(_message.Message):
+    __slots__ = ("norm", "bias", "weight")
+    NORM_FIELD_NUMBER: _ClassVar[int]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    norm: bytes
+    bias: bytes
+    weight: bytes
+    def __init__(self, norm: _Optional[bytes] = ..., bias: _Optional[bytes] = ..., weight: _Optional[bytes] = ...) -> None: ...
+
+class ReadTeacherStatesRequest(_message.Message):
+    __slots__ = ("tokens", "piece_bytes")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    tokens: TeacherTokens
+    piece_bytes: int
+    def __init__(self, tokens: _Optional[_Union[TeacherTokens, _Mapping]] = ..., piece_bytes: _Optional[int] = ...) -> None: ...
+
+class ReadTeacherStatesResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class TeacherSpec(_message.Message):
     __slots__ = ("name", "version", "head", "tokenizer", "input_vocab", "max_length")
@@ -125,16 +160,18 @@ class ListTeachersRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ...) -> None: ...
 
 class TeacherInfo(_message.Message):
-    __slots__ = ("spec", "head", "workers", "shared")
+    __slots__ = ("spec", "head", "workers", "shared", "readable")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
+    READABLE_FIELD_NUMBER: _ClassVar[int]
     spec: TeacherSpec
     head: _head_pb2.HeadSpec
     workers: int
     shared: bool
-    def __init__(self, spec: _Optional[_Union[TeacherSpec, _Mapping]] = ..., head: _Optional[_Union[_head_pb2.HeadSpec, _Mapping]] = ..., workers: _Optional[int] = ..., shared: bool = ...) -> None: ...
+    readable: bool
+    def __init__(self, spec: _Optional[_Union[TeacherSpec, _Mapping]] = ..., head: _Optional[_Union[_head_pb2.HeadSpec, _Mapping]] = ..., workers: _Optional[int] = ..., shared: bool = ..., readable: bool = ...) -> None: ...
 
 class ListTeachersResponse(_message.Message):
     __slots__ = ("teachers",)
