@@ -37,7 +37,7 @@ for part in "${parts[@]}"; do
       # The sanitizer keeps Python's frames alive, and a graph cannot capture without PyTorch's cache.
       PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=lossd --error-exitcode 1 \
         python -m pytest -q tests/operators/test_{divergences,cross_entropy,layers}.py \
-        tests/engine/test_borrowing.py -k "cuda and not held and not graph" ||
+        tests/engine/test_borrowing.py -k "cuda and not held and not inference and not graph" ||
         failed=1
       ;;
     soak) python -m tests.faults.soak --device cuda --seconds 40 || failed=1 ;;

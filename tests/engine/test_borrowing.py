@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.dlpack import to_dlpack
 
 import lossd
@@ -57,7 +58,7 @@ def test_a_weight_is_read_where_it_lies(
     (fused_loss(objective, **keywords(call), client=engine(workspace)).loss * 64).backward()
     assert_grads(call, oracle.evaluate(objective, **given, upstream_scale=64))
     weight = call["head"].weight
-    assert sum(each.data_ptr() == weight.data_ptr() for each in lent) == 2  # Once for each pass.
+    assert sum(each.data_ptr() == weight.data_ptr() for each in lent) == 1  # For both passes.
 
 
 @pytest.mark.usefixtures("fp8")
@@ -78,6 +79,33 @@ def test_tensors_that_are_moved_between_the_passes(engine, device, workspace):
         loss = fused_loss(MAIN[1], **keywords(call), client=engine(workspace)).loss
     loss.backward()
     assert_grads(call, oracle.evaluate(MAIN[1], **given))
+
+
+def test_a_weight_whose_storage_is_replaced_between_the_passes(engine, device):
+    """As FSDP does."""
+    given = random_call(MAIN[1], torch.bfloat16, vocab=1003, width=32, bias=False)
+    call = trainable(given, device)
+    loss = fused_loss(MAIN[1], **keywords(call), client=engine()).loss
+    weight = call["head"].weight
+    old, weight.data = weight.data, weight.data.clone()
+    old.fill_(torch.nan)
+    loss.backward()
+    assert_grads(call, oracle.evaluate(MAIN[1], **given))
+
+
+def test_a_dispatch_mode_sees_the_operators(engine, device):
+    seen = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            seen.append(operator.name())
+            return operator(*arguments, **keywords or {})
+
+    call = trainable(random_call(MAIN[0]), device)
+    with Watch():
+        fused_loss(MAIN[0], **keywords(call), client=engine()).loss.backward()
+    assert {"lossd::fused_loss", "lossd::fused_loss_backward"} <= set(seen)
+    assert_grads(call, oracle.evaluate(MAIN[0], **call))
 
 
 @pytest.mark.parametrize("workspace", [None, "20KiB"])

@@ -104,6 +104,9 @@ class Kind:
         """In elements, and 0 where they are not whole ones."""
         return [step // array.itemsize * array.flags.aligned for step in array.strides]
 
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data)
+
     def export(self, array: Array) -> object:
         """For one use by the binding."""
         return array.view(np.uint16) if array.dtype == NUMPY_DTYPES["bfloat16"] else array

@@ -83,6 +83,9 @@ class TorchKind(Kind):
         strides: Sequence[int] = array.stride()
         return strides
 
+    def address(self, array: Array) -> int:
+        return int(array.data_ptr())
+
     def export(self, array: Array) -> object:
         return torch.to_dlpack(array)  # type: ignore[attr-defined]
 

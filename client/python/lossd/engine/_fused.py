@@ -77,12 +77,14 @@ class FusedLoss:
         self._settings = _spec.read(spec)
         self._shape = tuple(arrays["hidden"].shape)
         self._kind = kind_of(arrays["hidden"])
-        self._arrays, exported = {}, {}
+        self._weight_shape = tuple(arrays["weight"].shape)
+        self._arrays, exported, self._has_copies = {}, {}, False
         for name, dtype in operand_dtypes(arrays, self._settings.get("cast")).items():
             kind = kind_of(array := arrays[name])
-            array = kind.cast(array, dtype)
-            self._arrays[name] = kind.as_rows(array) if array.ndim > 1 else kind.dense(array)
-            exported[name] = kind.export(self._arrays[name])
+            cast = kind.cast(array, dtype)
+            own = self._arrays[name] = kind.as_rows(cast) if cast.ndim > 1 else kind.dense(cast)
+            self._has_copies |= own is not array and kind.address(own) != kind.address(array)
+            exported[name] = kind.export(own)
         sequences = self._shape[0] if len(self._shape) == 3 else None
         self._call = core.FusedLoss(
             spec, exported, *inputs, sequences, self._kind.stream(), schedule
@@ -92,11 +94,16 @@ class FusedLoss:
     def schedule(self) -> list[int]:
         return self._call.schedule
 
+    def let_go(self) -> bool:
+        """Leaves the arrays for the caller to keep. False, and of no more use, if it has copies."""
+        self._arrays.clear()
+        return not self._has_copies
+
     def allocate_gradients(self, sums: Sequence[Array | None] = (None, None)) -> Gradients:
         """Where the passes put them. If the spec has the head's added, `sums` has those."""
         settings, empty = self._settings, self._kind.empty
         weight, bias = sums
-        shape = tuple(self._arrays["weight"].shape)
+        shape = self._weight_shape
         if not settings.get("adds"):
             weight = empty(shape, settings["grad_weight"]) if "grad_weight" in settings else None
             bias = empty(shape[:1], "float32") if settings.get("grad_bias") else None

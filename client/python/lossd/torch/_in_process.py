@@ -19,7 +19,7 @@ from lossd.objectives import CrossEntropy
 from lossd.result import Result
 from lossd.torch import _compile
 from lossd.torch._call import Call, Outcome
-from lossd.torch._fused_operators import fused_loss
+from lossd.torch._fused_autograd import fused_loss
 from lossd.torch._heads import LocalHead
 from lossd.torch._shards import gathered, whole
 from lossd.torch.accumulation import HeadAccumulator

@@ -1,0 +1,100 @@
+"""Autograd over the fused operators.
+
+An eager call that nothing watches skips the dispatcher, and keeps its plan for the backward pass.
+On 256 rows each of those saves a tenth of the time.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lossd.engine import _spec
+from lossd.torch import _fused_operators as operators
+from lossd.torch._autograd import reaches_head, savable
+
+_PLAIN = {Tensor, torch.nn.Parameter, type(None)}
+
+
+def _places(tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [it if it is None else (it.data_ptr(), it.stride()) for it in tensors]
+
+
+def _is_watched(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether a mode, a tracer or a subclass must see the operator."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or not _PLAIN.issuperset(map(type, tensors))
+        or any(it is not None and it.is_meta for it in tensors)
+    )
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, directly: bool, spec: str, *arguments: Any) -> operators.Five:
+        *tensors, ctx.ticket, _ = arguments
+        ctx.spec, ctx.plan = spec, None
+        if directly:
+            output, call = operators.forward(spec, *arguments)
+            if call.let_go():
+                ctx.plan = call, _places(tensors)
+        else:
+            with torch._C._AutoDispatchBelowAutograd():
+                output = operators.fused_loss(spec, *arguments)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(output[2], output[4])
+        if any(ctx.needs_input_grad):
+            copied = (name.endswith("hidden") for name in operators.ARRAYS)
+            ctx.save_for_backward(*map(savable, tensors, copied), *output[3:])
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(
+        ctx: Any, upstream: Tensor | None, of_entropy: Tensor | None, *_: None
+    ) -> tuple[Any, ...]:
+        *tensors, saved, record = ctx.saved_tensors
+        spec, ticket, plan = ctx.spec, ctx.ticket, ctx.plan
+        ctx.plan = None
+        if not _spec.read(spec)["with_entropy"]:
+            of_entropy = None
+        if of_entropy is not None:
+            saved = None
+            ctx.maybe_clear_saved_tensors()  # So that two lots of G are not held at once.
+        if ticket is not None and not reaches_head(ctx):
+            spec = _spec.amended(spec, grad_weight=None, grad_bias=False, adds=False)
+            ticket = plan = None
+
+        backward, accumulate = operators.fused_loss_backward, operators.fused_loss_accumulate
+        # Offloading and FSDP move tensors between the passes.
+        if plan and not _is_watched([*tensors, upstream]) and plan[1] == _places(tensors):
+            backward = functools.partial(operators.backward, call=plan[0])
+            accumulate = functools.partial(operators.accumulate, call=plan[0])
+        wanted, gradients, of_ticket = operators.wanted(spec), [None] * 3, None
+        arguments = (spec, *tensors, saved, record, upstream, of_entropy)
+        if upstream is not None or of_entropy is not None:
+            if ticket is None:
+                found = zip(backward(*arguments), wanted, tensors, strict=False)
+                gradients = [it.to(like.dtype) if is_ else None for it, is_, like in found]
+            else:
+                grad_input, of_ticket = accumulate(*arguments, ticket)
+                gradients[0] = grad_input if wanted[0] else None
+        return None, None, *gradients, *[None] * (len(tensors) - 3), of_ticket, None
+
+
+_apply = torch.compiler.disable(_Differentiated.apply)
+operators.library.impl("fused_loss", functools.partial(_apply, False), "Autograd")
+
+
+def fused_loss(spec: str, *arguments: Any) -> operators.Five:
+    """The operator of that name."""
+    if torch.compiler.is_compiling() or _is_watched([*arguments[:-1], *arguments[-1]]):
+        output: operators.Five = operators.fused_loss(spec, *arguments)
+    else:
+        output = _apply(True, spec, *arguments)
+    return output
