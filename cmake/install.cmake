@@ -16,7 +16,8 @@ endmacro()
 if(TARGET lossd_client)
   lossd_export(client lossd_client lossd_proto)
   install(DIRECTORY client/cpp/ DESTINATION ${header_folder}/client
-    FILES_MATCHING PATTERN *.h PATTERN internal EXCLUDE)
+    FILES_MATCHING PATTERN *.h REGEX "/client/cpp/[^.]+$" EXCLUDE)
+  install(DIRECTORY kernels/api DESTINATION ${header_folder}/kernels)
   install(DIRECTORY ${lossd_include}/lossd/v1 DESTINATION ${header_folder}
     FILES_MATCHING PATTERN *.h)
   install(DIRECTORY proto/lossd DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})

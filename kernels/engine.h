@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "lossd/kernels/api/batch.h"
 #include "lossd/kernels/backend.h"
-#include "lossd/kernels/batch.h"
 #include "lossd/kernels/engine/schedule.h"
 #include "lossd/kernels/head_gradient.h"
 #include "lossd/kernels/request.h"

@@ -6,6 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
+#include "lossd/kernels/api/checks.h"
 
 namespace lossd::kernels {
 namespace {
@@ -25,11 +26,6 @@ absl::Status CheckHidden(std::string_view name, const Matrix& hidden, const Head
                         NameOf(hidden.dtype), NameOf(head.dtype)));
   }
   return CheckStride(name, hidden);
-}
-
-absl::Status WrongTeacherRows(int64_t teacher_rows, int64_t rows) {
-  return absl::InvalidArgumentError(
-      absl::StrFormat("teacher_hidden has %d rows, but hidden has %d", teacher_rows, rows));
 }
 
 }  // namespace
@@ -63,7 +59,7 @@ absl::StatusOr<int64_t> CheckShapes(const Request& request) {
   for (const auto& [head, hidden] : teachers) {
     if (head == nullptr) return absl::InvalidArgumentError("a teacher has no head");
     ABSL_RETURN_IF_ERROR(CheckHidden("teacher_hidden", hidden, head->spec()));
-    if (hidden.rows < 0 || hidden.rows > rows) return WrongTeacherRows(hidden.rows, rows);
+    if (hidden.rows < 0 || hidden.rows > rows) return CheckTeacherRows(hidden.rows, rows);
     teacher_rows += hidden.rows;
     vocab = std::min(vocab, head->spec().vocab);
     if (head->spec().vocab != student.vocab && !request.cut_vocab) {
@@ -73,7 +69,7 @@ absl::StatusOr<int64_t> CheckShapes(const Request& request) {
           student.vocab, head->spec().vocab, vocab));
     }
   }
-  if (teacher_rows != rows) return WrongTeacherRows(teacher_rows, rows);
+  ABSL_RETURN_IF_ERROR(CheckTeacherRows(teacher_rows, rows));
   return vocab;
 }
 

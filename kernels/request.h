@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "lossd/kernels/batch.h"
+#include "lossd/kernels/api/batch.h"
 #include "lossd/kernels/head.h"
 #include "lossd/kernels/matrix.h"
 #include "lossd/kernels/objective.h"

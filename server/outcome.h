@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "absl/time/time.h"
-#include "lossd/kernels/batch.h"
+#include "lossd/kernels/api/batch.h"
 
 namespace lossd::server {
 

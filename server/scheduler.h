@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "lossd/kernels/batch.h"
+#include "lossd/kernels/api/batch.h"
 #include "lossd/kernels/serial_queue.h"
 #include "lossd/server/turns.h"
 

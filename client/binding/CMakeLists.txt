@@ -10,7 +10,7 @@ nanobind_add_module(lossd-binding BACKEND_MODULE nanobind_backend BACKEND_PYPI n
 set_target_properties(lossd-binding PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/python)
 target_include_directories(lossd-binding SYSTEM PRIVATE ${XLA_INCLUDE_DIR})
-target_link_libraries(lossd-binding PRIVATE lossd::kernels)
+target_link_libraries(lossd-binding PRIVATE lossd::client lossd::kernels)
 
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_link_options(lossd-binding PRIVATE LINKER:--version-script=${exports})

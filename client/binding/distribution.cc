@@ -12,6 +12,7 @@
 #include "absl/status/status_macros.h"
 #include "lossd/binding/python.h"
 #include "lossd/binding/spec.h"
+#include "lossd/binding/threads.h"
 #include "lossd/kernels/engine/workspace.h"
 #include "lossd/kernels/operators/request.h"
 

@@ -4,11 +4,15 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "lossd/kernels/api/checks.h"
 
 namespace lossd::binding {
 namespace {
 
 using kernels::Matrix;
+
+constexpr char kTeacherOfRow[] = "teacher_of_row";
 
 std::optional<Matrix> Find(const FusedCall::Given& given, const std::string& name) {
   const auto found = given.arrays.find(name);
@@ -38,20 +42,40 @@ absl::StatusOr<std::shared_ptr<const kernels::Head>> Borrow(const Spec& spec,
 
 // What a caller may leave to be understood.
 void FillIn(const Spec& spec, const FusedCall::Given& given, int64_t rows, kernels::Batch& batch) {
-  if (spec.Flag("on_sequences") && given.sequences && !batch.inputs.contains("sequence_offsets")) {
-    std::vector<int64_t> offsets = {0};
-    for (int64_t i = 1; i <= *given.sequences; ++i) offsets.push_back(rows / *given.sequences * i);
-    batch.inputs["sequence_offsets"] = std::move(offsets);
-  }
+  if (spec.Flag("on_sequences")) batch.ImplySequences(rows, given.sequences);
   if (spec.Flag("weighs_entropy")) {  // The forward pass is given their values on the device.
     batch.inputs["row_weights"] = batch.inputs["entropy_weights"] = std::vector<float>(rows);
   }
-  const auto baseline = batch.inputs.find("kl_baseline");
-  const auto offsets = batch.inputs.find("sequence_offsets");
-  if (baseline == batch.inputs.end() || offsets == batch.inputs.end()) return;
-  auto& values = std::get<std::vector<float>>(baseline->second);
-  const size_t ends = std::get<std::vector<int64_t>>(offsets->second).size();
-  if (values.size() == 1) values.resize(std::max<size_t>(ends, 1) - 1, float{values[0]});
+}
+
+// Teacher i's arrays and settings begin with "teacher" and i, or "teacher_" if it is the first. Its
+// hidden states have all the rows. One that has no teacher, -1, goes with those before it.
+absl::Status AddTeachers(const Spec& spec, const FusedCall::Given& given,
+                         std::span<const float> teacher_of_row, kernels::Request& request) {
+  const int64_t rows = request.hidden.rows;
+  ABSL_RETURN_IF_ERROR(kernels::CheckTeacherRows(std::ssize(teacher_of_row), rows));
+  std::vector<kernels::TeacherSpan> whole = {
+      {std::move(request.teacher_head), request.teacher_hidden}};
+  while (true) {
+    const std::string prefix = absl::StrCat("teacher", whole.size(), "_");
+    ABSL_ASSIGN_OR_RETURN(auto head, Borrow(spec, given, prefix));
+    if (head == nullptr) break;
+    whole.push_back({std::move(head), Find(given, prefix + "hidden").value_or(Matrix{})});
+  }
+  for (const auto& [head, hidden] : whole) {
+    ABSL_RETURN_IF_ERROR(kernels::CheckTeacherRows(hidden.rows, rows));
+    request.teachers.push_back({head, hidden.Rows(0, 0)});  // Each has its say in the vocabulary.
+  }
+  for (int64_t begin = 0, end = 0; begin < rows; begin = end) {
+    const float teacher = std::max(teacher_of_row[begin], 0.f);
+    while (end < rows && (teacher_of_row[end] == teacher || teacher_of_row[end] < 0)) ++end;
+    if (end == begin || teacher >= static_cast<float>(whole.size())) {
+      return absl::InvalidArgumentError("a row has a teacher that the call lacks");
+    }
+    const auto& [head, hidden] = whole[static_cast<size_t>(teacher)];
+    request.teachers.push_back({head, hidden.Rows(begin, end - begin)});
+  }
+  return absl::OkStatus();
 }
 
 kernels::Wanted WantedOf(const Spec& spec) {
@@ -98,12 +122,20 @@ absl::StatusOr<FusedCall> FusedCall::Create(const Spec& spec, Given given,
       kernels::ParsePrecision(spec.Get<std::string>("precision").value_or("exact")));
   ABSL_ASSIGN_OR_RETURN(request.batch, spec.MakeBatch(given.inputs, given.sizes));
   FillIn(spec, given, request.hidden.rows, request.batch);
+  std::vector<float> teacher_of_row;
+  if (auto input = request.batch.inputs.extract(kTeacherOfRow)) {
+    teacher_of_row = std::get<std::vector<float>>(std::move(input.mapped()));
+    ABSL_RETURN_IF_ERROR(AddTeachers(spec, given, teacher_of_row, request));
+  }
 
   FusedCall call;
   given.place.portable_kernels = spec.Flag("portable_kernels");
   ABSL_ASSIGN_OR_RETURN(call.queue, kernels::OpenQueue(given.place));
   ABSL_ASSIGN_OR_RETURN(
       call.job, kernels::Job::Create(std::move(request), WantedOf(spec), call.queue->traits()));
+  for (const int32_t row : call.job->plan().rows.source) {
+    if (!teacher_of_row.empty() && teacher_of_row[row] < 0) return kernels::PaddedRowError(row);
+  }
   ABSL_ASSIGN_OR_RETURN(
       call.schedule,
       schedule ? *schedule : MakeSchedule(call.job->shapes(), {spec.Get<int64_t>("workspace")}));
@@ -112,7 +144,9 @@ absl::StatusOr<FusedCall> FusedCall::Create(const Spec& spec, Given given,
 
 absl::StatusOr<kernels::ReportNames> NameReport(const Spec& spec) {
   std::vector<std::string> inputs = spec.Names("inputs");
-  std::erase_if(inputs, [](std::string_view name) { return name.starts_with(kDenominatorPrefix); });
+  std::erase_if(inputs, [](std::string_view name) {
+    return name.starts_with(kDenominatorPrefix) || name == kTeacherOfRow;
+  });
   if (spec.Flag("on_sequences")) inputs.emplace_back("sequence_offsets");
   ABSL_ASSIGN_OR_RETURN(const kernels::Objective objective,
                         kernels::MakeObjective(spec.loss(), spec.options()));

@@ -21,7 +21,7 @@ namespace lossd::binding {
 // A fused loss that is ready for the engine's passes, whichever framework it came from.
 struct FusedCall {
   struct Given {
-    // "hidden", "weight", "bias" and "norm", and the same after "teacher_". A vector is a column.
+    // "hidden", "weight", "bias" and "norm", and the same for each teacher. A vector is a column.
     std::map<std::string, kernels::Matrix, std::less<>> arrays;
     std::span<const double> inputs;  // See Spec::MakeBatch.
     std::span<const int64_t> sizes;
@@ -39,7 +39,7 @@ struct FusedCall {
   kernels::Schedule schedule;
 };
 
-// `prefix` is empty or "teacher_".
+// `prefix` is empty, or a teacher's.
 absl::StatusOr<kernels::HeadSpec> HeadSpecOf(const Spec& spec, const std::string& prefix,
                                              const kernels::Matrix& weight, bool has_bias);
 

@@ -13,6 +13,7 @@
 
 #include "lossd/binding/fused_call.h"
 #include "lossd/binding/python.h"
+#include "lossd/binding/threads.h"
 #include "lossd/kernels/byte_size.h"
 #include "lossd/kernels/engine/passes.h"
 

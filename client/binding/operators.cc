@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "lossd/binding/python.h"
+#include "lossd/binding/threads.h"
 #include "lossd/kernels/operators/layers.h"
 #include "lossd/kernels/operators/losses.h"
 

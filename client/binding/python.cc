@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "lossd/client/transport/retry.h"
 
 namespace lossd::binding {
 namespace {
@@ -32,9 +33,12 @@ DType DTypeOf(std::string_view name, const Array& array) {
 void Check(const absl::Status& status) {
   if (status.ok()) return;
   const nb::object errors = nb::module_::import_("lossd.errors");
+  // A name that was cut short may end within a character.
+  const nb::object message = nb::bytes(status.message().data(), status.message().size())
+                                 .attr("decode")("utf-8", "replace");
   const nb::object error =
-      errors.attr("of_status")(absl::StatusCodeToString(status.code()).c_str(),
-                               nb::str(status.message().data(), status.message().size()));
+      errors.attr("of_status")(absl::StatusCodeToString(status.code()).c_str(), message,
+                               status.GetPayload(client::internal::kRetryAfter).has_value());
   PyErr_SetObject(error.type().ptr(), error.ptr());
   throw nb::python_error();
 }

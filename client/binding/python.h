@@ -38,12 +38,6 @@ T Value(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// Runs `work` while other Python threads may.
-auto Unlocked(auto work) {
-  const nb::gil_scoped_release unlocked;
-  return work();
-}
-
 operators::Output TensorOf(std::string_view name, const Array& array);
 
 // Of one or two axes; a vector is a column.
@@ -78,6 +72,11 @@ void BindFusedLoss(nb::module_& module);
 void BindDistribution(nb::module_& module);
 void BindOperators(nb::module_& module);
 void BindXla(nb::module_& module);
+void BindThreads(nb::module_& module);
+void BindHostTensor(nb::module_& module);
+void BindClient(nb::module_& module);
+void BindTeachers(nb::module_& module);
+void BindServedLoss(nb::module_& module);
 
 }  // namespace lossd::binding
 

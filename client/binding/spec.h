@@ -10,7 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "lossd/kernels/batch.h"
+#include "lossd/kernels/api/batch.h"
 #include "lossd/kernels/matrix.h"
 #include "lossd/kernels/named_options.h"
 

@@ -12,8 +12,8 @@
 namespace lossd::client {
 
 namespace internal {
-class Ledger;
 class Operation;
+class StepSum;
 }  // namespace internal
 
 struct ReadOptions {
@@ -35,11 +35,22 @@ class Accumulator {
   // The calls that this process has sent in this step, less those that were surely refused.
   int64_t contributions() const;
 
-  // Downloads the sums, frees them, and begins the next step.
+  // Downloads the sums, frees them, and begins the next step. If the server has lost some of this
+  // process's calls, it sends them again; see Options::replay_bytes.
   //
-  // DATA_LOSS if the server does not hold exactly the expected contributions. The step is then
-  // lost, and the next has begun. After any other error the read can be repeated.
+  // DATA_LOSS if the server then still does not hold exactly the expected contributions. The step
+  // is lost, and the next has begun. After any other error the read can be repeated.
   absl::Status Read(const ReadOptions& options) const;
+
+  // The next two do not end the step. They are for a trainer that reads while it still
+  // computes, or whose processes recover a shared sum together.
+
+  // Downloads the sums as they are; DATA_LOSS unless they have exactly the expected contributions.
+  absl::Status Peek(const ReadOptions& options) const;
+
+  // Frees the sums, sends this process's calls again to sums of their own, and downloads those.
+  // DATA_LOSS if they cannot be sent again.
+  absl::Status Replay(const ReadOptions& options) const;
 
   // Frees the sums unread, as for a step that is skipped. The next step begins even on failure.
   absl::Status Discard() const;
@@ -51,9 +62,9 @@ class Accumulator {
   friend class Client;
   friend class internal::Operation;
 
-  explicit Accumulator(std::shared_ptr<internal::Ledger> ledger) : ledger_(std::move(ledger)) {}
+  explicit Accumulator(std::shared_ptr<internal::StepSum> sum) : sum_(std::move(sum)) {}
 
-  std::shared_ptr<internal::Ledger> ledger_;
+  std::shared_ptr<internal::StepSum> sum_;
 };
 
 }  // namespace lossd::client

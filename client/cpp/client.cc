@@ -1,24 +1,33 @@
-// Client, and the handles that it gives out, over the classes in internal/.
+// Client, and the handles that it gives out, over the classes in the folders below.
 
 #include "lossd/client/client.h"
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
-#include "lossd/client/internal/connections.h"
-#include "lossd/client/internal/credentials.h"
-#include "lossd/client/internal/fork.h"
-#include "lossd/client/internal/head_source.h"
-#include "lossd/client/internal/ledger.h"
-#include "lossd/client/internal/operation.h"
-#include "lossd/client/internal/replicas.h"
-#include "lossd/client/internal/retry.h"
-#include "lossd/client/internal/rpc.h"
-#include "lossd/client/internal/sequences.h"
+#include "lossd/client/calls/operation.h"
+#include "lossd/client/calls/step_sum.h"
+#include "lossd/client/heads/fingerprint.h"
+#include "lossd/client/heads/head_source.h"
+#include "lossd/client/heads/transfers.h"
+#include "lossd/client/teachers/lookup.h"
+#include "lossd/client/teachers/sequences.h"
+#include "lossd/client/teachers/states.h"
+#include "lossd/client/teachers/teach_stream.h"
+#include "lossd/client/tensors/views.h"
+#include "lossd/client/transport/connections.h"
+#include "lossd/client/transport/credentials.h"
+#include "lossd/client/transport/fork.h"
+#include "lossd/client/transport/replicas.h"
+#include "lossd/client/transport/retry.h"
+#include "lossd/client/transport/rpc.h"
 
 namespace lossd::client {
 
+using internal::CallUnary;
+using internal::Deadline;
 using internal::Operation;
+using internal::Stub;
 
 absl::StatusOr<std::vector<std::string>> Replicas(std::string_view address) {
   ABSL_ASSIGN_OR_RETURN(const auto found, internal::Resolve({.address = std::string(address)}));
@@ -37,12 +46,21 @@ absl::StatusOr<Client> Client::Create(Options options) {
     return absl::InvalidArgumentError("timeout and connect_timeout must be above 0");
   }
   if (options.rank.value_or(0) < 0) return absl::InvalidArgumentError("rank must not be negative");
+  if (options.replay_bytes < 0)
+    return absl::InvalidArgumentError("replay_bytes must not be negative");
   if (options.address.empty()) options.address = internal::FromEnvironment("LOSSD_ADDRESS");
   if (options.address.empty()) options.address = kDefaultAddress;
   ABSL_ASSIGN_OR_RETURN(options.credentials, internal::CompleteCredentials(options.credentials));
   return Client({new internal::Connections(std::move(options)), internal::DeleteUnlessForked()});
 }
 
+absl::StatusOr<kernels::Digest> DigestOf(const TensorView& tensor) {
+  ABSL_RETURN_IF_ERROR(internal::CheckLayout("the tensor", tensor));
+  return internal::DigestOf(internal::PackedRows(tensor));
+}
+
+const Options& Client::options() const { return connections_->options(); }
+void Client::Close() const { connections_->Close(); }
 absl::StatusOr<std::string> Client::Server() const { return connections_->Server(); }
 
 absl::StatusOr<Head> Client::PutHead(std::string_view name, const TensorView& weight,
@@ -59,72 +77,98 @@ absl::StatusOr<Head> Client::GetHead(std::string_view name,
 }
 
 absl::StatusOr<std::vector<v1::HeadSpec>> Client::ListHeads() const {
-  ABSL_ASSIGN_OR_RETURN(const absl::Time deadline, connections_->Begin());
-  ABSL_ASSIGN_OR_RETURN(const auto listed, internal::ListHeads(*connections_, {}, deadline));
+  ABSL_ASSIGN_OR_RETURN(const auto listed,
+                        CallUnary(*connections_, &Stub::ListHeads, v1::ListHeadsRequest()));
   return std::vector(listed.heads().begin(), listed.heads().end());
 }
 
 absl::StatusOr<int> Client::DropHead(std::string_view name,
                                      std::optional<std::string_view> version) const {
-  ABSL_ASSIGN_OR_RETURN(const absl::Time deadline, connections_->Begin());
   v1::DropHeadRequest request;
   request.set_name(name);
   if (version) request.set_version(*version);
-  ABSL_ASSIGN_OR_RETURN(const auto response, internal::DropHead(*connections_, request, deadline));
+  ABSL_ASSIGN_OR_RETURN(const auto response, CallUnary(*connections_, &Stub::DropHead, request));
   return response.dropped();
 }
 
 absl::StatusOr<Teacher> Client::GetTeacher(std::string_view name,
                                            std::optional<std::string_view> tokenizer,
                                            const TeacherOptions& options) const {
-  const absl::Time until = absl::Now() + options.wait;
-  absl::StatusOr<absl::Time> deadline;
-  internal::Retry(until, [&] { return (deadline = connections_->Begin()).status(); }).IgnoreError();
-  ABSL_RETURN_IF_ERROR(deadline.status());
+  const Deadline until = connections_->Unlimited().Within(options.wait);
+  absl::StatusOr<Deadline> deadline;
+  ABSL_RETURN_IF_ERROR(
+      internal::Retry(until, [&] { return (deadline = connections_->Begin()).status(); }));
   v1::TeacherRef ref;
   ref.set_name(name);
   if (options.version) ref.set_version(*options.version);
   ABSL_ASSIGN_OR_RETURN(v1::TeacherInfo info,
-                        internal::FindTeacher(*connections_, ref, until, *deadline + options.wait));
-  if (tokenizer && *tokenizer != info.spec().tokenizer()) {
+                        internal::FindTeacher(*connections_, ref, until.time,
+                                              deadline->At(deadline->time + options.wait)));
+  if (const std::string& own = info.spec().tokenizer(); tokenizer && *tokenizer != own) {
     return absl::InvalidArgumentError(absl::StrFormat(
-        "the teacher \"%s\" has another tokenizer, so the same ids may mean other tokens; if you "
-        "know that they agree, pass std::nullopt",
-        name));
+        "the teacher \"%s\" has another tokenizer (%s) than this one (%s), so the same ids may "
+        "mean "
+        "other tokens; if you know that they agree, pass tokenizer=None, or std::nullopt in C++",
+        name, own.empty() ? "none was given" : absl::BytesToHexString(own),
+        absl::BytesToHexString(*tokenizer)));
   }
   return Teacher(std::move(info));
 }
 
 absl::Status Client::Prefetch(const TeacherTokens& tokens) const {
   ABSL_ASSIGN_OR_RETURN(const auto sequences, internal::Sequences::Pack(tokens));
-  ABSL_ASSIGN_OR_RETURN(const absl::Time deadline, connections_->Begin());
+  ABSL_ASSIGN_OR_RETURN(const Deadline deadline, connections_->Begin());
   v1::PrefetchRequest request;
   *request.mutable_tokens() = sequences.All();
-  return internal::Prefetch(*connections_, request, deadline);
+  v1::PrefetchResponse unused;
+  internal::Rpc rpc(*connections_, deadline);
+  return rpc.ToStatus(rpc.stub().Prefetch(rpc.context(), request, &unused));
+}
+
+absl::Status Client::ReadTeacherHead(const Teacher& teacher, const TeacherHead& head) const {
+  ABSL_ASSIGN_OR_RETURN(const Deadline deadline, connections_->Begin());
+  v1::TeacherTokens named;
+  *named.add_teachers() = internal::RefOf(teacher.info().spec());
+  return internal::AgainIfTeachersAreLost(*connections_, named, deadline, [&] {
+    return internal::ReadTeacherHead(*connections_, teacher.info(), head, deadline);
+  });
+}
+
+absl::Status Client::ReadTeacherStates(const TeacherTokens& tokens,
+                                       const MutableTensorView& states) const {
+  return internal::ReadTeacherStates(*connections_, tokens, states);
+}
+
+absl::StatusOr<TeacherSession> Client::Teach(const v1::TeacherSpec& spec) const {
+  ABSL_ASSIGN_OR_RETURN(const Deadline deadline, connections_->Begin(absl::InfiniteDuration()));
+  ABSL_ASSIGN_OR_RETURN(auto stream, internal::TeachStream::Open(*connections_, spec, deadline));
+  return TeacherSession(std::move(stream));
+}
+
+absl::Status Client::PutTeacher(v1::TeacherSpec spec, const Head& head,
+                                std::span<const StoredSequence> sequences) const {
+  return internal::PutTeacher(*connections_, std::move(spec), *head.source_, sequences);
 }
 
 absl::StatusOr<std::vector<v1::TeacherInfo>> Client::ListTeachers() const {
-  ABSL_ASSIGN_OR_RETURN(const absl::Time deadline, connections_->Begin());
-  ABSL_ASSIGN_OR_RETURN(const auto listed, internal::ListTeachers(*connections_, {}, deadline));
+  ABSL_ASSIGN_OR_RETURN(const auto listed,
+                        CallUnary(*connections_, &Stub::ListTeachers, v1::ListTeachersRequest()));
   return std::vector(listed.teachers().begin(), listed.teachers().end());
 }
 
 absl::StatusOr<int> Client::DropTeacher(std::string_view name) const {
-  ABSL_ASSIGN_OR_RETURN(const absl::Time deadline, connections_->Begin());
   v1::DropTeacherRequest request;
   request.set_name(name);
-  ABSL_ASSIGN_OR_RETURN(const auto response,
-                        internal::DropTeacher(*connections_, request, deadline));
+  ABSL_ASSIGN_OR_RETURN(const auto response, CallUnary(*connections_, &Stub::DropTeacher, request));
   return response.dropped();
 }
 
 absl::StatusOr<v1::GetServerInfoResponse> Client::ServerInfo() const {
-  ABSL_ASSIGN_OR_RETURN(const absl::Time deadline, connections_->Begin());
-  return internal::GetServerInfo(*connections_, deadline);
+  return CallUnary(*connections_, &Stub::GetServerInfo, v1::GetServerInfoRequest());
 }
 
 Accumulator Client::NewAccumulator(std::string_view name) const {
-  return Accumulator(std::make_shared<internal::Ledger>(connections_, name));
+  return Accumulator(std::make_shared<internal::StepSum>(connections_, name));
 }
 
 absl::StatusOr<Result> Client::Compute(const Request& request) const {
@@ -165,9 +209,11 @@ absl::Status OpenCall::Backward(double scale, const std::optional<TensorView>& r
 const v1::HeadSpec& Head::spec() const { return source_->spec(); }
 absl::Status Head::Release() const { return source_->Release(); }
 
-int64_t Accumulator::contributions() const { return ledger_->contributions(); }
-absl::Status Accumulator::Read(const ReadOptions& options) const { return ledger_->Read(options); }
-absl::Status Accumulator::Discard() const { return ledger_->Discard(); }
-absl::Status Accumulator::NextStep() const { return ledger_->NextStep(); }
+int64_t Accumulator::contributions() const { return sum_->contributions(); }
+absl::Status Accumulator::Read(const ReadOptions& options) const { return sum_->Read(options); }
+absl::Status Accumulator::Peek(const ReadOptions& options) const { return sum_->Peek(options); }
+absl::Status Accumulator::Replay(const ReadOptions& options) const { return sum_->Replay(options); }
+absl::Status Accumulator::Discard() const { return sum_->Discard(); }
+absl::Status Accumulator::NextStep() const { return sum_->NextStep(); }
 
 }  // namespace lossd::client

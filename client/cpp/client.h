@@ -6,6 +6,7 @@
 #include <future>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -18,7 +19,9 @@
 #include "lossd/client/open_call.h"
 #include "lossd/client/options.h"
 #include "lossd/client/request.h"
+#include "lossd/client/stop.h"
 #include "lossd/client/teacher.h"
+#include "lossd/client/teacher_session.h"
 #include "lossd/client/tensor.h"
 #include "lossd/v1/service.pb.h"
 
@@ -35,12 +38,18 @@ absl::StatusOr<std::vector<std::string>> Replicas(std::string_view address);
 // copy, and everything that came from one, is gone.
 //
 // Methods block unless they say otherwise, and retry what is safe to retry until their deadline.
-// Once one has returned, gRPC holds none of the memory that was passed to it. In a process forked
-// from one that has used a client, they fail with FAILED_PRECONDITION.
+// Once one has returned, gRPC holds none of the memory that was passed to it, except through a
+// Storage. In a process forked from one that has used a client, they fail with FAILED_PRECONDITION.
 class Client {
  public:
   // Checks the options. Connects on first use.
   static absl::StatusOr<Client> Create(Options options = {});
+
+  // With what the environment has filled in.
+  const Options& options() const;
+
+  // Cancels what is running, in all copies. Later operations fail with FAILED_PRECONDITION.
+  void Close() const;
 
   // The HOST:PORT of the replica that this client has taken.
   absl::StatusOr<std::string> Server() const;
@@ -72,6 +81,22 @@ class Client {
   // Has the teachers start, ahead of the call that names the same tokens. Takes one round trip, and
   // is not retried. A failure may be ignored, since the call asks for the states in any case.
   absl::Status Prefetch(const TeacherTokens& tokens) const;
+
+  // The next two are for a caller that computes the loss itself. PERMISSION_DENIED without the
+  // right to read the teacher.
+  absl::Status ReadTeacherHead(const Teacher& teacher, const TeacherHead& head) const;
+
+  // Writes a row for each entry of input_ids, with zeros for padding, and so waits for the teachers
+  // to run. Those that read any token must have the hidden size and the dtype of `states`.
+  absl::Status ReadTeacherStates(const TeacherTokens& tokens,
+                                 const MutableTensorView& states) const;
+
+  // Registers as a worker of that teacher, whose head must have been put.
+  absl::StatusOr<TeacherSession> Teach(const v1::TeacherSpec& spec) const;
+
+  // Adds states to the cache of a teacher that needs no worker. It sets the spec's head.
+  absl::Status PutTeacher(v1::TeacherSpec spec, const Head& head,
+                          std::span<const StoredSequence> sequences) const;
 
   absl::StatusOr<std::vector<v1::TeacherInfo>> ListTeachers() const;
 

@@ -1,12 +1,16 @@
 #ifndef LOSSD_CLIENT_HEAD_H_
 #define LOSSD_CLIENT_HEAD_H_
 
+#include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <utility>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "lossd/client/tensor.h"
+#include "lossd/kernels/api/digest.h"
 #include "lossd/v1/head.pb.h"
 
 namespace lossd::client {
@@ -32,7 +36,14 @@ struct HeadOptions {
   std::optional<double> softcap;
   std::optional<Norm> norm;  // No gradient passes a head that has one.
   bool keep = false;         // Until it is dropped, where it would expire if unused.
+  // The weight's DigestOf, if it is known. The weight is then read only if it must be sent.
+  std::optional<kernels::Digest> digest;
+  // Is told the size of each piece of the weight that PutHead sends, by several threads.
+  std::function<void(int64_t bytes)> progress;
 };
+
+// Of a tensor's bytes, whatever its row stride. A head's version is made from its weight's.
+absl::StatusOr<kernels::Digest> DigestOf(const TensorView& tensor);
 
 // One version of a head, from Client::PutHead or GetHead. Cheap to copy, and thread-safe.
 //

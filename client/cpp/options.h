@@ -42,6 +42,9 @@ struct Options {
   // Which of the address's servers to take, in sorted order and modulo their number. The client
   // stays with it until it fails and has left DNS. Default: $RANK, or else 0.
   std::optional<int64_t> rank;
+  // The most host memory in which an accumulator keeps a step's rows, to send them again should
+  // the server lose its sum.
+  int64_t replay_bytes = int64_t{4} << 30;
 };
 
 }  // namespace lossd::client

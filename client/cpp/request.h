@@ -4,17 +4,15 @@
 #define LOSSD_CLIENT_REQUEST_H_
 
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
-#include <variant>
-#include <vector>
 
 #include "absl/time/time.h"
 #include "lossd/client/accumulator.h"
 #include "lossd/client/head.h"
 #include "lossd/client/teacher.h"
 #include "lossd/client/tensor.h"
+#include "lossd/kernels/api/batch.h"
 #include "lossd/v1/compute.pb.h"
 #include "lossd/v1/objective.pb.h"
 
@@ -80,25 +78,20 @@ struct Request {
 
   // "exact" (default), or "fast" for gradients partly in fp8; see docs/losses.md.
   std::optional<std::string> precision;
+
+  // Which of the head's gradients go to the accumulator.
+  bool accumulate_weight = true;
+  bool accumulate_bias = true;  // If it has a bias.
+
+  // Scores the one teacher of teacher_tokens itself, with no hidden, no head and no gradients.
+  bool teacher_alone = false;
 };
 
-// A mean, in a form that adds up over calls.
-struct Metric {
-  double sum = 0;
-  double count = 0;
+using kernels::Metric;
+using kernels::Values;
 
-  double mean() const { return count == 0 ? 0 : sum / count; }
-};
-
-using Values = std::variant<std::vector<float>, std::vector<int64_t>>;
-
-struct Result {
-  double loss = 0;
-  int64_t live_rows = 0;
-  std::map<std::string, Metric> metrics;
-  // Over all the caller's rows, with 0, or -1 among integers, in the ignored ones.
-  std::map<std::string, Values> per_row;
-  std::map<std::string, Values> per_sequence;
+// The engine's result: loss, live_rows, metrics, per_row and per_sequence.
+struct Result : kernels::LossResult {
   v1::Timings timings;  // The server's, for the attempt that succeeded.
 };
 

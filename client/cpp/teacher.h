@@ -47,6 +47,19 @@ struct TeacherTokens {
   std::optional<TensorView> sequence_offsets;
 };
 
+// Where to write a teacher's head. A bias and a norm are required if it has them.
+struct TeacherHead {
+  MutableTensorView weight;               // [vocab, hidden], in its own dtype.
+  std::optional<MutableTensorView> bias;  // [vocab], in float32.
+  std::optional<MutableTensorView> norm;  // [2, hidden], in float32: its weight and its bias.
+};
+
+// A sequence whose states were computed earlier.
+struct StoredSequence {
+  TensorView token_ids;  // [tokens]
+  TensorView states;     // [tokens, hidden], in the head's dtype.
+};
+
 }  // namespace lossd::client
 
 #endif  // LOSSD_CLIENT_TEACHER_H_

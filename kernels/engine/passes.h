@@ -16,7 +16,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "lossd/kernels/batch.h"
+#include "lossd/kernels/api/batch.h"
 #include "lossd/kernels/engine/job.h"
 #include "lossd/kernels/engine/schedule.h"
 #include "lossd/kernels/head_gradient.h"

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "lossd/kernels/batch.h"
+#include "lossd/kernels/api/batch.h"
 #include "lossd/kernels/engine/job.h"
 #include "lossd/kernels/objective.h"
 

@@ -1,6 +1,5 @@
 #include "lossd/kernels/losses/batch_reader.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "absl/strings/str_join.h"
@@ -9,15 +8,7 @@ namespace lossd::kernels {
 
 absl::StatusOr<OptionalSpan<int64_t>> BatchReader::TakeLabels(std::string_view name) {
   ABSL_ASSIGN_OR_RETURN(const OptionalSpan<int64_t> labels, TakePerRow<int64_t>(name));
-  if (!labels) return labels;
-  for (int64_t row = 0; row < rows_; ++row) {
-    const int64_t label = (*labels)[row];
-    if (IsLive(label) && (label < 0 || label >= vocab_)) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("%s has %d in row %d, but a label must be in [0, %d) or ignore_index, %d",
-                          name, label, row, vocab_, batch_.ignore_index));
-    }
-  }
+  if (labels) ABSL_RETURN_IF_ERROR(CheckLabels(name, *labels, vocab_, batch_.ignore_index));
   return labels;
 }
 
@@ -26,11 +17,7 @@ absl::StatusOr<std::span<const int64_t>> BatchReader::TakeSequenceOffsets() {
       const std::span<const int64_t> offsets,
       Required("sequences: hidden states of shape [sequences, length, hidden], or sequence_offsets",
                TakeAnySize<int64_t>("sequence_offsets")));
-  if (offsets.empty() || offsets.front() != 0 || offsets.back() != rows_ ||
-      !std::ranges::is_sorted(offsets)) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "sequence_offsets must start at 0, never fall, and end at the number of rows, %d", rows_));
-  }
+  ABSL_RETURN_IF_ERROR(CheckOffsets(offsets, rows_));
   return offsets;
 }
 

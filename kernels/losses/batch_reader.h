@@ -14,7 +14,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_format.h"
-#include "lossd/kernels/batch.h"
+#include "lossd/kernels/api/batch.h"
+#include "lossd/kernels/api/checks.h"
 
 namespace lossd::kernels {
 
@@ -53,9 +54,8 @@ class BatchReader {
   template <typename T>
   absl::StatusOr<OptionalSpan<T>> Take(std::string_view name, int64_t size, std::string_view unit) {
     ABSL_ASSIGN_OR_RETURN(const OptionalSpan<T> values, TakeAnySize<T>(name));
-    if (!values || std::ssize(*values) == size) return values;
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "%s has %d entries, but needs %d: one for each %s", name, values->size(), size, unit));
+    if (values) ABSL_RETURN_IF_ERROR(CheckEntries(name, std::ssize(*values), size, unit));
+    return values;
   }
 
   template <typename T>

@@ -4,6 +4,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "lossd/kernels/losses/batch_reader.h"
 
 namespace lossd::kernels {
 namespace {

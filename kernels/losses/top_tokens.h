@@ -15,10 +15,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "lossd/kernels/losses/batch_reader.h"
 #include "lossd/kernels/losses/row.h"
 
 namespace lossd::kernels {
+
+class BatchReader;
 
 // By work row.
 struct TopTokens {

@@ -4,6 +4,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "lossd/kernels/api/checks.h"
 #include "lossd/kernels/losses/options.h"
 #include "lossd/kernels/operators/checks.h"
 #include "lossd/kernels/operators/launch.h"
@@ -101,14 +102,7 @@ absl::Status CheckLabelsOn(Device device, const CrossEntropyArgs& args, int64_t 
 }  // namespace
 
 absl::Status CheckLabels(std::span<const int64_t> labels, int64_t vocab, int64_t ignore_index) {
-  for (size_t row = 0; row < labels.size(); ++row) {
-    const int64_t label = labels[row];
-    if (label == ignore_index || (label >= 0 && label < vocab)) continue;
-    return absl::InvalidArgumentError(
-        absl::StrFormat("the label of row %d is %d, but must be in [0, %d) or the ignore_index, %d",
-                        row, label, vocab, ignore_index));
-  }
-  return absl::OkStatus();
+  return kernels::CheckLabels("labels", labels, vocab, ignore_index);
 }
 
 absl::Status Divergence(const DivergenceArgs& args, Device device) {

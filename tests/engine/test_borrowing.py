@@ -15,7 +15,7 @@ from torch.utils.dlpack import to_dlpack
 
 import lossd
 from lossd import _core
-from lossd._torch_arrays import TorchKind
+from lossd._base.torch_kind import TorchKind
 from lossd.engine._fused import FusedLoss
 from lossd.torch import fused_loss, token_logprobs
 from tests import bounds, oracle

@@ -142,7 +142,7 @@ JSD, CE = distribution.JSD(), distribution.CrossEntropy()
         ((CE, X, X), {"labels": LABELS}, "no use for a teacher"),
         ((CE, X), {"labels": LABELS, "elements": True}, "no elements"),
         ((CE, X), {"labels": LABELS.float()}, "labels is float32, but must be integers"),
-        ((CE, X), {"labels": torch.tensor([-100, 1, 5])}, "the label of row 2 is 5"),
+        ((CE, X), {"labels": torch.tensor([-100, 1, 5])}, "labels has 5 in row 2"),
         ((CE, X), {"labels": LABELS, "class_weights": X[0, :4]}, r"class_weights has shape \[4\]"),
     ],
 )

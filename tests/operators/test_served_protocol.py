@@ -13,7 +13,7 @@ import pytest
 
 import lossd
 from lossd import distribution
-from lossd._threads import spawn
+from lossd._base.threads import spawn
 from lossd.v1 import distribution_pb2, tensor_pb2
 from tests.e2e.harness import Proxy, Server, eventually, wait_until_free
 
@@ -124,7 +124,7 @@ def cross_entropy(*labels):
         ([header(grad_dtype=tensor_pb2.D_TYPE_INT64)], "the gradient"),
         ([header(piece_bytes=1)], "piece_bytes is 1"),
         ([header(denominators={"tokens": math.nan})], "the denominator for tokens is nan"),
-        ([cross_entropy(0, -100, 5, 0)], "the label of row 2 is 5"),
+        ([cross_entropy(0, -100, 5, 0)], "labels has 5 in row 2"),
     ],
 )
 def test_a_bad_stream_gets_a_named_error_and_keeps_no_memory(client, requests, message):

@@ -1,11 +1,10 @@
 """The last layer of a language model: in this process, or as a service."""
 
 from lossd import distribution
+from lossd._served.call import OpenCall
 from lossd._version import __version__
 from lossd.accumulator import Accumulator, HeadGradient
-from lossd.addresses import replicas
-from lossd.borrowed_head import BorrowedHead
-from lossd.client import Client
+from lossd.client import Client, replicas
 from lossd.credentials import Credentials
 from lossd.engine import Engine
 from lossd.errors import (
@@ -20,9 +19,8 @@ from lossd.errors import (
     Unauthenticated,
     Unavailable,
 )
-from lossd.head import Head, HeadInfo
+from lossd.head import BorrowedHead, Head, HeadInfo, Norm
 from lossd.local import local_server
-from lossd.norm import Norm
 from lossd.objectives import (
     CPO,
     DPO,
@@ -39,11 +37,9 @@ from lossd.objectives import (
     Objective,
     SimPO,
 )
-from lossd.operation import OpenCall
+from lossd.request import Request
 from lossd.result import Result
-from lossd.teacher import Teacher, TeacherInfo
-from lossd.teacher_states import TeacherStates
-from lossd.tokenizer import tokenizer_fingerprint
+from lossd.teacher import Teacher, TeacherInfo, TeacherStates, tokenizer_fingerprint
 
 __all__ = [
     "CPO",
@@ -75,6 +71,7 @@ __all__ = [
     "Objective",
     "OpenCall",
     "PermissionDenied",
+    "Request",
     "ResourceExhausted",
     "Result",
     "SimPO",

@@ -1,25 +1,21 @@
 """Sums of a head's gradient that stay on the server until the optimizer needs them."""
 
 import contextlib
-import threading
-import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lossd import _wire
-from lossd._arrays import Array, Host, Kind, as_bytes, float_dtype, wire_dtype
-from lossd._link import SERVICE, Deadline, Link, check_process, split_rows
-from lossd._threads import run_all
+from lossd import _core
+from lossd._base.arrays import Array, Kind, float_dtype
+from lossd._base.travel import Incoming
 from lossd.errors import (
     FailedPrecondition,
     InvalidArgument,
     NotFound,
     ResourceExhausted,
-    StepLost,
+    reading_arguments,
 )
 from lossd.head import HeadInfo
-from lossd.v1 import accumulator_pb2, tensor_pb2
 
 
 class HeadGradient(NamedTuple):
@@ -31,27 +27,33 @@ class HeadGradient(NamedTuple):
 
 @dataclass(frozen=True)
 class GradientLayout:
-    """Which of a head's gradients a call wants, and in what form."""
+    """Which of a head's gradients a call wants, and of what kind."""
 
     head: HeadInfo
     kind: Kind
     weight: bool
     bias: bool
 
-    @property
-    def wanted(self) -> tuple[bool, bool]:
-        return self.weight, self.bias
 
-    def staging(self, dtype: object) -> tuple[Host | None, Host | None]:
-        name = float_dtype("the gradient's dtype", dtype or self.head.dtype)
-        shape = (self.head.vocab, self.head.hidden)
-        return (
-            self.kind.staging(shape, name) if self.weight else None,
-            self.kind.staging(shape[:1], name) if self.bias else None,
+class GradientRoom:
+    """Where those arrive."""
+
+    def __init__(self, layout: GradientLayout, dtype: object) -> None:
+        head, kind = layout.head, layout.kind
+        name = float_dtype("the gradient's dtype", dtype or head.dtype)
+        self._parts = (
+            Incoming(kind, (head.vocab, head.hidden), name) if layout.weight else None,
+            Incoming(kind, (head.vocab,), name) if layout.bias else None,
         )
+        self.weight, self.bias = (part and part.tensor for part in self._parts)
 
-    def from_host(self, parts: tuple[Host | None, Host | None]) -> HeadGradient:
-        return HeadGradient(*(None if p is None else self.kind.from_host(p) for p in parts))
+    def begin(self, aside: bool = False) -> "GradientRoom":
+        for part in filter(None, self._parts):
+            part.begin(aside)
+        return self
+
+    def end(self) -> HeadGradient:
+        return HeadGradient(*(part and part.end() for part in self._parts))
 
 
 class Accumulator:
@@ -61,119 +63,68 @@ class Accumulator:
     Processes that give the same name share the sum, and must keep their steps in line.
     """
 
-    def __init__(self, link: Link, name: str | None) -> None:
-        self._link = link
-        self._name = name or uuid.uuid4().hex
-        self._step = 0
-        self._changed = threading.Condition()
-        self._contributions = 0
-        self._running = 0
+    def __init__(self, native: _core.Accumulator) -> None:
+        self.native = native
         self._closed = False
         self._layout: GradientLayout | None = None
 
     @property
     def contributions(self) -> int:
         """How many calls this object has sent in this step."""
-        return self._contributions
+        return self.native.contributions
 
     def read(self, dtype: object = None, *, expected: int | None = None) -> HeadGradient:
         """The step's sum, in `dtype` (default: the head's). Waits for calls that are running.
 
-        `expected` is the number of contributions from all processes; by default, this one's.
-        StepLost if the server has another number, which also ends the step. After any other error
-        the read can be repeated.
+        `expected` is the number of contributions from all processes; by default, this one's, which
+        it sends again if the server has lost them. StepLost if the server then has another number,
+        which also ends the step. After any other error the read can be repeated.
         """
-        check_process()
-        with self._changed:
-            self._changed.wait_for(lambda: not self._running)
-            expected = self._contributions if expected is None else expected
-            if self._layout is None or not expected:
-                raise FailedPrecondition("nothing has been added to the accumulator in this step")
-            layout, deadline = self._layout, Deadline(self._link.timeout)
-            parts = layout.staging(dtype)
-            try:
-                for host in parts:
-                    if host is not None:
-                        self._download(host, expected, deadline)
-            except (NotFound, FailedPrecondition) as error:
-                self.discard()
-                raise StepLost(f"this step's gradient is lost: {error}") from None
-            self.discard()
-            return layout.from_host(parts)
+        return self._download(self.native.read, dtype, expected)
+
+    def peek(self, dtype: object = None, *, expected: int | None = None) -> HeadGradient:
+        """As read(), but it sends nothing again, and the step goes on even after StepLost."""
+        return self._download(self.native.peek, dtype, expected)
+
+    def replay(self, dtype: object = None) -> HeadGradient:
+        """This process's part of a shared sum that is lost, from its calls. The step goes on."""
+        return self._download(self.native.replay, dtype, None)
 
     def discard(self) -> None:
         """Frees the step's sum, as for a step that is skipped."""
-        check_process()
-        with self._changed:
-            self._changed.wait_for(lambda: not self._running)
-            request = accumulator_pb2.DropAccumulatorRequest(name=self._server_name())
-            self._link.unary("DropAccumulator", request, accumulator_pb2.DropAccumulatorResponse)
-            self.next_step()
+        self.native.discard()
 
     def next_step(self) -> None:
         """Begins the next step, and leaves this one's sum to the process that reads it."""
-        with self._changed:
-            self._changed.wait_for(lambda: not self._running)
-            self._step += 1
-            self._contributions = 0
+        self.native.next_step()
 
     def close(self) -> None:
         """Takes no more calls. What the server holds stays until it is discarded or expires."""
         self._closed = True
 
-    def contribution(self, contribution_id: str) -> accumulator_pb2.Contribution:
-        """For the current step, which cannot end while a call is contributing."""
-        return accumulator_pb2.Contribution(accumulator=self._server_name(), id=contribution_id)
+    def room(self, dtype: object) -> GradientRoom:
+        if self._layout is None:
+            raise FailedPrecondition("nothing has been added to the accumulator in this step")
+        return GradientRoom(self._layout, dtype)
 
     @contextlib.contextmanager
     def contributing(self, layout: GradientLayout) -> Iterator[None]:
-        """Counts the call made inside, unless the server is sure to have refused it."""
-        check_process()
-        with self._changed:
-            if self._closed:
-                raise FailedPrecondition(
-                    "this gradient comes too late: its accumulator has been flushed or closed"
-                )
-            self._contributions += 1
-            self._running += 1
-        refused = False
+        """Reads will have that layout, unless the server refuses the call that is made inside."""
+        if self._closed:
+            raise FailedPrecondition(
+                "this gradient comes too late: its accumulator has been flushed or closed"
+            )
+        before, self._layout = self._layout, layout
         try:
             yield
         except (InvalidArgument, ResourceExhausted, FailedPrecondition, NotFound):
-            refused = True
+            self._layout = before or self._layout
             raise
-        finally:
-            with self._changed:
-                self._running -= 1
-                if refused:
-                    self._contributions -= 1
-                else:
-                    self._layout = layout
-                self._changed.notify_all()
 
-    def _server_name(self) -> str:
-        return f"{self._name}/{self._step}"
-
-    def _download(self, host: Host, expected: int, deadline: Deadline) -> None:
-        def fetch(begin: int, end: int, deadline: Deadline) -> None:
-            request = accumulator_pb2.ReadAccumulatorRequest(
-                name=self._server_name(),
-                expected_contributions=expected,
-                bias=host.ndim == 1,
-                dtype=wire_dtype(host.dtype),
-                rows=tensor_pb2.RowRange(begin=begin, end=end),
-                piece_bytes=_wire.PIECE_BYTES,
-            )
-            room = as_bytes(host[begin:end])
-            read = self._link.channels()[0].unary_stream(SERVICE + "ReadAccumulator")
-            for message in read(request.SerializeToString(), timeout=deadline.remaining()):
-                data = _wire.accumulator_piece(message)
-                room[: len(data)] = data
-                room = room[len(data) :]
-            if len(room):
-                raise FailedPrecondition("the accumulator is smaller than the head")
-
-        run_all(
-            lambda rows: self._link.retry(lambda left: fetch(*rows, left), deadline),
-            split_rows(len(host), len(self._link.channels(host.nbytes))),
-        )
+    @reading_arguments()
+    def _download(
+        self, method: Callable[..., None], dtype: object, expected: int | None
+    ) -> HeadGradient:
+        room = self.room(dtype).begin()
+        method(room.weight, room.bias, expected)
+        return room.end()

@@ -2,42 +2,59 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import hashlib
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-import xxhash
-
-from lossd import distribution
-from lossd._arrays import Array
-from lossd._link import Deadline, Link
-from lossd._precomputed import put_states
-from lossd._threads import spawn
+from lossd import _core, distribution
+from lossd._base.arrays import Array, Host, adopted, float_dtype, kind_of
+from lossd._base.travel import digests, outgoing
+from lossd._served import call, upload
+from lossd._served import distribution as served_distribution
+from lossd._served.call import Call, OpenCall
+from lossd._served.tokens import integers
+from lossd._served.versions import Versions
 from lossd.accumulator import Accumulator
-from lossd.arguments import Arguments
 from lossd.credentials import Credentials
-from lossd.distribution_call import DistributionCall
 from lossd.errors import InvalidArgument, reading_arguments
-from lossd.head import ForeignHead, Head, HeadInfo
-from lossd.norm import Norm
-from lossd.objectives import Objective
-from lossd.operation import OpenCall, Operation
+from lossd.head import BorrowedHead, Head, HeadInfo, Norm
+from lossd.objectives import LogProbs
+from lossd.request import Request, takes_request
 from lossd.result import Result
-from lossd.teacher import Teacher, TeacherInfo, find_teacher, list_teachers
-from lossd.tokenizer import tokenizer_fingerprint
+from lossd.teacher import Teacher, TeacherInfo, TeacherStates, tokenizer_fingerprint
 from lossd.v1 import head_pb2, service_pb2, teacher_pb2
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-DEFAULT_ADDRESS = "127.0.0.1:50551"
+DEFAULT_ADDRESS = _core.DEFAULT_ADDRESS
+
+# Stored states are held until the server has confirmed them, so that they can be sent again.
+_STATES_BYTES_AT_ONCE = 64 << 20
 
 
 def address_or_default(address: str | None) -> str:
     return address or os.environ.get("LOSSD_ADDRESS") or DEFAULT_ADDRESS
+
+
+@reading_arguments()
+def replicas(address: str) -> list[str]:
+    """The HOST:PORT of every server at an address, sorted. Client(address, rank=i) takes entry i.
+
+    The address is HOST:PORT, or several joined by commas. A name stands for each of its DNS
+    records. `localhost`, and a gRPC target such as unix:PATH or dns:///HOST:PORT, is one server.
+    """
+    return _core.replicas(address)
+
+
+def parse_bytes(name: str, size: int | str) -> int:
+    try:
+        return _core.parse_bytes(str(size))
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{name} is {size!r}; {error}") from None
 
 
 class Client:
@@ -52,29 +69,40 @@ class Client:
         credentials: the token and TLS settings. Default: those of the environment.
         rank: which of the address's replicas to take, modulo their number. The client stays with
             it until it fails and has left DNS. Default: $RANK, or else 0.
+        replay: the most host memory in which an accumulator keeps a step's rows, to send them
+            again after a restart; in bytes or as in "512MiB".
     """
 
+    @reading_arguments()
     def __init__(
         self,
         address: str | None = None,
         *,
-        connections: int = 4,
+        connections: int = 8,
         timeout: float = 300.0,
         connect_timeout: float = 2.0,
         credentials: Credentials | None = None,
         rank: int | None = None,
+        replay: int | str = "4GiB",
     ) -> None:
-        if not 1 <= connections <= 16:
-            raise InvalidArgument(f"connections is {connections}, but must be from 1 to 16")
-        if rank is not None and rank < 0:
-            raise InvalidArgument(f"rank is {rank}, but must not be negative")
         self.address = address_or_default(address)
-        self.link = Link(self.address, connections, timeout, connect_timeout, credentials, rank)
+        self.credentials = credentials or Credentials()
+        self.native = _core.Client(
+            self.address,
+            connections,
+            timeout,
+            connect_timeout,
+            self.credentials.native(),
+            rank,
+            parse_bytes("replay", replay),
+        )
+        self.versions = Versions(self.native)
+        """Of the heads that lossd.torch and lossd.jax upload."""
 
     @property
     def server(self) -> str:
         """The HOST:PORT of the replica that this client has taken."""
-        return self.link.server()
+        return self.native.server()
 
     def __enter__(self) -> Client:
         return self
@@ -84,8 +112,10 @@ class Client:
 
     def close(self) -> None:
         """Closes the connections. What the server holds stays until it is released or expires."""
-        self.link.close()
+        self.native.close()
+        self.versions.clear()
 
+    @reading_arguments()
     def put_head(
         self,
         name: str,
@@ -106,27 +136,35 @@ class Client:
         the bytes of each piece of the weight that is sent. Of several clients that put the same
         head at once, one sends it and the others wait.
         """
-        head = Head(self.link, name, weight, bias, logit_scale, softcap, dtype, norm, keep)
-        head.client = self
-        head.upload_if_missing(check=False, progress=progress)
-        return head
+        weight, options = upload.describe(BorrowedHead(weight, bias, logit_scale, softcap), dtype)
+        digest = digests([weight])[0] if kind_of(weight).on_gpu else None
+        sent = upload.put(
+            self.native,
+            name,
+            outgoing(weight),
+            options,
+            digest,
+            norm=norm,
+            keep=keep,
+            progress=progress,
+        )
+        return Head(sent, self)
 
+    @reading_arguments()
     def get_head(self, name: str, version: bytes | None = None) -> Head:
         """A head that somebody else uploaded. A name with several versions needs `version`."""
-        head = ForeignHead(self.link, name, version)
-        head.client = self
-        return head
+        return Head(self.native.get_head(name, version), self)
 
     def list_heads(self) -> list[HeadInfo]:
-        request = head_pb2.ListHeadsRequest()
-        listed = self.link.unary("ListHeads", request, head_pb2.ListHeadsResponse)
-        return [HeadInfo.from_proto(spec) for spec in listed.heads]
+        specs = map(head_pb2.HeadSpec.FromString, self.native.list_heads())
+        return [HeadInfo.from_proto(spec) for spec in specs]
 
+    @reading_arguments()
     def drop_head(self, name: str, version: bytes | None = None) -> int:
         """Frees one version of a name, or all. Returns how many there were."""
-        request = head_pb2.DropHeadRequest(name=name, version=version)
-        return self.link.unary("DropHead", request, head_pb2.DropHeadResponse).dropped
+        return self.native.drop_head(name, version)
 
+    @reading_arguments()
     def teacher(
         self, name: str, tokenizer: Any, *, wait: float = 0.0, version: bytes | None = None
     ) -> Teacher:
@@ -136,8 +174,7 @@ class Client:
         be the teacher's too; None skips that check. `wait` is the seconds for it to appear.
         """
         fingerprint = None if tokenizer is None else tokenizer_fingerprint(tokenizer)
-        info = find_teacher(self.link, name, version, Deadline(wait))
-        return Teacher(self, info, fingerprint)
+        return Teacher(self.native.teacher(name, fingerprint, version, wait), self)
 
     def put_teacher(
         self,
@@ -157,63 +194,77 @@ class Client:
         if not isinstance(head, Head):
             raise InvalidArgument("head must be what Client.put_head returned")
         fingerprint = b"" if tokenizer is None else tokenizer_fingerprint(tokenizer)
-        version = version or xxhash.xxh3_128_digest(head.info.version + fingerprint)
+        version = version or hashlib.sha256(head.info.version + fingerprint).digest()[:16]
         with reading_arguments():
-            spec = teacher_pb2.TeacherSpec(
-                name=name, version=version, head=head.info.ref(), tokenizer=fingerprint
-            )
-        put_states(self.link, spec, head, states)
+            spec = teacher_pb2.TeacherSpec(name=name, version=version, tokenizer=fingerprint)
+        put = functools.partial(self.native.put_teacher, spec.SerializeToString(), head.native)
+        held: list[tuple[Host, _core.HostTensor]] = []
+        held_bytes = 0
+        for number, pair in enumerate(states):
+            if held_bytes >= _STATES_BYTES_AT_ONCE:
+                put(held)
+                held, held_bytes = [], 0
+            with reading_arguments():
+                ids, hidden = pair
+                own = float_dtype(f"sequence {number}", adopted(hidden).dtype)
+                hidden = adopted(hidden, "float32" if head.info.dtype == "float32" else own)
+                # The caller may reuse its array.
+                held.append((integers("token_ids", ids), outgoing(hidden, snapshot=True)))
+            held_bytes += hidden.nbytes
+        put(held)
         return self.teacher(name, None, version=version)
 
     def list_teachers(self) -> list[TeacherInfo]:
         """One entry for each version. A name's first is the one that teacher() would take."""
-        return list_teachers(self.link)
+        infos = map(teacher_pb2.TeacherInfo.FromString, self.native.list_teachers())
+        return [TeacherInfo.from_proto(info) for info in infos]
 
+    @reading_arguments()
     def drop_teacher(self, name: str) -> int:
         """Frees a teacher and its cached states. Returns how many versions there were."""
-        request = teacher_pb2.DropTeacherRequest(name=name)
-        return self.link.unary("DropTeacher", request, teacher_pb2.DropTeacherResponse).dropped
+        return self.native.drop_teacher(name)
 
     def server_info(self) -> service_pb2.GetServerInfoResponse:
         """The server's version, its device and the memory in use."""
-        request = service_pb2.GetServerInfoRequest()
-        return self.link.unary("GetServerInfo", request, service_pb2.GetServerInfoResponse)
+        return service_pb2.GetServerInfoResponse.FromString(self.native.server_info())
 
+    @reading_arguments()
     def accumulator(self, name: str | None = None) -> Accumulator:
         """A sum of head gradients. A name, unique to the training run, lets processes share it."""
-        return Accumulator(self.link, name)
+        return Accumulator(self.native.accumulator(name or ""))
 
-    def compute(self, objective: Objective, **arguments: Unpack[Arguments]) -> Result:
-        """The loss, its metrics and the gradients asked for. See lossd.arguments.Arguments."""
-        operation = Operation(self.link, objective, arguments)
-        with operation.counted():
-            return operation.run()
+    @takes_request
+    def compute(self, request: Request) -> Result:
+        """The loss, its metrics and the gradients asked for. See lossd.Request."""
+        return Call(request).compute(self.native)
 
-    def submit(self, objective: Objective, **arguments: Unpack[Arguments]) -> Future[Result]:
+    @takes_request
+    def submit(self, request: Request) -> Future[Result]:
         """compute(), in the background. Leave hidden states in host memory alone until it ends."""
-        operation = Operation(self.link, objective, arguments)
-        counted = contextlib.ExitStack()
-        counted.enter_context(operation.counted())  # Now, so that a read that follows waits for it.
+        return Call(request).submit(self.native)
 
-        def run() -> Result:
-            with counted:
-                return operation.run()
-
-        return spawn(run)
-
-    def forward(self, objective: Objective, **arguments: Unpack[Arguments]) -> OpenCall:
+    @takes_request
+    def forward(self, request: Request) -> OpenCall:
         """compute(), for an upstream gradient that is not known yet."""
-        return OpenCall(Operation(self.link, objective, arguments))
+        return OpenCall(self.native, request)
 
+    def score_teacher(
+        self, objective: LogProbs, states: TeacherStates, labels: Array, ignore_index: int
+    ) -> Result:
+        """The objective on one teacher's own logits, without gradients."""
+        return call.score_teacher(self.native, objective, states, labels, ignore_index)
+
+    @reading_arguments()
     def compute_distribution(
         self,
         objective: distribution.Objective,
         student: Array,
         teacher: Array | None = None,
-        **arguments: Unpack[distribution.Arguments],
+        **keywords: Unpack[distribution.Arguments],
     ) -> distribution.Result:
         """A loss on full [rows..., vocab] tensors, and its gradient. See lossd.distribution."""
-        return DistributionCall(objective, student, teacher, arguments).run(self.link)
+        request = distribution.Request(objective, student, teacher, keywords)
+        return served_distribution.compute(self.native, request)
 
 
 @functools.cache

@@ -1,24 +1,14 @@
 """How a client proves who it is, and checks who the server is."""
 
+import dataclasses
 import os
-import re
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from lossd.errors import InvalidArgument
+from lossd import _core
+from lossd.errors import reading_arguments
 
 File: TypeAlias = str | os.PathLike[str]
-
-_SWITCH = {"1": True, "true": True, "0": False, "false": False}
-
-
-class Certificates(NamedTuple):
-    """PEM, in the order of grpc.ssl_channel_credentials."""
-
-    ca: bytes | None
-    key: bytes | None
-    cert: bytes | None
 
 
 @dataclass(frozen=True)
@@ -42,73 +32,16 @@ class Credentials:
     """Default: whether a CA or a certificate is given."""
 
     def __post_init__(self) -> None:
-        self._default_to_environment("token", "token_file")
-        if self.token is not None and self.token_file is not None:
-            raise InvalidArgument(
-                "there is both a token ($LOSSD_TOKEN) and a token_file ($LOSSD_TOKEN_FILE); "
-                "give one of them"
-            )
-        if self.tls is None and (switch := os.environ.get("LOSSD_TLS")):
-            if switch.lower() not in _SWITCH:
-                raise InvalidArgument(f"$LOSSD_TLS is {switch!r}, but must be 1 or 0")
-            object.__setattr__(self, "tls", _SWITCH[switch.lower()])
-        if self.tls is None or self.tls:
-            for name in ("ca_file", "cert_file", "key_file", "server_name"):
-                self._default_to_environment(name)
-        if self.tls is None:
-            object.__setattr__(self, "tls", bool(self.ca_file or self.cert_file))
-        if (self.cert_file is None) != (self.key_file is None):
-            raise InvalidArgument(
-                "cert_file ($LOSSD_CERT_FILE) and key_file ($LOSSD_KEY_FILE) must be given together"
-            )
-        if not self.tls and (self.ca_file or self.cert_file or self.server_name):
-            raise InvalidArgument(
-                "TLS is off, so ca_file, cert_file and server_name would have no effect; "
-                "set tls=True or $LOSSD_TLS=1"
-            )
+        complete = self.native()
+        for name in self._texts():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, getattr(complete, name) or None)
+        object.__setattr__(self, "tls", complete.tls)
 
-    def read_token(self) -> str | None:
-        """The token as it is now, without the white space around it."""
-        if self.token_file is not None:
-            source = f"the token_file {str(self.token_file)!r}"
-            token = _read("token_file", self.token_file).decode("utf-8-sig", "replace").strip()
-        elif self.token is not None:
-            source, token = "the token", self.token.strip()
-        else:
-            return None
-        if not re.fullmatch(r"[ -~]+", token):
-            raise InvalidArgument(f"{source} must be one line of printable ASCII, and not empty")
-        return token
+    @reading_arguments()
+    def native(self) -> _core.Credentials:
+        return _core.Credentials(self._texts(), None if self.tls is None else bool(self.tls))
 
-    def read_certificates(self) -> Certificates | None:
-        """The files as they are now. None without TLS."""
-        if not self.tls:
-            return None
-        return Certificates(
-            _read_pem("ca_file", self.ca_file, "CERTIFICATE"),
-            _read_pem("key_file", self.key_file, "PRIVATE KEY"),
-            _read_pem("cert_file", self.cert_file, "CERTIFICATE"),
-        )
-
-    def _default_to_environment(self, *names: str) -> None:
-        if all(getattr(self, name) is None for name in names):
-            for name in names:
-                object.__setattr__(self, name, os.environ.get(f"LOSSD_{name.upper()}") or None)
-
-
-def _read(what: str, file: File) -> bytes:
-    try:
-        return Path(file).read_bytes()
-    except OSError as error:
-        raise InvalidArgument(f"cannot read the {what} {str(file)!r}: {error.strerror}") from None
-
-
-def _read_pem(what: str, file: File | None, label: str) -> bytes | None:
-    if file is None:
-        return None
-    pem = _read(what, file)
-    if f"{label}-----".encode() not in pem or b"ENCRYPTED" in pem:
-        raise InvalidArgument(
-            f"the {what} {str(file)!r} holds no {label.lower()} in unencrypted PEM form"
-        )
-    return pem
+    def _texts(self) -> dict[str, str]:
+        names = [each.name for each in dataclasses.fields(self) if each.name != "tls"]
+        return {name: os.fspath(getattr(self, name) or "") for name in names}

@@ -7,10 +7,11 @@ Client.compute, which sends hidden states. docs/operators.md has the formulas.
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypedDict
 
-from lossd import _summaries
-from lossd._arrays import Array
+from lossd._base.arrays import Array, adopted, float_dtype
+from lossd._base.checks import check_distributions
 from lossd.errors import InvalidArgument
-from lossd.objectives import Denominators, fill_options
+from lossd.objectives import Denominators, denominator_inputs, fill_options
+from lossd.result import means
 from lossd.v1 import distribution_pb2
 
 Reduction = Literal["batchmean", "mean", "sum", "none"]
@@ -89,20 +90,43 @@ class Arguments(TypedDict, total=False):
     """Also returns a divergence's terms. Default False."""
 
 
-def checked(objective: Objective, arguments: Arguments) -> dict[str, Any]:
-    """The arguments that are not None."""
-    if not isinstance(objective, Objective):
-        raise InvalidArgument(
-            f"objective is {objective!r}, but must be one of lossd.distribution's: JSD(), "
-            "KL(), TVD() or CrossEntropy()"
-        )
-    for name in arguments.keys() - Arguments.__annotations__.keys():
-        known = ", ".join(Arguments.__annotations__)
-        raise InvalidArgument(f"there is no argument {name}; the keywords are {known}")
-    given = {name: value for name, value in arguments.items() if value is not None}
-    if "grad_dtype" in given and not given.get("grad", True):
-        raise InvalidArgument("grad_dtype has no meaning without a gradient")
-    return given
+class Request:
+    """The arguments of compute_distribution, checked for either route."""
+
+    def __init__(
+        self, objective: Objective, student: Array, teacher: Array | None, keywords: Arguments
+    ) -> None:
+        if not isinstance(objective, Objective):
+            raise InvalidArgument(
+                f"objective is {objective!r}, but must be one of lossd.distribution's: JSD(), "
+                "KL(), TVD() or CrossEntropy()"
+            )
+        for name in keywords.keys() - Arguments.__annotations__.keys():
+            known = ", ".join(Arguments.__annotations__)
+            raise InvalidArgument(f"there is no argument {name}; the keywords are {known}")
+        given: dict[str, Any] = {name: it for name, it in keywords.items() if it is not None}
+        if "grad_dtype" in given and not given.get("grad", True):
+            raise InvalidArgument("grad_dtype has no meaning without a gradient")
+
+        self.objective = objective
+        self.student, self.teacher = adopted(student), None if teacher is None else adopted(teacher)
+        named = {name: given[name] for name in ("labels", "class_weights") if name in given}
+        named |= denominator_inputs(given.get("denominator"))
+        self.inputs = {name: adopted(array) for name, array in named.items()}
+        check_distributions(self.student, self.teacher, self.inputs.get("labels"))
+        own = float_dtype("student", self.student.dtype)
+        if self.teacher is not None:
+            float_dtype("teacher", self.teacher.dtype)
+        self.grad_dtype = None
+        if given.get("grad", True):
+            self.grad_dtype = float_dtype("grad_dtype", given.get("grad_dtype", own))
+        self.ignore_index: int = given.get("ignore_index", -100)
+        self.upstream_scale = float(given["upstream_scale"]) if "upstream_scale" in given else None
+        self.elements = bool(given.get("elements"))
+
+    def settings(self) -> dict[str, object]:
+        """Its part of a call's spec."""
+        return {"inputs": ",".join(self.inputs), "ignore_index": self.ignore_index}
 
 
 @dataclass(frozen=True)
@@ -123,4 +147,4 @@ class Result:
     @property
     def metrics(self) -> dict[str, float]:
         """Each metric's mean; 0 where nothing was counted."""
-        return _summaries.means(self.totals)
+        return means(self.totals)

@@ -24,6 +24,10 @@ class ResourceExhausted(Error):
     """The request is past a limit, or the server has no room for it."""
 
 
+class Busy(ResourceExhausted):
+    """The server's queue has stayed full."""
+
+
 class Unavailable(Error):
     """The server cannot be reached, is draining, or has lost its device."""
 
@@ -40,8 +44,12 @@ class PermissionDenied(Error):
     """What was named is another tenant's to change."""
 
 
+class Unimplemented(Error):
+    """What answers is not a lossd server of this release or a later one."""
+
+
 class StepLost(Error):
-    """An accumulator lacks part of this step's gradient. Skip the step or repeat it."""
+    """A server has lost part of this step's gradient, and it cannot be sent again."""
 
 
 _BY_STATUS: dict[str, type[Error]] = {
@@ -53,19 +61,23 @@ _BY_STATUS: dict[str, type[Error]] = {
     "ABORTED": Unavailable,
     "CANCELLED": Unavailable,  # By a server that is shutting down.
     "DEADLINE_EXCEEDED": DeadlineExceeded,
+    "UNIMPLEMENTED": Unimplemented,
+    "DATA_LOSS": StepLost,
     "UNAUTHENTICATED": Unauthenticated,
     "PERMISSION_DENIED": PermissionDenied,
 }
 
 
-def of_status(code: str, message: str) -> Error:
-    """For a status from a server or from the engine, by the name of its code."""
+def of_status(code: str, message: str, may_pass: bool) -> Error:
+    """For a status from the binding, by the name of its code."""
+    if may_pass:
+        return Busy(message)
     return _BY_STATUS[code](message) if code in _BY_STATUS else Error(f"{code}: {message}")
 
 
 @contextlib.contextmanager
 def reading_arguments() -> Iterator[None]:
-    """Turns what numpy and protobuf raise at an argument of the wrong type into InvalidArgument."""
+    """Turns what libraries raise at an argument of the wrong type into InvalidArgument."""
     try:
         yield
     except Error:

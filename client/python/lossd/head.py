@@ -1,20 +1,75 @@
-"""Heads on the server."""
+"""Heads: on a server, or as the caller's own arrays."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any, Literal
 
-import xxhash
+import numpy as np
 
-from lossd import _upload
-from lossd._arrays import Array, dtype_name, float_dtype, kind_of, wire_dtype
-from lossd._inputs import check_head
-from lossd._link import Deadline, Link
-from lossd.errors import FailedPrecondition, NotFound, reading_arguments
-from lossd.norm import Norm, norm_to_proto
+from lossd import _core
+from lossd._base.arrays import Array, to_host
+from lossd.errors import InvalidArgument
 from lossd.v1 import head_pb2, tensor_pb2
 
-if TYPE_CHECKING:
-    from lossd.client import Client
+Settings = tuple[tuple[str, object], ...]
+
+_KINDS = ("rms", "gemma_rms", "layer", "dyt")
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """With weight g and bias b, both [hidden], a row x becomes
+
+    rms:        g x / sqrt(mean(x^2) + eps) + b
+    gemma_rms:  (1 + g) x / sqrt(mean(x^2) + eps) + b
+    layer:      g (x - mean(x)) / sqrt(var(x) + eps) + b
+    dyt:        g tanh(alpha x) + b
+
+    No gradient passes a head that has one.
+    """
+
+    kind: Literal["rms", "gemma_rms", "layer", "dyt"]
+    weight: Array
+    bias: Array | None = None
+    eps: float | None = None
+    """Required, but for dyt."""
+    alpha: float | None = None
+    """Required by dyt."""
+
+    def to_proto(self, hidden: int) -> head_pb2.PutHeadHeader:
+        """The norm's part of an upload."""
+        if self.kind not in _KINDS:
+            raise InvalidArgument(f"the norm's kind is {self.kind!r}, but must be one of {_KINDS}")
+        spec = head_pb2.NormSpec(
+            kind=f"NORM_KIND_{self.kind.upper()}",
+            eps=None if self.eps is None else float(self.eps),
+            alpha=None if self.alpha is None else float(self.alpha),
+        )
+        return head_pb2.PutHeadHeader(
+            spec=head_pb2.HeadSpec(norm=spec),
+            norm_weight=_vector("weight", self.weight, hidden),
+            norm_bias=None if self.bias is None else _vector("bias", self.bias, hidden),
+        )
+
+
+def norm_to_proto(norm: Norm, hidden: int) -> head_pb2.PutHeadHeader:
+    if not isinstance(norm, Norm):
+        raise InvalidArgument(f"norm is a {type(norm).__name__}, but must be a lossd.Norm")
+    return norm.to_proto(hidden)
+
+
+def _vector(name: str, array: Array, hidden: int) -> bytes:
+    host = to_host(array)
+    if host.shape != (hidden,):
+        raise InvalidArgument(
+            f"the norm's {name} has shape {host.shape}, but the head's hidden size is {hidden}"
+        )
+    return host.astype(np.float32).tobytes()
+
+
+def norm_settings(norm: head_pb2.NormSpec) -> Settings:
+    """As the engine takes them."""
+    given = {field.name: value for field, value in norm.ListFields()}
+    return ("norm", given.pop("kind") - 1), *given.items()
 
 
 @dataclass(frozen=True)
@@ -47,55 +102,19 @@ class HeadInfo:
             norm=norm if spec.HasField("norm") else None,
         )
 
-    def ref(self) -> head_pb2.HeadRef:
-        return head_pb2.HeadRef(name=self.name, version=self.version)
-
 
 class Head:
-    """One version of a head, from Client.put_head. Leaving a `with` block releases it.
+    """One version of a head, from Client.put_head or get_head. Leaving a `with` block releases it.
 
-    It refers to the caller's arrays, and uploads them again if the server has lost them.
+    One that was put is uploaded again if the server loses it: from the caller's array if that was
+    sent as it lies, and otherwise from a copy on the host.
     """
 
-    client: "Client | None" = None
-    """The one whose put_head or get_head gave it."""
-
-    @reading_arguments()
-    def __init__(
-        self,
-        link: Link,
-        name: str,
-        weight: Array,
-        bias: Array | None,
-        logit_scale: float,
-        softcap: float | None,
-        dtype: object,
-        norm: Norm | None = None,
-        keep: bool = False,
-    ) -> None:
-        self._link = link
-        self._weight = kind_of(weight).adopt(weight)
-        self._bias = None if bias is None else kind_of(bias).adopt(bias)
-        self._released = False
-        shape = tuple(self._weight.shape)
-        check_head(self._weight, self._bias)
-        spec = head_pb2.HeadSpec(
-            weight=tensor_pb2.TensorSpec(
-                dtype=wire_dtype(float_dtype("the weight", dtype or self._weight.dtype)),
-                shape=shape,
-            ),
-            has_bias=bias is not None,
-            logit_scale=float(logit_scale),
-            softcap=None if softcap is None else float(softcap),
-        )
-        self._header = head_pb2.PutHeadHeader(spec=spec, keep=bool(keep))
-        self._options = spec.SerializeToString(deterministic=True)
-        if norm is not None:
-            part = norm_to_proto(norm, shape[1])
-            self._header.MergeFrom(part)
-            self._options += part.SerializeToString(deterministic=True)
-        self._header.spec.ref.name, self._header.spec.ref.version = name, self._fingerprint()
-        self.info = HeadInfo.from_proto(self._header.spec)
+    def __init__(self, native: _core.Head, client: Any = None) -> None:
+        self.native = native
+        self.client = client
+        """The lossd.Client that it came from."""
+        self.info = HeadInfo.from_proto(head_pb2.HeadSpec.FromString(native.spec))
 
     def __repr__(self) -> str:
         return f"Head({self.info})"
@@ -108,84 +127,36 @@ class Head:
 
     def release(self) -> None:
         """Frees this version on the server. Calls that are using it finish first."""
-        self._released = True
-        request = head_pb2.DropHeadRequest(name=self.info.name, version=self.info.version)
-        self._link.unary("DropHead", request, head_pb2.DropHeadResponse)
-
-    def upload_if_missing(
-        self,
-        deadline: Deadline | None = None,
-        *,
-        check: bool = True,
-        progress: _upload.Progress | None = None,
-    ) -> None:
-        """Sees to it that the server holds this version. `check` compares the fingerprint first."""
-        if self._released:
-            raise FailedPrecondition(f"the head {self.info.name!r} has been released")
-        link, bias = self._link, self._bias
-
-        def attempt(deadline: Deadline) -> None:
-            if not self._missing(deadline, check) or not _upload.claim(
-                link, self.info.ref(), deadline
-            ):
-                if self._header.keep:
-                    _upload.mark_kept(link, self._header, deadline)
-                return
-            weight = kind_of(self._weight).to_host(self._weight, self.info.dtype)
-            bias32 = None if bias is None else kind_of(bias).to_host(bias, "float32")
-            _upload.send(link, self._header, weight, bias32, deadline, progress)
-
-        link.retry(attempt, deadline)
-
-    def _missing(self, deadline: Deadline, check: bool) -> bool:
-        request = head_pb2.ListHeadsRequest(name=self.info.name)
-        listed = self._link.unary_once("ListHeads", request, head_pb2.ListHeadsResponse, deadline)
-        if any(spec.ref.version == self.info.version for spec in listed.heads):
-            return False
-        if check and self._fingerprint() != self.info.version:
-            raise FailedPrecondition(
-                f"the server no longer holds the head {self.info.name!r}, and its arrays have "
-                "changed since put_head; call put_head again"
-            )
-        return True
-
-    def _fingerprint(self) -> bytes:
-        digest = xxhash.xxh3_128(self._options)
-        for array in (self._weight, self._bias):
-            if array is not None:
-                digest.update(dtype_name(array.dtype).encode())
-                digest.update(kind_of(array).digest(array))
-        return digest.digest()
+        self.native.release()
 
 
-class ForeignHead(Head):
-    """One that somebody else uploaded, from Client.get_head. It cannot be uploaded again."""
+@dataclass(frozen=True, eq=False)
+class BorrowedHead:
+    """From Engine.put_head, or as a trainer has it. A call reads its arrays as they are then."""
 
-    def __init__(self, link: Link, name: str, version: bytes | None) -> None:
-        self._link, self._released = link, False
-        self.info = self._find(name, version, None)
+    weight: Array
+    bias: Array | None = None
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    norm: Array | None = None
+    """[2, hidden] in float32: a final norm's weight and bias."""
+    norm_settings: Settings = ()
 
-    def upload_if_missing(
-        self,
-        deadline: Deadline | None = None,
-        *,
-        check: bool = True,
-        progress: _upload.Progress | None = None,
-    ) -> None:
-        self._find(self.info.name, self.info.version, deadline)
+    def __enter__(self) -> "BorrowedHead":
+        return self
 
-    def _find(self, name: str, version: bytes | None, deadline: Deadline | None) -> HeadInfo:
-        with reading_arguments():
-            request = head_pb2.ListHeadsRequest(name=name)
-        heads = self._link.unary("ListHeads", request, head_pb2.ListHeadsResponse, deadline).heads
-        if not heads:
-            raise NotFound(
-                f"the server holds no head {name!r}; upload it with put_head or `lossd put-head`"
-            )
-        matches = [spec for spec in heads if version in (None, spec.ref.version)]
-        if len(matches) != 1:
-            versions = ", ".join(spec.ref.version.hex() for spec in heads)
-            raise FailedPrecondition(
-                f"the server holds the head {name!r} as {versions}; name one of these versions"
-            )
-        return HeadInfo.from_proto(matches[0])
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def release(self) -> None:
+        """Does nothing, so that a program for a server's head runs with this one."""
+
+    def arrays(self, prefix: str = "") -> dict[str, Array]:
+        named = {"weight": self.weight, "bias": self.bias, "norm": self.norm}
+        return {prefix + name: array for name, array in named.items() if array is not None}
+
+    def settings(self, prefix: str = "") -> dict[str, object]:
+        """What the engine must know of it besides."""
+        softcap = None if self.softcap is None else float(self.softcap)
+        own = (("logit_scale", float(self.logit_scale)), ("softcap", softcap), *self.norm_settings)
+        return {prefix + name: value for name, value in own}

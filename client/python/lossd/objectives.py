@@ -45,11 +45,6 @@ class Denominators:
     nll_tokens: float | None = None
     label_weight: float | None = None
 
-    def to_proto(self) -> objective_pb2.Denominators:
-        message = objective_pb2.Denominators()
-        fill_options(message, self)
-        return message
-
 
 @dataclass(frozen=True, kw_only=True)
 class Divergence(Objective):
@@ -193,19 +188,14 @@ class GRPO(Objective):
     vespo_lambda_neg: float | None = None
 
 
-def one_denominator(value: Any) -> Any:
-    """Refuses an array of several numbers, by its shape alone."""
-    count = 1 if isinstance(value, int | float) else math.prod(getattr(value, "shape", ()))
-    if count != 1:
-        raise InvalidArgument(f"a denominator is one number, and not {count}")
-    return value
-
-
-def fill_denominators(
-    message: objective_pb2.Denominators, given: Denominators | float | None
-) -> None:
-    """A number stands for the only denominator that applies."""
+def denominator_inputs(given: Denominators | Any) -> dict[str, Any]:
+    """By their names as small inputs, since they may be on a device and change with each call."""
     if isinstance(given, Denominators):
-        message.CopyFrom(given.to_proto())
-    elif given is not None:
-        message.sole = float(one_denominator(given))
+        named = {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
+    else:
+        named = {"sole": given}
+    for value in named.values():
+        count = 1 if isinstance(value, int | float) else math.prod(getattr(value, "shape", ()))
+        if count != 1:
+            raise InvalidArgument(f"a denominator is one number, and not {count}")
+    return {f"denominator.{name}": value for name, value in named.items() if value is not None}

@@ -1,16 +1,13 @@
 """What a call returns."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
+from lossd._base.kind import Array
 
-from lossd import _summaries
-from lossd._arrays import Array, Host
-from lossd._rows import Rows
-from lossd.accumulator import HeadGradient
-from lossd.v1 import compute_pb2, tensor_pb2
+
+def means(totals: Mapping[str, tuple[float, float]]) -> dict[str, float]:
+    return {name: total / (count or 1) for name, (total, count) in totals.items()}
 
 
 @dataclass(frozen=True)
@@ -44,35 +41,4 @@ class Result:
     @property
     def metrics(self) -> dict[str, float]:
         """Each metric's mean; 0 where nothing was counted."""
-        return _summaries.means(self.totals)
-
-
-def assemble(
-    rows: Rows,
-    summary: compute_pb2.Summary,
-    series: Sequence[compute_pb2.Series],
-    grad_input: Host | None,
-    head_gradient: HeadGradient,
-) -> Result:
-    parts: dict[tuple[bool, str], list[Host]] = defaultdict(list)
-    for part in series:
-        dtype = np.int64 if part.dtype == tensor_pb2.D_TYPE_INT64 else np.float32
-        parts[part.per_sequence, part.name].append(np.frombuffer(part.data, dtype))
-    per_row, per_sequence = {}, {}
-    for (of_sequences, name), values in parts.items():
-        if of_sequences:
-            per_sequence[name] = rows.kind.from_host(np.concatenate(values))
-        else:
-            per_row[name] = rows.restore(np.concatenate(values))
-    timings, totals = summary.timings, _summaries.totals([summary])
-    return Result(
-        loss=rows.kind.from_host(_summaries.loss([summary])),
-        grad_input=None if grad_input is None else rows.restore(grad_input),
-        grad_weight=head_gradient.grad_weight,
-        grad_bias=head_gradient.grad_bias,
-        per_row=per_row,
-        per_sequence=per_sequence,
-        metric_names=tuple(totals),
-        sums=np.array([(summary.loss, summary.live_rows), *totals.values()]),
-        timings={field.name: getattr(timings, field.name) for field in timings.DESCRIPTOR.fields},
-    )
+        return means(self.totals)

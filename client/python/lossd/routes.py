@@ -7,8 +7,7 @@ from typing import TypeAlias
 from lossd.client import Client, default_client
 from lossd.engine import Engine
 from lossd.head import Head
-from lossd.teacher import Teacher
-from lossd.teacher_states import TeacherStates
+from lossd.teacher import Teacher, TeacherStates
 
 Route: TypeAlias = Client | Engine
 
@@ -16,20 +15,19 @@ _ON_A_SERVER = (Head, Teacher, TeacherStates)
 _DEFAULT_ENGINE = Engine()
 
 
-def names_a_server(client: Route | None, arguments: Iterable[object] = ()) -> bool:
-    """Through client=, or else through one of a call's arguments or $LOSSD_ADDRESS."""
-    if client is not None:
-        return not isinstance(client, Engine)
+def uses_a_server(client: Route | None, arguments: Iterable[object] = ()) -> bool:
+    """For the loss, or only for one of its arguments."""
     if any(isinstance(argument, _ON_A_SERVER) for argument in arguments):
         return True
-    return bool(os.environ.get("LOSSD_ADDRESS"))
+    return bool(os.environ.get("LOSSD_ADDRESS")) if client is None else isinstance(client, Client)
 
 
 def choose_route(client: Route | None, *arguments: object) -> Route:
-    """The one that was given; or else an argument's server, or $LOSSD_ADDRESS's; or the engine."""
+    """The one that was given; or else an argument's, or $LOSSD_ADDRESS's; or the engine."""
     if client is not None:
         return client
-    if not names_a_server(None, arguments):
-        return _DEFAULT_ENGINE
-    own = (argument.client for argument in arguments if isinstance(argument, _ON_A_SERVER))
-    return next(own, None) or default_client()
+    for argument in arguments:
+        if isinstance(argument, _ON_A_SERVER):
+            own: Route = argument.client if isinstance(argument, Head) else argument.route
+            return own
+    return default_client() if uses_a_server(None) else _DEFAULT_ENGINE

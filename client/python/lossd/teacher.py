@@ -1,20 +1,44 @@
-"""Teachers by name."""
+"""Teachers by name, and their hidden states, which are named by their tokens."""
 
-import time
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any, NoReturn
 
-from lossd import errors
-from lossd._arrays import Array
-from lossd._link import Deadline, Link
+import numpy as np
+
+from lossd import _core
+from lossd._base.arrays import Array, Host, kind_of, to_host
+from lossd._base.threads import spawn
+from lossd._served.teacher_copy import TeacherCopy
+from lossd._served.tokens import NO_TEACHER, Tokens
+from lossd.errors import InvalidArgument, reading_arguments
 from lossd.head import HeadInfo
-from lossd.teacher_states import TeacherStates
 from lossd.v1 import teacher_pb2
 
-if TYPE_CHECKING:
-    from lossd.client import Client
 
-_POLL_SECONDS = 0.1
+@reading_arguments()
+def tokenizer_fingerprint(tokenizer: Any) -> bytes:
+    """16 bytes that stand for a vocabulary, as teacher.proto defines them.
+
+    Takes anything with get_vocab(), a mapping from token to id, or such a fingerprint.
+    """
+    if isinstance(tokenizer, bytes) and len(tokenizer) == 16:
+        return tokenizer
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
+    vocab = tokenizer.get_vocab() if hasattr(tokenizer, "get_vocab") else tokenizer
+    if not isinstance(vocab, Mapping):
+        raise InvalidArgument(
+            f"the tokenizer is of type {type(tokenizer).__name__}, but must have get_vocab(), map "
+            "tokens to ids, or be a 16-byte fingerprint"
+        )
+    return _core.tokenizer_fingerprint(
+        [
+            (token.encode() if isinstance(token, str) else bytes(memoryview(token)), int(id_))
+            for token, id_ in vocab.items()
+        ]
+    )
 
 
 @dataclass(frozen=True)
@@ -32,9 +56,11 @@ class TeacherInfo:
     workers: int
     shared: bool
     """Whether it is another tenant's."""
+    readable: bool
+    """Whether an Engine may use it."""
 
     @staticmethod
-    def from_proto(info: teacher_pb2.TeacherInfo) -> "TeacherInfo":
+    def from_proto(info: teacher_pb2.TeacherInfo) -> TeacherInfo:
         return TeacherInfo(
             name=info.spec.name,
             version=info.spec.version,
@@ -44,22 +70,21 @@ class TeacherInfo:
             max_length=info.spec.max_length,
             workers=info.workers,
             shared=info.shared,
+            readable=info.readable,
         )
 
 
 class Teacher:
     """One version of a teacher, from Client.teacher. Call it as one would the model's backbone."""
 
-    def __init__(self, client: "Client", info: TeacherInfo, tokenizer: bytes | None) -> None:
-        if tokenizer is not None and tokenizer != info.tokenizer:
-            raise errors.InvalidArgument(
-                f"the teacher {info.name!r} has another tokenizer "
-                f"({info.tokenizer.hex() or 'none was given'}) than this one ({tokenizer.hex()}), "
-                "so the same ids may mean other tokens; if you know that they agree, pass "
-                "tokenizer=None"
-            )
+    def __init__(self, native: _core.Teacher, client: Any) -> None:
+        self.native = native
         self.client = client
-        self.info = info
+        """The lossd.Client of its server."""
+        self.route = client
+        """That, or the Engine that it came from: where a loss runs if it is given no client."""
+        self.info = TeacherInfo.from_proto(teacher_pb2.TeacherInfo.FromString(native.info))
+        self.copy = TeacherCopy(client.native, native)
 
     def __repr__(self) -> str:
         return f"Teacher({self.info})"
@@ -82,45 +107,126 @@ class Teacher:
             self, input_ids, attention_mask, sequence_offsets=sequence_offsets, prefetch=prefetch
         )
 
-    def ref(self) -> teacher_pb2.TeacherRef:
-        info = self.info
-        return teacher_pb2.TeacherRef(
-            name=info.name, version=info.version, tokenizer=info.tokenizer or None
-        )
 
+class TeacherStates:
+    """Stands for teacher_model(input_ids).last_hidden_state, and is indexed like that tensor.
 
-def list_teachers(link: Link) -> list[TeacherInfo]:
-    request = teacher_pb2.ListTeachersRequest()
-    listed = link.unary("ListTeachers", request, teacher_pb2.ListTeachersResponse)
-    return [TeacherInfo.from_proto(info) for info in listed.teachers]
+    Pass it as teacher_hidden, with no teacher_head. A row at a padded position must be ignored.
+    """
 
+    def __init__(self, teachers: list[Teacher], tokens: Tokens, index: Host) -> None:
+        self.teachers = teachers
+        """Each one once."""
+        self.tokens = tokens
+        self.index = index
+        """For each row, its entry among the tokens."""
 
-def find_teacher(link: Link, name: str, version: bytes | None, wait: Deadline) -> TeacherInfo:
-    """Asks until the teacher is there, or the wait is over."""
-    while True:
+    @staticmethod
+    @reading_arguments()
+    def of(
+        teachers: Teacher | Sequence[Teacher],
+        input_ids: Array,
+        attention_mask: Array | None = None,
+        *,
+        sequence_offsets: Array | None = None,
+        prefetch: bool = True,
+    ) -> TeacherStates:
+        """As Teacher.__call__, with one teacher for each sequence."""
+        given = [teachers] if isinstance(teachers, Teacher) else list(teachers)
+        if not all(isinstance(each, Teacher) for each in given):
+            raise InvalidArgument("each teacher must be what Client.teacher returned")
+        keys = [(each.info.name, each.info.version) for each in given]
+        distinct = dict(zip(keys, given, strict=True))
+        natives, choices = [it.native for it in distinct.values()], map(list(distinct).index, keys)
+        tokens = Tokens(natives, list(choices), input_ids, attention_mask, sequence_offsets)
+        if prefetch:  # A failure goes unread: the call will meet the same one.
+            spawn(given[0].client.native.prefetch, tokens.native)
+            for number, each in enumerate(distinct.values()):
+                if each.copy.kind is not None or each.route is not each.client:
+                    kind = each.copy.kind or kind_of(input_ids)
+                    each.copy.start(tokens.sequences(number)[0], kind)
+        index = np.arange(np.prod(tokens.shape, dtype=int)).reshape(tokens.shape)
+        return TeacherStates(list(distinct.values()), tokens, index)
+
+    @property
+    def client(self) -> Any:
+        return self.teachers[0].client
+
+    @property
+    def route(self) -> Any:
+        return self.teachers[0].route
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The last axis is the hidden size; of several teachers, the largest."""
+        return *self.index.shape, max(teacher.info.head.hidden for teacher in self.teachers)
+
+    @property
+    def ndim(self) -> int:
+        return self.index.ndim + 1
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"TeacherStates({[each.info.name for each in self.teachers]}, shape={self.shape})"
+
+    def __array__(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise InvalidArgument("a TeacherStates holds no numbers, and can only be teacher_hidden")
+
+    def __getitem__(self, key: Any) -> TeacherStates:
+        parts = [_index_part(part) for part in (key if isinstance(key, tuple) else (key,))]
+        unnamed = self.ndim - sum(map(_axes_taken, parts))
+        if unnamed < 0:
+            raise IndexError(f"too many indices for {self!r}")
+        at = next((i for i, part in enumerate(parts) if part is Ellipsis), len(parts))
+        parts[at : at + 1] = [slice(None)] * unnamed
+        if not isinstance(last := parts.pop(), slice) or last != slice(None):
+            raise InvalidArgument("the hidden axis of a TeacherStates cannot be indexed")
+        return self._at(np.asarray(self.index[tuple(parts)]))
+
+    def reshape(self, *shape: Any) -> TeacherStates:
+        """The last axis must stay the hidden one."""
+        wanted = tuple(shape[0]) if len(shape) == 1 and np.iterable(shape[0]) else shape
+        widths = {-1, *(teacher.info.head.hidden for teacher in self.teachers)}
         try:
-            listed = list_teachers(link)
-        except errors.Unavailable:
-            if not wait.remaining():
-                raise
-        else:
-            for info in listed:
-                if info.name == name and version in (None, info.version):
-                    return info
-            if not wait.remaining():
-                raise _missing(link, name, listed, wait.seconds)
-        time.sleep(min(_POLL_SECONDS, wait.remaining()))
+            if wanted[-1] in widths:
+                return self._at(self.index.reshape(wanted[:-1]))
+        except ValueError:
+            pass
+        raise InvalidArgument(f"{self!r} cannot take the shape {wanted} and keep its hidden axis")
+
+    view = reshape
+
+    def detach(self) -> TeacherStates:
+        return self
+
+    contiguous = detach
+
+    def number_of(self, teacher: Teacher) -> int | None:
+        """Its index among the teachers, if that version is one."""
+        keys = [(each.info.name, each.info.version) for each in self.teachers]
+        key = (teacher.info.name, teacher.info.version)
+        return keys.index(key) if key in keys else None
+
+    def by_teacher(self) -> Iterator[tuple[TeacherStates, Host]]:
+        """Each teacher's part, and the rows that are its own. Padded rows are the first's."""
+        teacher_of = self.tokens.teacher_of[self.index]
+        for number, teacher in enumerate(self.teachers):
+            own = np.where(teacher_of == NO_TEACHER, 0, teacher_of) == number
+            yield TeacherStates([teacher], self.tokens.only(number), self.index), own
+
+    def _at(self, index: Host) -> TeacherStates:
+        return TeacherStates(self.teachers, self.tokens, index)
 
 
-def _missing(link: Link, name: str, listed: list[TeacherInfo], waited: float) -> errors.Error:
-    server = f"after {waited} s, {link.address}" if waited else link.address
-    names = sorted({info.name for info in listed})
-    if name in names:
-        return errors.FailedPrecondition(
-            f"{server} has only other versions of the teacher {name!r}; call Client.teacher again "
-            "to take the current one"
-        )
-    others = f" (it has {', '.join(map(repr, names))})" if names else ""
-    return errors.NotFound(
-        f"{server} has no teacher {name!r}{others}; start its worker with `lossd teacher`"
-    )
+def _index_part(part: Any) -> Any:
+    if part is None or part is Ellipsis or isinstance(part, slice | int):
+        return part
+    return to_host(part)
+
+
+def _axes_taken(part: Any) -> int:
+    if part is None or part is Ellipsis:
+        return 0
+    return part.ndim if isinstance(part, np.ndarray) and part.dtype == bool else 1

@@ -121,7 +121,7 @@ TEST_F(DistributionTest, WhatDoesNotFitIsNamed) {
   expect_refusal(request, "teacher has shape [50, 7]");
   request.objective.mutable_cross_entropy();
   labels[4] = kVocab;
-  expect_refusal(request, "the label of row 4 is 50257");
+  expect_refusal(request, "labels has 50257 in row 4");
 }
 
 }  // namespace

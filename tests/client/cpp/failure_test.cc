@@ -6,7 +6,7 @@
 #include <future>
 #include <optional>
 
-#include "lossd/client/internal/retry.h"
+#include "lossd/client/transport/retry.h"
 #include "lossd/tests/client/cpp/fixture.h"
 
 namespace lossd::client {
@@ -119,7 +119,7 @@ TEST_F(FailureTest, DeadServerIsGivenUpOn) {
   const Client fresh = Connect(server_.address(), {.timeout = absl::InfiniteDuration(),
                                                    .connect_timeout = absl::Milliseconds(100)});
   EXPECT_THAT(fresh.ServerInfo(),
-              FailsWith(StatusCode::kUnavailable, "answered at " + server_.address()));
+              FailsWith(StatusCode::kUnavailable, "answers at " + server_.address()));
 }
 
 TEST_F(FailureTest, ForkedChildGetsErrorsAndLeavesTheParentAlone) {
@@ -163,8 +163,8 @@ TEST(RetryTest, CallsThatFindTheQueueFullComeBack) {
 TEST(RetryTest, RepeatsOnlyWhatMayPass) {
   const auto attempts_after = [](const absl::Status& first) {
     int attempts = 0;
-    const absl::Status status = internal::Retry(
-        absl::InfiniteFuture(), [&] { return ++attempts == 1 ? first : absl::OkStatus(); });
+    const absl::Status status =
+        internal::Retry({}, [&] { return ++attempts == 1 ? first : absl::OkStatus(); });
     EXPECT_EQ(status, attempts == 1 ? first : absl::OkStatus());
     return attempts;
   };

@@ -17,7 +17,7 @@ import trustme
 
 import lossd
 import lossd.torch
-from lossd._threads import spawn
+from lossd._base.threads import spawn
 from lossd.cli import main
 from lossd.worker import load_model
 from tests.bounds import assert_gradient, assert_loss

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import lossd
-from lossd._arrays import NUMPY_DTYPES, Host
+from lossd._base.arrays import NUMPY_DTYPES, Host
 
 _ROWS, _VOCAB, _HIDDEN, _TEACHER_HIDDEN = 67, 2003, 64, 96
 

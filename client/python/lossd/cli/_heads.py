@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import lossd
-from lossd._progress import transfer_bar
+from lossd._base.progress import transfer_bar
 from lossd.cli import _common
 from lossd.cli._common import one_line
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import lossd
-from lossd._arrays import NUMPY_DTYPES, Host
+from lossd._base.arrays import NUMPY_DTYPES, Host
 from lossd.cli._accuracy import scratch_name
 
 _VALUE_BYTES = 2

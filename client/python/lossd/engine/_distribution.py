@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from lossd._arrays import Array, float_dtype, kind_of
-from lossd._binding import core
-from lossd.engine._fused import Fetched
+from lossd import _core
+from lossd._base.arrays import Array, float_dtype, kind_of
+from lossd._base.fetched import Fetched
 
 
 class Scored(NamedTuple):
@@ -47,7 +47,7 @@ def score(
     scratch = kind.empty((8 * len(inputs.values) + 512,), "uint8")
     exported = {name: kind_of(array).export(array) for name, array in arrays.items()}
     memory = [kind.export(array) for array in (scratch, per_row, totals)]
-    core.distribution_loss(spec, exported, *inputs, memory[0], memory[1], memory[2], kind.stream())
+    _core.distribution_loss(spec, exported, *inputs, memory[0], memory[1], memory[2], kind.stream())
 
     # These are the fields of RowLoss and of LossTotals.
     as_integers = per_row.view(kind.empty((0,), "int32").dtype)

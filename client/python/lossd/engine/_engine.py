@@ -7,32 +7,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lossd import distribution
-from lossd._arrays import Array, float_dtype, kind_of
-from lossd._binding import core
-from lossd._inputs import SMALL_INPUTS, TOP_K, check_distributions, check_head
-from lossd.arguments import Arguments, checked
-from lossd.borrowed_head import BorrowedHead
-from lossd.engine import _distribution, _fused, _report, _spec
+from lossd import _core, distribution
+from lossd._base import report as _report
+from lossd._base import spec as _spec
+from lossd._base.arrays import Array, adopted, float_dtype, kind_of, to_host, to_hosts
+from lossd._base.checks import check_head
+from lossd._base.fetched import Fetched
+from lossd.client import Client, default_client, parse_bytes
+from lossd.engine import _distribution, _fused, _teachers
 from lossd.errors import InvalidArgument, reading_arguments
-from lossd.norm import Norm, norm_to_proto
-from lossd.objectives import Objective
+from lossd.head import BorrowedHead, Norm, norm_settings, norm_to_proto
+from lossd.objectives import LogProbs
+from lossd.request import Request, takes_request
 from lossd.result import Result
-from lossd.teacher_states import TeacherStates
+from lossd.teacher import Teacher, TeacherStates
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-ON_A_SERVER = (
-    "a lossd.Head or a teacher by name is on a server, and a lossd.Engine cannot read it; leave "
-    "out client=, or pass the lossd.Client that it came from"
-)
-
-
-def _adopted(array: Array, dtype: object = None) -> Array:
-    kind = kind_of(array)
-    array = kind.adopt(array)
-    return array if dtype is None else kind.cast(array, float_dtype("dtype", dtype))
 
 
 class Engine:
@@ -50,10 +41,7 @@ class Engine:
     def __init__(
         self, workspace: int | str | None = None, *, portable_kernels: bool = False
     ) -> None:
-        try:
-            self.workspace = None if workspace is None else core.parse_bytes(str(workspace)) or None
-        except InvalidArgument as error:
-            raise InvalidArgument(f"workspace is {workspace!r}; {error}") from None
+        self.workspace = None if workspace is None else parse_bytes("workspace", workspace) or None
         self.portable_kernels = bool(portable_kernels)
 
     def __repr__(self) -> str:
@@ -85,63 +73,89 @@ class Engine:
     ) -> BorrowedHead:
         """As Client.put_head. It sends and keeps nothing, and copies only to cast."""
         if dtype is not None or not hasattr(weight, "shape"):
-            weight = _adopted(weight, dtype and float_dtype("the weight", dtype))
-        bias = bias if bias is None or hasattr(bias, "shape") else _adopted(bias)
+            weight = adopted(weight, dtype and float_dtype("the weight", dtype))
+        bias = bias if bias is None or hasattr(bias, "shape") else adopted(bias)
         check_head(weight, bias)
         float_dtype("the weight", weight.dtype)
         head = BorrowedHead(weight, bias, logit_scale, softcap)
         if norm is not None:
             header = norm_to_proto(norm, weight.shape[1])
             both = (header.norm_weight + header.norm_bias).ljust(2 * len(header.norm_weight), b"\0")
-            given = {field.name: value for field, value in header.spec.norm.ListFields()}
             head = dataclasses.replace(
                 head,
                 norm=kind_of(weight).from_host(
                     np.frombuffer(both, np.float32).reshape(2, -1).copy()
                 ),
-                norm_settings=(("norm", given.pop("kind") - 1), *given.items()),
+                norm_settings=norm_settings(header.spec.norm),
             )
-        core.check_head(_spec.write(head.settings()), *weight.shape)
+        _core.check_head(_spec.write(head.settings()), *weight.shape)
         return head
 
-    @reading_arguments()
-    def compute(self, objective: Objective, **arguments: Unpack[Arguments]) -> Result:
+    def teacher(
+        self,
+        name: str,
+        tokenizer: Any,
+        *,
+        wait: float = 0.0,
+        version: bytes | None = None,
+        server: Client | None = None,
+    ) -> Teacher:
+        """As Client.teacher of `server`, by default $LOSSD_ADDRESS's, for losses that run here."""
+        teacher = (server or default_client()).teacher(name, tokenizer, wait=wait, version=version)
+        teacher.route = self
+        return teacher
+
+    @takes_request
+    def compute(self, request: Request) -> Result:
         """As Client.compute. On a GPU it returns once the work is queued."""
-        given = checked(objective, arguments, BorrowedHead)
-        if isinstance(given.get("teacher_hidden"), TeacherStates):
-            raise InvalidArgument(ON_A_SERVER)
-        if "accumulator" in given:
+        return self._compute(request)
+
+    def score_teacher(
+        self, objective: LogProbs, states: TeacherStates, labels: Array, ignore_index: int
+    ) -> Result:
+        """As Client.score_teacher."""
+        (teacher,), kind = states.teachers, kind_of(labels)
+        padded = _teachers.teacher_of_row(states, states.teachers) < 0
+        for row in np.flatnonzero(padded & (to_host(labels).reshape(-1) != ignore_index))[:1]:
+            _core.refuse_padded_row(int(row))
+        head, hidden = teacher.copy.head(kind), _teachers.read_rows(states, teacher, kind)
+        return self._compute(
+            Request(
+                objective,
+                hidden=hidden.reshape(*labels.shape, hidden.shape[-1]),
+                head=head,
+                labels=labels,
+                ignore_index=ignore_index,
+                grad_input=False,
+            )
+        )
+
+    def _compute(self, request: Request) -> Result:
+        if request.accumulator is not None:
             raise InvalidArgument("an accumulator is on a server; use lossd.torch.HeadAccumulator")
-        arrays: dict[str, Array] = {}
-        settings = self.settings()
-        for prefix in ("", "teacher_") if "teacher_head" in given else ("",):
-            head: BorrowedHead = given[f"{prefix}head"]
-            arrays |= {name: _adopted(array) for name, array in head.arrays(prefix).items()}
-            arrays[f"{prefix}hidden"] = _adopted(given[f"{prefix}hidden"], given.get("dtype"))
-            settings |= head.settings(prefix)
-        named = {name: given[name] for name in (*SMALL_INPUTS, *TOP_K) if name in given}
-        named |= _spec.denominators(given.get("denominator"))
-        inputs = {name: _adopted(array) for name, array in named.items()}
+        head, hidden = _teachers.borrowed("head", request.head), adopted(request.hidden)
+        teachers = _teachers.teachers_of(request, hidden)
+        arrays = {"hidden": hidden, **head.arrays(), **teachers.arrays}
+        by_name = isinstance(request.teacher_hidden, TeacherStates)
+        for name, array in arrays.items():
+            is_cast = name == "hidden" or (name == "teacher_hidden" and not by_name)
+            arrays[name] = adopted(array, request.dtype if is_cast else None)
+        inputs = {name: adopted(it) for name, it in (request.inputs() | teachers.inputs).items()}
         _fused.check(arrays, inputs)
 
-        own = _fused.operand_dtypes(arrays, None)
-        of_head = float_dtype("the gradient's dtype", given.get("grad_weight_dtype", own["weight"]))
-        of_input = given.get("grad_input_dtype", arrays["hidden"].dtype)
-        grad_weight = given.get("grad_weight", False)
-        settings |= {name: given.get(name) for name in ("ignore_index", "cut_vocab", "precision")}
+        of_head = _fused.operand_dtypes(arrays, None)["weight"]
+        wanted = request.wanted(arrays["hidden"].dtype, of_head, "bias" in arrays)
+        settings = self.settings() | head.settings() | teachers.settings | request.settings()
         settings |= {
             "inputs": ",".join(inputs),
-            "has_teacher": "teacher_head" in given,
-            "upstream_scale": float(given.get("upstream_scale", 1)),
-            "grad_weight": of_head if grad_weight else None,
-            "grad_bias": bool(given.get("grad_bias", grad_weight and "bias" in arrays)),
+            "grad_input": wanted.input,
+            "grad_weight": wanted.weight,
+            "grad_bias": bool(wanted.bias),
         }
-        if given.get("grad_input", True):
-            settings["grad_input"] = float_dtype("grad_input_dtype", of_input)
-        spec = _spec.describe(objective, settings)
+        spec = _spec.describe(request.objective, settings)
 
         kind, rows = kind_of(arrays["hidden"]), tuple(arrays["hidden"].shape[:-1])
-        call = _fused.FusedLoss(spec, arrays, _fused.Fetched.of(kind, inputs))
+        call = _fused.FusedLoss(spec, arrays, Fetched.of(kind, inputs))
         names = _spec.report_names(spec)
         report = kind.empty((_report.report_size(names, rows, inputs),), "float32")
         gradients = call.allocate_gradients()
@@ -150,7 +164,7 @@ class Engine:
             _report.unpack(report, names, rows, lambda ids: kind.cast(ids, "int64")),
             grad_input=gradients.input,
             grad_weight=gradients.weight,
-            grad_bias=None if gradients.bias is None else kind.cast(gradients.bias, of_head),
+            grad_bias=wanted.bias and kind.cast(gradients.bias, wanted.bias),
         )
 
     @reading_arguments()
@@ -159,29 +173,21 @@ class Engine:
         objective: distribution.Objective,
         student: Array,
         teacher: Array | None = None,
-        **arguments: Unpack[distribution.Arguments],
+        **keywords: Unpack[distribution.Arguments],
     ) -> distribution.Result:
         """As Client.compute_distribution."""
-        given: dict[str, Any] = distribution.checked(objective, arguments)
-        student, teacher = _adopted(student), None if teacher is None else _adopted(teacher)
-        named = {name: it for name, it in given.items() if name in ("labels", "class_weights")}
-        named |= _spec.denominators(given.get("denominator"))
-        inputs = {name: _adopted(array) for name, array in named.items()}
-        check_distributions(student, teacher, inputs.get("labels"))
-        kind, ignore_index = kind_of(student), given.get("ignore_index", -100)
-        fetched = _fused.Fetched.of(kind, inputs)
-        grad_dtype = float_dtype("student", student.dtype) if given.get("grad", True) else None
-        if "grad_dtype" in given:
-            grad_dtype = float_dtype("grad_dtype", given["grad_dtype"])
-        scale = given.get("upstream_scale")
+        request = distribution.Request(objective, student, teacher, keywords)
+        student, inputs, ignore_index = request.student, request.inputs, request.ignore_index
+        kind, scale = kind_of(student), request.upstream_scale
+        fetched = Fetched.of(kind, inputs)
         scored = _distribution.score(
-            _spec.describe(objective, {"inputs": ",".join(inputs), "ignore_index": ignore_index}),
+            _spec.describe(objective, request.settings()),
             student,
-            teacher,
+            request.teacher,
             fetched,
-            grad_dtype=grad_dtype,
-            upstream=None if scale is None else kind.from_host(np.array(float(scale), np.float32)),
-            elements=bool(given.get("elements")),
+            grad_dtype=request.grad_dtype,
+            upstream=None if scale is None else kind.from_host(np.array(scale, np.float32)),
+            elements=request.elements,
         )
 
         per_row, totals = {"loss": scored.per_row["loss"]}, {}
@@ -193,7 +199,7 @@ class Engine:
             per_row = scored.per_row | {
                 "prediction": kind.cast(scored.per_row["prediction"], "int64")
             }
-            predicted, z_loss = kind.to_hosts([per_row["prediction"], per_row["z_loss"]])
+            predicted, z_loss = to_hosts(kind, [per_row["prediction"], per_row["z_loss"]])
             totals["accuracy"] = (float((live & (predicted == labels)).sum()), float(live_rows))
             totals["z_loss"] = (float(z_loss.sum(dtype=np.float64)), float(live_rows))
         return distribution.Result(

@@ -3,35 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from lossd._arrays import Array, Host, Kind, float_dtype, kind_of
-from lossd._binding import core
-from lossd._inputs import check_head, check_inputs, check_rows
-from lossd.engine import _spec
-
-
-class Fetched(NamedTuple):
-    """A call's small inputs on the host, end to end in float64, which holds any label exactly."""
-
-    values: Host
-    sizes: list[int]
-
-    @staticmethod
-    def of(kind: Kind, inputs: Mapping[str, Array]) -> "Fetched":
-        """This is a call's one wait for its device."""
-        hosts = kind.to_hosts(list(inputs.values()))
-        values = np.concatenate([np.empty(0), *hosts], dtype=np.float64, casting="unsafe")
-        return Fetched(values, [len(host) for host in hosts])
-
-    def joined(self, before: Sequence[int] = ()) -> Host:
-        """As one array, which a framework can save."""
-        return np.concatenate([(*before, *self.sizes), self.values])
-
-    @staticmethod
-    def split(spec: str, joined: Host) -> "Fetched":
-        count = len(_spec.listed(spec, "inputs"))
-        return Fetched(joined[count:], [int(size) for size in joined[:count]])
+from lossd import _core
+from lossd._base import spec as _spec
+from lossd._base.arrays import Array, float_dtype, kind_of
+from lossd._base.checks import check_head, check_inputs, check_rows
+from lossd._base.fetched import Fetched
 
 
 class Gradients(NamedTuple):
@@ -41,26 +17,30 @@ class Gradients(NamedTuple):
     """In float32."""
 
 
+def _prefixes(arrays: Mapping[str, Array]) -> list[str]:
+    """The student's is empty."""
+    return [name.removesuffix("weight") for name in arrays if name.endswith("weight")]
+
+
 def check(arrays: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
-    """`arrays` has hidden and BorrowedHead.arrays(), and any teacher's with "teacher_" before."""
-    for prefix in ("", "teacher_") if "teacher_weight" in arrays else ("",):
+    """`arrays` has hidden and BorrowedHead.arrays(), and each teacher's after its prefix."""
+    prefixes, shape = _prefixes(arrays), tuple(arrays["hidden"].shape)
+    for prefix in prefixes:
         check_head(arrays[f"{prefix}weight"], arrays.get(f"{prefix}bias"))
-    shape = tuple(arrays["hidden"].shape)
     check_inputs(shape, arrays["weight"].shape[0], inputs)
-    if "teacher_hidden" in arrays:
-        check_rows("teacher_hidden", arrays["teacher_hidden"].shape, shape[:-1], has_width=True)
+    for prefix in filter(None, prefixes):
+        check_rows("teacher_hidden", arrays[f"{prefix}hidden"].shape, shape[:-1], has_width=True)
 
 
 def operand_dtypes(arrays: Mapping[str, Array], cast: str | None) -> dict[str, str]:
     """What each array is computed in. `cast` is for the student's hidden states and weight."""
     dtypes = dict.fromkeys(arrays, "float32")
-    for prefix, to in (("", cast), ("teacher_", None)):
-        hidden, weight = f"{prefix}hidden", f"{prefix}weight"
-        if weight in arrays:
-            dtypes[weight] = float_dtype("the weight", to or arrays[weight].dtype)
-            own = float_dtype(hidden, to or arrays[hidden].dtype)
-            # Widening loses nothing. Any other difference is the engine's to refuse.
-            dtypes[hidden] = "float32" if dtypes[weight] == "float32" else own
+    for prefix in _prefixes(arrays):
+        hidden, weight, to = f"{prefix}hidden", f"{prefix}weight", None if prefix else cast
+        dtypes[weight] = float_dtype("the weight", to or arrays[weight].dtype)
+        own = float_dtype(hidden, to or arrays[hidden].dtype)
+        # Widening loses nothing. Any other difference is the engine's to refuse.
+        dtypes[hidden] = "float32" if dtypes[weight] == "float32" else own
     return dtypes
 
 
@@ -86,7 +66,7 @@ class FusedLoss:
             self._has_copies |= own is not array and kind.address(own) != kind.address(array)
             exported[name] = kind.export(own)
         sequences = self._shape[0] if len(self._shape) == 3 else None
-        self._call = core.FusedLoss(
+        self._call = _core.FusedLoss(
             spec, exported, *inputs, sequences, self._kind.stream(), schedule
         )
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from lossd import InvalidArgument, Objective, Result
-from lossd.engine._report import TOKEN_IDS, count_sequences
+from lossd import BorrowedHead, Denominators, InvalidArgument, Objective, Request, Result
+from lossd._base.report import TOKEN_IDS, count_sequences
 from lossd.routes import Route
 
 GRADIENTS = {"hidden": "grad_input", "weight": "grad_weight", "bias": "grad_bias"}
@@ -32,6 +32,21 @@ class Call:
     """Arguments that are not arrays."""
     names: dict[str, tuple[str, ...]]
     """Which metrics, per_row and per_sequence to return."""
+
+    def request(self, arrays: dict[str, Any]) -> Request:
+        """It says nothing of gradients."""
+        given = self.options | arrays
+        for prefix in ("", "teacher_"):
+            if f"{prefix}weight" in given:
+                given[f"{prefix}head"] = BorrowedHead(
+                    given.pop(f"{prefix}weight"),
+                    given.pop(f"{prefix}bias", None),
+                    given.pop(f"{prefix}logit_scale", 1.0),
+                    given.pop(f"{prefix}softcap", None),
+                )
+        if isinstance(denominators := given.get("denominator"), dict):
+            given["denominator"] = Denominators(**denominators)
+        return Request(self.objective, **given)
 
     def layout(self, arrays: dict[str, Any], wanted: frozenset[str]) -> Outputs:
         """With the gradients of the arrays named in `wanted`."""

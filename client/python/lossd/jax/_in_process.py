@@ -6,25 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lossd import BorrowedHead, Denominators, Engine, Head, InvalidArgument, TeacherStates
-from lossd._arrays import dtype_name
-from lossd._binding import core
-from lossd._inputs import SMALL_INPUTS, TOP_K
-from lossd.engine import _fused, _report, _spec
-from lossd.engine._engine import ON_A_SERVER
+from lossd import Engine, _core
+from lossd._base import report as _report
+from lossd._base import spec as _spec
+from lossd._base.arrays import NUMPY, dtype_name
+from lossd.engine import _fused, _teachers
 from lossd.errors import reading_arguments
-from lossd.jax._call import Call, Outputs, like
+from lossd.jax._call import GRADIENTS, Call, Outputs, like
 from lossd.jax.states import TracedStates
-
-_ARRAYS = [
-    prefix + name for prefix in ("", "teacher_") for name in ("hidden", "weight", "bias", "norm")
-]
 
 
 @functools.cache
 def _target() -> str:
     name = "lossd_fused_loss"
-    for platform, handler in core.XLA_HANDLERS.items():
+    for platform, handler in _core.XLA_HANDLERS.items():
         jax.ffi.register_ffi_target(name, handler, platform=platform)
     return name
 
@@ -38,19 +33,20 @@ def _word(array: jax.Array) -> jax.Array:
     return array.clip(*ends).astype(jnp.int32)
 
 
-def _settings(call: Call, given: dict[str, Any]) -> dict[str, Any]:
-    """Those of the call's options."""
-    if any(isinstance(it, Head | TeacherStates | TracedStates) for it in given.values()):
-        raise InvalidArgument(ON_A_SERVER)
-    if ("teacher_hidden" in given) != ("teacher_weight" in given):
-        raise InvalidArgument("teacher_hidden and teacher_head must be given together")
-    settings = {name: given.get(name) for name in ("ignore_index", "cut_vocab", "precision")}
-    for prefix in ("", "teacher_"):
-        scale, softcap = given.get(f"{prefix}logit_scale", 1.0), given.get(f"{prefix}softcap")
-        settings |= given.get(f"{prefix}head", BorrowedHead(None, None, scale, softcap)).settings(
-            prefix
-        )
-    return settings | {"has_teacher": "teacher_weight" in given}
+def _by_name(states: TracedStates) -> _teachers.Teachers:
+    """Their heads become constants, and their states come through a callback."""
+
+    def read(states: TracedStates) -> Any:
+        known = states.on_host()
+        rows = [_teachers.read_rows(known, teacher, NUMPY) for teacher in states.teachers]
+        return rows, _teachers.teacher_of_row(known, states.teachers)
+
+    heads = [teacher.copy.head(NUMPY) for teacher in states.teachers]
+    rows = [like((*states.index.shape, it.weight.shape[1]), it.weight.dtype) for it in heads]
+    shapes = rows, like((states.index.size,), jnp.int32)
+    return _teachers.Teachers.of(
+        heads, *jax.pure_callback(read, shapes, states, vmap_method="sequential")
+    )
 
 
 @reading_arguments()
@@ -58,23 +54,23 @@ def _prepare(
     engine: Engine, call: Call, given: dict[str, Any], layout: Outputs
 ) -> tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The spec, the arrays, the small inputs, and the gradients' shapes."""
-    given = call.options | given
-    for prefix in ("", "teacher_"):
-        if isinstance(head := given.get(f"{prefix}head"), BorrowedHead):
-            given |= jax.tree.map(jnp.asarray, head.arrays(prefix))
-    settings = engine.settings() | _settings(call, given)
-    arrays = {name: given[name] for name in _ARRAYS if name in given}
-    inputs = {name: given[name] for name in (*SMALL_INPUTS, *TOP_K) if name in given}
-    denominator = given.get("denominator")
-    inputs |= _spec.denominators(
-        Denominators(**denominator) if isinstance(denominator, dict) else denominator
-    )
+    if isinstance(states := given.get("teacher_hidden"), TracedStates):
+        request = call.request({name: it for name, it in given.items() if it is not states})
+        teachers = _by_name(states)
+    else:
+        request = call.request(given)
+        teachers = _teachers.teachers_of(request, request.hidden)
+    head = _teachers.borrowed("head", request.head)
+    arrays = {"hidden": request.hidden, **head.arrays(), **teachers.arrays}
+    arrays = {name: jnp.asarray(array) for name, array in arrays.items()}
+    inputs = {name: jnp.asarray(it) for name, it in (request.inputs() | teachers.inputs).items()}
+    settings = engine.settings() | head.settings() | teachers.settings | request.settings()
     _fused.check(arrays, inputs)
     arrays = {
         name: arrays[name].astype(it) for name, it in _fused.operand_dtypes(arrays, None).items()
     }
 
-    wanted = {name: layout.gradients[name] for name in _ARRAYS if name in layout.gradients}
+    wanted = {name: layout.gradients[name] for name in GRADIENTS if name in layout.gradients}
     for name, setting in (("hidden", "grad_input"), ("weight", "grad_weight")):
         settings[setting] = dtype_name(wanted[name].dtype) if name in wanted else None
     if "bias" in wanted:

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from lossd import Client, Denominators, Head, Result
-from lossd._head_versions import make_current
+from lossd import Client, Result
+from lossd._served.versions import Lent
 from lossd.jax._call import GRADIENTS, Call, Outputs
 from lossd.jax.states import TracedStates
 
@@ -14,31 +14,20 @@ from lossd.jax.states import TracedStates
 def _compute(
     client: Client, call: Call, arrays: dict[str, Any], gradients: dict[str, Any]
 ) -> Result:
-    arguments = call.options | arrays
+    if isinstance(states := arrays.get("teacher_hidden"), TracedStates):
+        arrays["teacher_hidden"] = states.on_host()
+    request = call.request(arrays)
     for prefix, role in (("", "student"), ("teacher_", "teacher")):
-        if f"{prefix}weight" in arguments:
-            weight = arguments.pop(f"{prefix}weight")
-            arguments[f"{prefix}head"] = head = Head(
-                client.link,
-                "/".join(["jax", role, "x".join(map(str, weight.shape))]),
-                weight,
-                arguments.pop(f"{prefix}bias", None),
-                arguments.pop(f"{prefix}logit_scale", 1.0),
-                arguments.pop(f"{prefix}softcap", None),
-                dtype=None,
-            )
+        if f"{prefix}weight" in arrays:
             trained = bool({f"{prefix}weight", f"{prefix}bias"} & gradients.keys())
-            make_current(client, head, trained=trained)
-    if isinstance(states := arguments.get("teacher_hidden"), TracedStates):
-        arguments["teacher_hidden"] = states.on_host()
-    if isinstance(denominators := arguments.get("denominator"), dict):
-        arguments["denominator"] = Denominators(**denominators)
-    arguments |= {output: name in gradients for name, output in GRADIENTS.items()}
-    for name in ("hidden", "bias", "weight"):  # The head's two gradients share one dtype.
-        if name in gradients:
-            which = "grad_input_dtype" if name == "hidden" else "grad_weight_dtype"
-            arguments[which] = gradients[name].dtype
-    return client.compute(call.objective, **arguments)
+            lent = Lent(f"jax/{role}", getattr(request, f"{prefix}head"), None, trained)
+            setattr(request, f"{prefix}head", *client.versions.current([lent]))
+    for name, output in GRADIENTS.items():
+        setattr(request, output, name in gradients)
+    dtypes = {name: gradient.dtype for name, gradient in gradients.items()}
+    request.grad_input_dtype = dtypes.get("hidden")
+    request.grad_weight_dtype = dtypes.get("weight", dtypes.get("bias"))  # The two share one.
+    return client.compute(request)
 
 
 def run(client: Client, call: Call, arrays: dict[str, Any], layout: Outputs) -> Outputs:

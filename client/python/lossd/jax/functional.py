@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 
 from lossd import JSD, BorrowedHead, Denominators, Head, InvalidArgument, LogProbs, Objective
-from lossd.arguments import SET_BY_AUTODIFF, Arguments
 from lossd.jax import _vjp
 from lossd.jax._call import GRADIENTS, Call
 from lossd.jax.states import TracedStates
 from lossd.objectives import Divergence
+from lossd.request import KEYWORDS, SET_BY_AUTODIFF, check_objective
 from lossd.routes import Route, choose_route
-from lossd.teacher_states import TeacherStates
+from lossd.teacher import TeacherStates
 
 _HEAD_OPTIONS = ("logit_scale", "softcap", "teacher_logit_scale", "teacher_softcap")
 _NOT_TRACED = (*_HEAD_OPTIONS, "cut_vocab", "ignore_index", "precision")
 _KEYWORDS = {
-    *(Arguments.__annotations__.keys() - SET_BY_AUTODIFF),
+    *(set(KEYWORDS) - SET_BY_AUTODIFF),
     *("weight", "bias", "teacher_weight", "teacher_bias", *_HEAD_OPTIONS),
 }
 
@@ -53,8 +53,7 @@ def _prepare(
     **names: Sequence[str],
 ) -> tuple[Call, dict[str, Any], dict[str, Any]]:
     """The call, the arrays that it can differentiate, and its other arrays."""
-    if not isinstance(objective, Objective):
-        raise InvalidArgument(f"the objective is {objective!r}; pass one like lossd.JSD()")
+    check_objective(objective)
     for name in arguments.keys() - _KEYWORDS:
         raise InvalidArgument(f"lossd.jax has no argument {name}")
     given = {name: value for name, value in arguments.items() if value is not None}

@@ -1,9 +1,15 @@
 """What the losses' autograd functions have in common."""
 
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from lossd import _core
 
 
 def savable(tensor: Tensor | None, copy: bool = True) -> Tensor | None:
@@ -26,3 +32,17 @@ def reaches_head(ctx: Any) -> bool:
         return any(torch._C._will_engine_execute_node(node) for node in nodes)
     except RuntimeError:  # It is raised for a leaf that autograd.grad was asked about.
         return True
+
+
+@contextlib.contextmanager
+def heeding_interrupts() -> Iterator[None]:
+    """For a backward pass that waits for a server.
+
+    On a GPU it runs in a thread of PyTorch's, while the main thread waits and cannot see Ctrl-C.
+    """
+    aside = threading.current_thread() is not threading.main_thread()
+    _core.stand_for_main(aside and signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    try:
+        yield
+    finally:
+        _core.stand_for_main(False)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from lossd.engine import _spec
+from lossd._base import spec as _spec
 from lossd.errors import reading_arguments
-from lossd.routes import names_a_server
+from lossd.routes import uses_a_server
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Items = tuple[tuple[str, Any], ...]
@@ -34,7 +34,7 @@ def opaque_through_a_server(function: _Function) -> _Function:
         if torch.compiler.is_compiling():
             of_module = arguments and isinstance(arguments[0], torch.nn.Module)
             client = arguments[0].client if of_module else keywords.get("client")
-            if names_a_server(client, (*arguments, *keywords.values())):
+            if uses_a_server(client, (*arguments, *keywords.values())):
                 return opaque(*arguments, **keywords)
         return function(*arguments, **keywords)
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lossd._arrays import dtype_name, kind_of
-from lossd._inputs import check_distributions
-from lossd.engine import _spec
+from lossd._base import spec as _spec
+from lossd._base.arrays import dtype_name, kind_of
+from lossd._base.checks import check_distributions
+from lossd._base.fetched import Fetched
 from lossd.engine._distribution import score
-from lossd.engine._fused import Fetched
 from lossd.torch._autograd import savable
 
 Four = tuple[Tensor, Tensor, Tensor, Tensor]

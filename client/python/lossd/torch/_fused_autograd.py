@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lossd.engine import _spec
+from lossd._base import spec as _spec
 from lossd.torch import _fused_operators as operators
 from lossd.torch._autograd import reaches_head, savable
 
@@ -37,7 +37,8 @@ def _is_watched(tensors: Sequence[Tensor | None]) -> bool:
 class _Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, directly: bool, spec: str, *arguments: Any) -> operators.Five:
-        *tensors, ctx.ticket, _ = arguments
+        *own, teachers, ctx.ticket, _ = arguments
+        tensors = [*own, *teachers]
         ctx.spec, ctx.plan = spec, None
         if directly:
             output, call = operators.forward(spec, *arguments)
@@ -49,7 +50,10 @@ class _Differentiated(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(output[2], output[4])
         if any(ctx.needs_input_grad):
-            copied = (name.endswith("hidden") for name in operators.ARRAYS)
+            copied = (
+                name.endswith("hidden")
+                for name in ("hidden", "weight", "bias", *_spec.listed(spec, "teachers"))
+            )
             ctx.save_for_backward(*map(savable, tensors, copied), *output[3:])
         return output
 
@@ -76,7 +80,7 @@ class _Differentiated(torch.autograd.Function):
             backward = functools.partial(operators.backward, call=plan[0])
             accumulate = functools.partial(operators.accumulate, call=plan[0])
         wanted, gradients, of_ticket = operators.wanted(spec), [None] * 3, None
-        arguments = (spec, *tensors, saved, record, upstream, of_entropy)
+        arguments = (spec, *tensors[:3], tensors[3:], saved, record, upstream, of_entropy)
         if upstream is not None or of_entropy is not None:
             if ticket is None:
                 found = zip(backward(*arguments), wanted, tensors, strict=False)
@@ -84,7 +88,7 @@ class _Differentiated(torch.autograd.Function):
             else:
                 grad_input, of_ticket = accumulate(*arguments, ticket)
                 gradients[0] = grad_input if wanted[0] else None
-        return None, None, *gradients, *[None] * (len(tensors) - 3), of_ticket, None
+        return None, None, *gradients, None, of_ticket, None
 
 
 _apply = torch.compiler.disable(_Differentiated.apply)
@@ -93,7 +97,8 @@ operators.library.impl("fused_loss", functools.partial(_apply, False), "Autograd
 
 def fused_loss(spec: str, *arguments: Any) -> operators.Five:
     """The operator of that name."""
-    if torch.compiler.is_compiling() or _is_watched([*arguments[:-1], *arguments[-1]]):
+    *own, teachers, _, inputs = arguments
+    if torch.compiler.is_compiling() or _is_watched([*own, *teachers, *inputs]):
         output: operators.Five = operators.fused_loss(spec, *arguments)
     else:
         output = _apply(True, spec, *arguments)

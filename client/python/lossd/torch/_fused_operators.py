@@ -10,17 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lossd._arrays import kind_of
-from lossd._binding import core
-from lossd.engine import _report, _spec
-from lossd.engine._fused import Fetched, FusedLoss, Gradients, check
+from lossd import _core
+from lossd._base import report as _report
+from lossd._base import spec as _spec
+from lossd._base.arrays import kind_of
+from lossd._base.fetched import Fetched
+from lossd.engine._fused import FusedLoss, Gradients, check
 from lossd.torch._device_sum import DeviceSum
 
-ARRAYS = (
-    *("hidden", "weight", "bias"),
-    *("teacher_hidden", "teacher_weight", "teacher_bias", "teacher_norm"),
-)
-_TENSORS = f"Tensor hidden, Tensor weight, {', '.join(f'Tensor? {name}' for name in ARRAYS[2:])}"
+_TENSORS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor[] teachers"
 _SAVED = f"str spec, {_TENSORS}, Tensor? saved, Tensor record, Tensor? upstream, Tensor? of_entropy"
 
 Five = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -38,8 +36,10 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -
     return getattr(torch.ops.lossd, name).default
 
 
-def _named(tensors: Sequence[Tensor | None]) -> dict[str, Tensor]:
-    return {name: it for name, it in zip(ARRAYS, tensors, strict=True) if it is not None}
+def _named(spec: str, tensors: Sequence[Any]) -> dict[str, Tensor]:
+    hidden, weight, bias, teachers = tensors
+    own = {"hidden": hidden, "weight": weight} | ({} if bias is None else {"bias": bias})
+    return own | dict(zip(_spec.listed(spec, "teachers"), teachers, strict=True))
 
 
 def wanted(spec: str) -> tuple[bool, bool, bool]:
@@ -69,7 +69,10 @@ def forward(spec: str, *arguments: Any) -> tuple[Five, FusedLoss]:
     The ticket, a DeviceSum's, is only passed on to that.
     """
     *tensors, _, given = arguments
-    arrays, inputs = _named(tensors), dict(zip(_spec.listed(spec, "inputs"), given, strict=True))
+    arrays, inputs = (
+        _named(spec, tensors),
+        dict(zip(_spec.listed(spec, "inputs"), given, strict=True)),
+    )
     check(arrays, inputs)
     hidden = arrays["hidden"]
     rows, fetched = tuple(hidden.shape[:-1]), Fetched.of(kind_of(hidden), inputs)
@@ -90,7 +93,7 @@ def _fake_forward(spec: str, hidden: Tensor, *arguments: Any) -> Five:
     report = hidden.new_empty(size, dtype=torch.float32)
     # It depends on how many rows are ignored.
     saved_bytes = torch.library.get_ctx().new_dynamic_size() if any(wanted(spec)) else 0
-    record_size = core.SCHEDULE_SIZE + sum(1 + each.numel() for each in inputs.values())
+    record_size = _core.SCHEDULE_SIZE + sum(1 + each.numel() for each in inputs.values())
     return (
         *_values(spec, report, rows),
         report,
@@ -101,8 +104,8 @@ def _fake_forward(spec: str, hidden: Tensor, *arguments: Any) -> Five:
 
 def _read_record(spec: str, record: Tensor) -> tuple[list[int], Fetched]:
     host = record.numpy()
-    schedule = [int(number) for number in host[: core.SCHEDULE_SIZE]]
-    return schedule, Fetched.split(spec, host[core.SCHEDULE_SIZE :])
+    schedule = [int(number) for number in host[: _core.SCHEDULE_SIZE]]
+    return schedule, Fetched.split(spec, host[_core.SCHEDULE_SIZE :])
 
 
 def _gradients(
@@ -113,13 +116,13 @@ def _gradients(
     if of_entropy is None:
         if call is None:
             schedule, fetched = _read_record(spec, record)
-            call = FusedLoss(spec, _named(tensors), fetched, schedule)
+            call = FusedLoss(spec, _named(spec, tensors), fetched, schedule)
         gradients = call.allocate_gradients(sums)
         call.backward(saved, upstream.float().contiguous())
         return gradients
     # Both gradients share each row of G, which must therefore be made again.
     again = _spec.amended(spec, upstream=None, weighs_entropy=True)
-    call = FusedLoss(again, _named(tensors), _read_record(spec, record)[1])
+    call = FusedLoss(again, _named(spec, tensors), _read_record(spec, record)[1])
     gradients = call.allocate_gradients(sums)
     weights = (torch.zeros_like(of_entropy) if upstream is None else upstream, of_entropy)
     call.backward(call.forward(None, [each.float().contiguous() for each in weights]))

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lossd._arrays import kind_of
-from lossd._binding import core
+from lossd import _core
+from lossd._base.arrays import kind_of
 
 
 def run_operator(name: str, /, **arguments: Tensor | float | None) -> None:
@@ -15,7 +15,7 @@ def run_operator(name: str, /, **arguments: Tensor | float | None) -> None:
     numbers = {field: it for field, it in arguments.items() if isinstance(it, int | float)}
     kind = kind_of(next(iter(tensors.values())))
     exported = {field: kind.export(tensor) for field, tensor in tensors.items()}
-    core.run_operator(name, exported, numbers, kind.stream())
+    _core.run_operator(name, exported, numbers, kind.stream())
 
 
 def _rows(**tensors: Tensor) -> dict[str, Tensor]:
@@ -54,7 +54,7 @@ def dyt_backward(
         grad_alpha=grad_alpha,
         grad_gamma=grad_gamma,
         grad_beta=grad_beta,
-        workspace=x.new_empty(core.dyt_workspace_size(*rows["x"].shape), dtype=torch.float32),
+        workspace=x.new_empty(_core.dyt_workspace_size(*rows["x"].shape), dtype=torch.float32),
     )
     return grad_x, grad_alpha, grad_gamma, grad_beta
 

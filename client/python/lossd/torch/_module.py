@@ -6,9 +6,8 @@ from typing import Any, TypeAlias, TypedDict, TypeVar
 import torch
 
 from lossd import TeacherStates
-from lossd.borrowed_head import BorrowedHead
 from lossd.errors import InvalidArgument
-from lossd.head import Head
+from lossd.head import BorrowedHead, Head
 from lossd.objectives import Denominators, Objective
 from lossd.routes import Route
 from lossd.torch._compile import opaque_through_a_server

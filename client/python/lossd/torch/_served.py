@@ -1,44 +1,54 @@
 """A fused loss on a server, as an autograd function."""
 
+import dataclasses
 from typing import Any
 
 import torch
 
-from lossd import TeacherStates
-from lossd.accumulator import HeadGradient
+from lossd._served.call import OpenCall
 from lossd.client import Client
-from lossd.head import Head
-from lossd.operation import OpenCall
+from lossd.errors import InvalidArgument
+from lossd.head import BorrowedHead, Head
+from lossd.request import Request
 from lossd.result import Result
-from lossd.torch._autograd import reaches_head, savable
+from lossd.torch._autograd import heeding_interrupts, reaches_head, savable
 from lossd.torch._call import Call, Outcome
-from lossd.torch._heads import LocalHead
+from lossd.torch._server_sum import ServerSum, lend
 from lossd.torch._shards import averaged, is_sharded
 from lossd.torch.accumulation import HeadAccumulator
 
 Gradients = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 
 
-def _client_arguments(client: Client, call: Call) -> dict[str, Any]:
-    """The arguments of Client.forward but the hidden states, under the current autocast."""
-    head, dtype, wanted = call.head, call.dtype(), call.wanted()
-    arguments = call.arguments | {
-        "head": head.on_server(client, "student", dtype),
-        "dtype": dtype,
-        "grad_input": wanted[0],
-        "grad_weight": wanted[1],
-        "grad_bias": wanted[2],
-    }
-    if isinstance(call.teacher, LocalHead):
-        arguments["teacher_head"] = call.teacher.on_server(client, "teacher", dtype)
-    elif call.teacher is not None:
-        arguments |= {"teacher_head": call.teacher, "dtype": None}  # run() does the casts.
-    if (dtype or call.hidden.dtype) == torch.float16:
-        arguments["grad_input_dtype"] = torch.float32  # It would underflow before its scaling.
+def _for_server(client: Client, call: Call) -> tuple[Request, ServerSum | None]:
+    """The request under the current autocast, and the sum that takes the head's gradient."""
+    request, head, dtype, wanted = call.request, call.head, call.dtype(), call.wanted()
+    teacher = request.teacher_head
+    lent = [lend("student", head, dtype)]
+    if call.casts_teacher and isinstance(teacher, BorrowedHead):
+        lent.append(lend("teacher", teacher, dtype))
+    elif isinstance(teacher, BorrowedHead):
+        raise InvalidArgument("teacher_head must be what Client.put_head returned")
+    student, *others = client.versions.current(lent)
+    changes: dict[str, Any] = {"head": student, "teacher_head": next(iter(others), teacher)}
+    changes |= dict(zip(("grad_input", "grad_weight", "grad_bias"), wanted, strict=True))
+    if (
+        isinstance(teacher, Head) and dtype is not None
+    ):  # One that is there already keeps its dtype.
+        changes["hidden"] = request.hidden.to(dtype)
+        changes["teacher_hidden"] = request.teacher_hidden.to(getattr(torch, teacher.info.dtype))
+    else:
+        changes["dtype"] = dtype
+    if (dtype or request.hidden.dtype) == torch.float16:
+        changes["grad_input_dtype"] = torch.float32  # It would underflow before its scaling.
+    summed = None
     if wanted[1] or wanted[2]:
-        arguments["accumulator"] = HeadAccumulator.find(head.weight, head.bias, client)
-        arguments["grad_weight_dtype"] = head.weight.dtype
-    return arguments
+        summed = HeadAccumulator.find(head, student.info.dtype, client)
+        changes |= {
+            "accumulator": summed and summed.accumulator,
+            "grad_weight_dtype": head.weight.dtype,
+        }
+    return dataclasses.replace(request, **changes), summed
 
 
 class FusedLoss(torch.autograd.Function):
@@ -50,109 +60,99 @@ class FusedLoss(torch.autograd.Function):
         hidden: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
-        teacher_hidden: torch.Tensor | None,
         client: Client,
-        call: Call,
-        arguments: dict[str, Any],
+        request: Request,
+        summed: ServerSum | None,
+        per_row: str | None,
         results: list[Result],
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        opened = client.forward(call.objective, **_with_states(arguments, hidden, teacher_hidden))
+        opened = client.forward(request)
         results.append(result := opened.result)
-        ctx.client, ctx.objective, ctx.arguments = client, call.objective, arguments
-        ctx.opened, ctx.per_row = opened, call.per_row is not None
+        ctx.client, ctx.opened, ctx.summed, ctx.per_row = (
+            client,
+            opened,
+            summed,
+            per_row is not None,
+        )
         ctx.sharded = [each if is_sharded(each) else None for each in (weight, bias)]
         ctx.set_materialize_grads(False)
         if any(ctx.needs_input_grad):
-            ctx.save_for_backward(savable(hidden), savable(teacher_hidden), result.grad_input)
+            # The tensors are left to autograd, which may move or free them.
+            ctx.request = dataclasses.replace(request, hidden=())
+            teacher = request.teacher_hidden
+            if isinstance(teacher, torch.Tensor):
+                ctx.request.teacher_hidden, teacher = (), savable(teacher.detach())
+            else:
+                teacher = None
+            ctx.save_for_backward(savable(hidden), teacher, result.grad_input)
         # Copies, or the context would hold its own outputs and never be freed.
-        if call.per_row is None:
+        if per_row is None:
             return result.loss.clone(), None
-        return result.per_row[call.per_row].clone(), result.per_row["entropy"].clone()
+        return result.per_row[per_row].clone(), result.per_row["entropy"].clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
+    @heeding_interrupts()
     def backward(
         ctx: Any, upstream: torch.Tensor | None, of_entropy: torch.Tensor | None
     ) -> tuple[torch.Tensor | None, ...]:
         hidden, teacher_hidden, grad_input = ctx.saved_tensors
         opened: OpenCall | None = ctx.opened
         ctx.opened = None
-        arguments = _with_states(ctx.arguments, hidden, teacher_hidden)
-        if arguments.get("accumulator") is not None and not reaches_head(ctx):
-            arguments |= {"accumulator": None, "grad_weight": False, "grad_bias": False}
-            if opened is not None:
-                opened.close()
-            opened = None
-        if opened is not None and upstream is not None and of_entropy is None:
+        adds = ctx.summed is not None and reaches_head(ctx)
+        as_planned = adds or ctx.summed is None
+        if opened is not None and as_planned and upstream is not None and of_entropy is None:
             gradients = _from_open_call(opened, grad_input, upstream, ctx.per_row)
         else:
             if opened is not None:
                 opened.close()
-            gradients = _from_new_call(ctx, arguments, upstream, of_entropy)
+            request = dataclasses.replace(ctx.request, hidden=hidden)
+            if teacher_hidden is not None:
+                request.teacher_hidden = teacher_hidden
+            if not as_planned:
+                request.accumulator, request.grad_weight, request.grad_bias = None, False, False
+            gradients = _from_new_call(ctx, request, upstream, of_entropy)
+        if adds:
+            ctx.summed.added()
         grad_input, *of_head = gradients
         if grad_input is not None:
             grad_input = grad_input.to(hidden.dtype)
         return grad_input, *map(averaged, of_head, ctx.sharded), *[None] * 5
 
 
-def _with_states(
-    arguments: dict[str, Any], hidden: torch.Tensor, teacher_hidden: torch.Tensor | None
-) -> dict[str, Any]:
-    """Tensors are kept apart so that autograd can save them. A TeacherStates is an argument."""
-    return {"hidden": hidden, "teacher_hidden": teacher_hidden} | arguments
-
-
 def _from_open_call(
     opened: OpenCall, grad_input: torch.Tensor | None, upstream: torch.Tensor, per_row: bool
 ) -> Gradients:
-    factor: float | torch.Tensor
     if per_row:
         # An ignored row's upstream gradient may be anything, even NaN.
-        live = opened.result.per_row["prediction"] >= 0
-        factor = upstream.where(live, 0).unsqueeze(-1)
-    else:
-        factor = upstream.item()
-    if grad_input is not None and (per_row or factor != 1):
-        grad_input = grad_input * factor
-    head: HeadGradient = (
-        opened.backward(factor) if isinstance(factor, float) else opened.backward(1.0, upstream)
-    )
-    return grad_input, *head
+        factor = upstream.where(opened.result.per_row["prediction"] >= 0, 0).unsqueeze(-1)
+        return None if grad_input is None else grad_input * factor, *opened.backward(1.0, upstream)
+    scale = upstream.item()
+    if grad_input is not None and scale != 1:
+        grad_input = grad_input * scale
+    return grad_input, *opened.backward(scale)
 
 
 def _from_new_call(
-    ctx: Any,
-    arguments: dict[str, Any],
-    upstream: torch.Tensor | None,
-    of_entropy: torch.Tensor | None,
+    ctx: Any, request: Request, upstream: torch.Tensor | None, of_entropy: torch.Tensor | None
 ) -> Gradients:
     """Projects again: for a gradient through the entropy, or for a second backward pass."""
-    if upstream is None and of_entropy is None:
+    if of_entropy is not None:
+        request.row_weights = torch.zeros_like(of_entropy) if upstream is None else upstream
+        request.entropy_weights = of_entropy
+    elif upstream is None:
         return None, None, None
-    if not ctx.per_row:
-        arguments["upstream_scale"] = upstream
-    elif of_entropy is None:
-        arguments["row_weights"] = upstream
+    elif ctx.per_row:
+        request.row_weights = upstream
     else:
-        arguments["row_weights"] = torch.zeros_like(of_entropy) if upstream is None else upstream
-        arguments["entropy_weights"] = of_entropy
-    result = ctx.client.compute(ctx.objective, **arguments)
+        request.upstream_scale = upstream.item()
+    result = ctx.client.compute(request)
     return result.grad_input, result.grad_weight, result.grad_bias
 
 
 def run(client: Client, call: Call) -> Outcome:
-    hidden, teacher_hidden = call.hidden, call.teacher_hidden
-    arguments = _client_arguments(client, call)
-    if isinstance(teacher_hidden, TeacherStates):
-        arguments["teacher_hidden"], teacher_hidden = teacher_hidden, None
-    elif teacher_hidden is not None:
-        teacher_hidden = teacher_hidden.detach()
-        if isinstance(call.teacher, Head) and (dtype := call.dtype()) is not None:
-            # A head that is on the server already keeps its dtype.
-            hidden = hidden.to(dtype)
-            teacher_hidden = teacher_hidden.to(getattr(torch, call.teacher.info.dtype))
+    request, summed = _for_server(client, call)
     results: list[Result] = []
-    value, entropy = FusedLoss.apply(  # type: ignore[no-untyped-call]
-        hidden, call.head.weight, call.head.bias, teacher_hidden, client, call, arguments, results
-    )
+    tensors = (request.hidden, call.head.weight, call.head.bias)
+    value, entropy = FusedLoss.apply(*tensors, client, request, summed, call.per_row, results)
     return value, entropy, lambda: results[0]

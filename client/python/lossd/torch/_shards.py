@@ -14,14 +14,9 @@ def is_sharded(tensor: torch.Tensor | None) -> bool:
     return hasattr(tensor, "device_mesh")  # DTensor's module is slow to import.
 
 
-def gathered(tensor: Any, copy: bool = True) -> Any:
-    """The whole tensor. A collective over its mesh. `copy` is for one that numpy will view."""
-    if is_sharded(tensor):
-        return tensor.detach().full_tensor()
-    if copy and is_distributed() and isinstance(tensor, torch.Tensor) and tensor.is_cpu:
-        # FSDP2 frees what it has gathered by resizing the storage, which a numpy view forbids.
-        return tensor.detach().clone()
-    return tensor
+def gathered(tensor: Any) -> Any:
+    """The whole tensor. A collective over its mesh."""
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
 
 
 class _Gather(torch.autograd.Function):

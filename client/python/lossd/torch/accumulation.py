@@ -1,17 +1,22 @@
 """Sums a head's gradient in float32 over a step's micro-batches and ranks."""
 
+import contextlib
 import hashlib
 import socket
 import uuid
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from lossd.accumulator import Accumulator
+from lossd.accumulator import HeadGradient
 from lossd.client import Client
-from lossd.errors import Error, InvalidArgument
+from lossd.errors import Error, InvalidArgument, StepLost
+from lossd.head import BorrowedHead
 from lossd.torch._device_sum import DeviceSum
+from lossd.torch._next_weights import NextWeights
+from lossd.torch._server_sum import Counts, ServerSum
 from lossd.torch._shards import is_distributed, is_sharded, own_shard
 
 _open: list["HeadAccumulator"] = []  # A compiler would guard a dictionary's keys.
@@ -44,7 +49,9 @@ class HeadAccumulator:
 
     Call flush() after a step's last backward(), before unscaling, clipping or optimizer.step().
     The gradient is then rounded once a step, not once a micro-batch. Through a server the sum is
-    there, so it also crosses the network only once. In process it is on the weight's device.
+    there, so it also crosses the network only once: behind the last backward pass, from the second
+    step on, and the new weights go up behind the next forward pass. A step that a server loses is
+    sent again. In process the sum is on the weight's device.
 
     Under torch.distributed all ranks of `group` (default: all) must construct, flush and discard
     it together. A server sums, one rank for each server reads, and every rank gets the mean.
@@ -71,10 +78,14 @@ class HeadAccumulator:
         self._ranks = dist.get_world_size(group) if is_distributed() else 1
         self._name = self._gather(uuid.uuid4().hex)[0]
         self._step = 0
-        self._sums: dict[str, Accumulator] = {}
+        self._rank = dist.get_rank(group) if self._ranks > 1 else 0
+        self._sums: dict[str, ServerSum] = {}
+        self._last_read: dict[str, Counts] = {}
+        self._next_weights = NextWeights()
         self._on_device = DeviceSum()
         if (earlier := self._of(weight, None)) is not None:
             _open.remove(earlier)
+            earlier._next_weights.close()
         _open.append(self)
 
     def __enter__(self) -> "HeadAccumulator":
@@ -103,84 +114,109 @@ class HeadAccumulator:
         return None if self is None else self._on_device.ticket
 
     @staticmethod
-    def find(weight: torch.Tensor, bias: torch.Tensor | None, client: Client) -> Accumulator | None:
-        """Likewise, for a loss on that server."""
-        if (self := HeadAccumulator._of(weight, bias)) is None:
+    def find(head: BorrowedHead, dtype: str, client: Client) -> ServerSum | None:
+        """Likewise, for a loss on that server, which has the head in that dtype."""
+        if (self := HeadAccumulator._of(head.weight, head.bias)) is None:
             return None
+        self._next_weights.note(client, head, dtype)
         key = _server_key(client)
-        return self._sums.setdefault(key, client.accumulator(f"{self._name}/{self._step}/{key}"))
+        accumulator = client.accumulator(f"{self._name}/{self._step}/{key}")
+        begun = ServerSum(accumulator, self._parameters[0].dtype, self._last_read.get(key))
+        return self._sums.setdefault(key, begun)
 
     def flush(self) -> None:
-        """Adds the step's gradient to `.grad`. Raises lossd.StepLost if a server lost any of it."""
+        """Adds the step's gradient to `.grad`.
+
+        Raises lossd.StepLost if a server has lost any of it that cannot be sent again, which ends
+        the step. After any other error it can be repeated.
+        """
         if self._layer is not None and is_sharded(self._layer.weight):
             self._parameters = self._of_layer()  # Those that the optimizer has.
-        counts = self._gather({key: each.contributions for key, each in self._sums.items()})
-        rank = dist.get_rank(self._group) if self._ranks > 1 else 0
-        gradients = self._take_from_device()
-        failure = None
-        for key, accumulator in self._end_step().items():
-            of_ranks = [each.get(key, 0) for each in counts]
-            if not of_ranks[rank] or any(of_ranks[:rank]):
-                continue  # The first rank that added to it reads it.
-            try:
-                read = accumulator.read(self._parameters[0].dtype, expected=sum(of_ranks))
-            except Error as error:
-                failure = error
-                continue
-            gradients = [
-                a if b is None else b if a is None else a + b
-                for a, b in zip(gradients, read, strict=True)
-            ]
+        try:
+            parts, replayed = self._read_servers()
+        except StepLost:
+            self._end_step(drops=self._sums)
+            raise
+        parts.append(HeadGradient(*self._end_step(drops=self._last_read)))
 
-        outcomes = self._gather((failure, [gradient is not None for gradient in gradients]))
-        for error_of_rank, _ in outcomes:
-            if error_of_rank is not None:
-                raise error_of_rank
-        for index, (parameter, gradient) in enumerate(
-            zip(self._parameters, gradients, strict=True)
-        ):
-            if parameter is None or not any(present[index] for _, present in outcomes):
+        present = self._gather([any(part[i] is not None for part in parts) for i in range(2)])
+        for index, parameter in enumerate(self._parameters):
+            if parameter is None or not any(of_rank[index] for of_rank in present):
                 continue
-            if gradient is None:
-                gradient = torch.zeros(
-                    parameter.shape, dtype=parameter.dtype, device=parameter.device
-                )
-            gradient = gradient.to(parameter.device, parameter.dtype)
+            # The ranks' parts of a sum that was lost are rounded together, as that would have been.
+            dtype = torch.float32 if replayed else parameter.dtype
+            own = [part[index].to(parameter.device) for part in parts if part[index] is not None]
+            own = own or [torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)]
+            gradient = sum(own[1:], own[0]).to(dtype)
             if self._ranks > 1:
                 dist.all_reduce(gradient.div_(self._ranks), group=self._group)
-            _add_to_grad(parameter, own_shard(gradient, parameter))
+            _add_to_grad(parameter, own_shard(gradient.to(parameter.dtype), parameter))
+        self._next_weights.expect(self._parameters)
 
     def discard(self) -> None:
         """Forgets the step's sum, as for a step that is skipped."""
         self._gather(None)  # No rank is still adding to it.
-        self._take_from_device()
-        self._drop_sums()
+        self._end_step(drops=self._sums)
 
     def close(self) -> None:
         """Forgets the sum, and lets the gradient go through autograd again."""
         if self in _open:
             _open.remove(self)
-        self._take_from_device()
-        self._drop_sums()
+        self._next_weights.close()
+        self._end_step(drops=self._sums)
 
     def _of_layer(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         return self._layer.weight, getattr(self._layer, "bias", None)
 
-    def _take_from_device(self) -> list[torch.Tensor | None]:
-        """The step's gradients in process. Begins the next step's sum."""
-        ended, self._on_device = self._on_device, DeviceSum()
-        return ended.close()
+    def _read_servers(self) -> tuple[list[HeadGradient], bool]:
+        """This rank's share of the servers' sums, and whether any had to be sent again."""
+        counts = self._gather({key: it.accumulator.contributions for key, it in self._sums.items()})
+        self._last_read, parts, lost = {}, [], []
 
-    def _drop_sums(self) -> None:
-        for accumulator in self._end_step().values():
-            accumulator.discard()
+        def read() -> None:
+            for key, each in self._sums.items():
+                of_ranks = [of_rank.get(key, 0) for of_rank in counts]
+                # The first rank that added to it reads it.
+                if of_ranks[self._rank] and not any(of_ranks[: self._rank]):
+                    self._last_read[key] = Counts(of_ranks[self._rank], sum(of_ranks))
+                    try:
+                        parts.append(each.read(self._last_read[key]))
+                    except StepLost:
+                        lost.append(key)
 
-    def _end_step(self) -> dict[str, Accumulator]:
+        def replay() -> None:
+            own = (self._sums[key].accumulator for key in all_lost if counts[self._rank].get(key))
+            parts.extend(accumulator.replay(torch.float32) for accumulator in own)
+
+        self._together(read)
+        all_lost = sorted(key for of_rank in self._gather(lost) for key in of_rank)
+        # Each makes a sum of its own, since ranks may have other servers by now; and in turn, since
+        # a server may have room for only one.
+        for rank in range(self._ranks if all_lost else 0):
+            self._together(replay if rank == self._rank else lambda: None)
+        return parts, bool(all_lost)
+
+    def _together(self, work: Callable[[], None]) -> None:
+        """Raises in every rank if it fails in any."""
+        failure = None
+        try:
+            work()
+        except Error as error:
+            failure = error
+        for error_of_rank in filter(None, self._gather(failure)):
+            raise error_of_rank
+
+    def _end_step(self, drops: Container[str]) -> list[torch.Tensor | None]:
+        """Begins the next one, and returns this one's gradients in process."""
         sums, self._sums = self._sums, {}
+        on_device, self._on_device = self._on_device, DeviceSum()
         self._step += 1
-        for accumulator in sums.values():
-            accumulator.close()
-        return sums
+        for key, each in sums.items():
+            each.give_up_guess()
+            each.accumulator.close()
+            with contextlib.suppress(Error):  # A sum that cannot be dropped expires.
+                (each.accumulator.discard if key in drops else each.accumulator.next_step)()
+        return on_device.close()
 
     def _gather(self, value: Any) -> list[Any]:
         """Every rank's value, in order."""

@@ -1,23 +1,21 @@
 """Any objective as a differentiable function, and the per-token primitives."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
 
-from lossd import TeacherStates
-from lossd.arguments import SET_BY_AUTODIFF
-from lossd.borrowed_head import BorrowedHead
+from lossd._base.checks import check_integers, check_rows
 from lossd.engine import Engine
 from lossd.errors import InvalidArgument
-from lossd.head import Head
-from lossd.objectives import GRPO, JSD, Divergence, LogProbs, Objective
+from lossd.head import BorrowedHead, Head
+from lossd.objectives import JSD, Divergence, LogProbs, Objective
+from lossd.request import SET_BY_AUTODIFF, Request, check_keywords
 from lossd.result import Result
 from lossd.routes import Route, choose_route
+from lossd.teacher import TeacherStates
 from lossd.torch import _in_process, _served
 from lossd.torch._call import Call, Outcome
 from lossd.torch._compile import opaque_through_a_server
-from lossd.torch._heads import LocalHead
 
 
 class FusedOutput(NamedTuple):
@@ -35,6 +33,17 @@ class TokenValues(NamedTuple):
     """The student's, at the temperature. A gradient through it costs a second projection."""
 
 
+def _head(
+    weight: torch.Tensor, bias: torch.Tensor | None, logit_scale: float, softcap: float | None
+) -> BorrowedHead:
+    if not isinstance(weight, torch.Tensor):
+        raise InvalidArgument(
+            f"a head's weight must be a tensor, not a {type(weight).__name__}; "
+            "for a layer, pass its .weight and its .bias"
+        )
+    return BorrowedHead(weight, bias, logit_scale, softcap)
+
+
 def _run(
     objective: Objective,
     per_row: str | None,
@@ -50,14 +59,16 @@ def _run(
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
     client: Route | None = None,
-    **arguments: Any,
+    **inputs: Any,
 ) -> Outcome:
-    for name in arguments:
+    """Where the keywords of every entry point become a Request."""
+    check_keywords(inputs)
+    for name in inputs:
         if name in SET_BY_AUTODIFF:
             raise InvalidArgument(f"lossd.torch sets {name} itself; pass it only to Client.compute")
-    teacher: LocalHead | Head | BorrowedHead | None
+    teacher: Head | BorrowedHead | None
     if teacher_weight is not None and not isinstance(teacher_weight, Head | BorrowedHead):
-        teacher = LocalHead(teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)
+        teacher = _head(teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)
     elif teacher_bias is not None or teacher_logit_scale != 1 or teacher_softcap is not None:
         raise InvalidArgument(
             "a teacher's or reference's bias, scale or softcap needs its weight as a tensor; "
@@ -65,17 +76,20 @@ def _run(
         )
     else:
         teacher = teacher_weight
-    if per_row is not None and ("row_weights" in arguments or "entropy_weights" in arguments):
+    if per_row is not None and ("row_weights" in inputs or "entropy_weights" in inputs):
         raise InvalidArgument("per-token values take no weights; multiply the result instead")
-    head = LocalHead(weight, bias, logit_scale, softcap)
+    head = _head(weight, bias, logit_scale, softcap)
     if not isinstance(hidden, torch.Tensor):
         raise InvalidArgument(f"hidden is a {type(hidden).__name__}, but must be a tensor")
-    if isinstance(teacher_hidden, TeacherStates):
-        if teacher is not None:
-            raise InvalidArgument("a teacher by name has its own head; pass None as its weight")
-    elif (teacher_hidden is None) != (teacher is None):
-        raise InvalidArgument("a teacher's or reference's hidden states and weight go together")
-    call = Call(objective, hidden, head, teacher_hidden, teacher, arguments, per_row)
+    request = Request(
+        objective,
+        hidden=hidden,
+        head=head,
+        teacher_hidden=teacher_hidden,
+        teacher_head=teacher,
+        **inputs,
+    )
+    call = Call(request, head, isinstance(teacher_weight, torch.Tensor), per_row)
     route = choose_route(client, teacher_hidden, teacher)
     return _in_process.run(route, call) if isinstance(route, Engine) else _served.run(route, call)
 
@@ -168,24 +182,16 @@ def teacher_logprobs(
     *,
     temperature: float = 1.0,
     ignore_index: int = -100,
+    client: Route | None = None,
 ) -> torch.Tensor:
     """Each label's log-probability under a teacher by name: float32, and 0 in ignored rows."""
-    # The server scores a reference only beside a student, so this gives it the smallest one.
-    result = _run(
-        GRPO(temperature=temperature),
-        None,
-        torch.zeros(*labels.shape, 1, device=labels.device),
-        _zero_weight(states.teachers[0].info.head.vocab),
-        teacher_hidden=states,
-        labels=labels,
-        ignore_index=ignore_index,
-        sequence_offsets=[0, labels.numel()],
-        advantages=[0.0],
-    )[2]()
-    log_probs: torch.Tensor = result.per_row["reference_log_prob"]
+    check_integers("labels", labels)
+    check_rows("teacher_hidden", states.shape, tuple(labels.shape), has_width=True)
+    route, objective = choose_route(client, states), LogProbs(temperature=temperature)
+    log_probs = torch.zeros(labels.shape, dtype=torch.float32, device=labels.device)
+    for part, rows in states.by_teacher():
+        own = labels.long().where(
+            labels.new_tensor(rows, dtype=torch.bool).view(labels.shape), ignore_index
+        )
+        log_probs += route.score_teacher(objective, part, own, ignore_index).per_row["log_prob"]
     return log_probs
-
-
-@functools.cache
-def _zero_weight(vocab: int) -> torch.Tensor:
-    return torch.zeros(vocab, 1)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from lossd._inputs import check_integers
+from lossd._base.checks import check_integers
 from lossd.errors import InvalidArgument
 from lossd.objectives import GRPO
 from lossd.routes import Route

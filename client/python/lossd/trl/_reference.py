@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from trl.trainer.utils import FusedCausalLMOutput
 
 from lossd import Teacher
+from lossd.routes import Route
 from lossd.torch import teacher_logprobs
 from lossd.trl._trainer import refuse_images, refuse_options
 
@@ -16,23 +17,24 @@ from lossd.trl._trainer import refuse_images, refuse_options
 class NamedReference(torch.nn.Module):
     """Has no weights, and answers a trainer as a model with TRL's fused head would."""
 
-    def __init__(self, find: Callable[[], Teacher], temperature: float = 1.0) -> None:
+    def __init__(self, find: Callable[[], Teacher], route: Route, temperature: float = 1.0) -> None:
         super().__init__()
         self.config = PreTrainedConfig()
-        self._find, self._temperature = find, temperature
+        self._find, self._route, self._temperature = find, route, temperature
 
     @staticmethod
-    def of(trainer: Any, teacher: str | Teacher, args: Any, **options: float) -> "NamedReference":
+    def of(
+        trainer: Any, route: Route, teacher: str | Teacher, args: Any, **options: float
+    ) -> "NamedReference":
         """For a trainer under construction, which has no tokenizer yet."""
         refuse_options(args, "a reference by name never changes", "sync_ref_model")
 
         def find() -> Teacher:
             if isinstance(teacher, Teacher):
                 return teacher
-            found: Teacher = trainer.lossd_client.teacher(teacher, trainer._tokenizer)
-            return found
+            return route.teacher(teacher, trainer._tokenizer)
 
-        return NamedReference(find, **options)
+        return NamedReference(find, route, **options)
 
     @functools.cached_property
     def teacher(self) -> Teacher:
@@ -52,5 +54,7 @@ class NamedReference(torch.nn.Module):
     ) -> FusedCausalLMOutput:
         refuse_images(others)
         states = self.teacher(input_ids, attention_mask, prefetch=False)
-        log_probs = teacher_logprobs(states[:, :-1], labels[:, 1:], temperature=self._temperature)
+        log_probs = teacher_logprobs(
+            states[:, :-1], labels[:, 1:], temperature=self._temperature, client=self._route
+        )
         return FusedCausalLMOutput(log_probs=log_probs)

@@ -1,15 +1,12 @@
 """What the trainers have in common: a client, and the head's gradient once for each step."""
 
-import logging
-import math
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lossd import Client, Engine, InvalidArgument, StepLost, Teacher
+from lossd import Client, InvalidArgument
 from lossd.client import default_client
-from lossd.engine._engine import ON_A_SERVER
-from lossd.routes import Route, choose_route, names_a_server
+from lossd.routes import Route, choose_route, uses_a_server
 from lossd.torch import HeadAccumulator
 
 if TYPE_CHECKING:
@@ -17,15 +14,12 @@ if TYPE_CHECKING:
 else:
     Base = object
 
-_log = logging.getLogger("lossd")
-
 
 def choose_client(client: Route | None, *teachers: object) -> Route:
     """As choose_route, for teachers that may also be names, which are a server's."""
-    if client is None and not names_a_server(None, teachers):
-        return default_client() if any(isinstance(each, str) for each in teachers) else Engine()
-    if isinstance(client, Engine) and any(isinstance(each, str | Teacher) for each in teachers):
-        raise InvalidArgument(ON_A_SERVER)
+    named = any(isinstance(each, str) for each in teachers)
+    if client is None and named and not uses_a_server(None, teachers):
+        return default_client()
     return choose_route(client, *teachers)
 
 
@@ -82,18 +76,5 @@ class RemoteHead(Base):  # type: ignore[misc]
                 self._head_gradient = HeadAccumulator(head)
         loss = super().training_step(model, *arguments, **keywords)
         if self._head_gradient is not None and self.accelerator.sync_gradients:
-            try:
-                self._head_gradient.flush()
-            except StepLost as error:
-                _log.warning("skipping step %d: %s", self.state.global_step + 1, error)
-                self._skip_step(model)
+            self._head_gradient.flush()
         return loss
-
-    def _skip_step(self, model: torch.nn.Module) -> None:
-        if self.accelerator.scaler is None:
-            model.zero_grad(set_to_none=True)
-            return
-        # A loss scaler fails on a step without gradients, and skips one that has overflowed.
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.grad = torch.full_like(parameter, math.inf)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from trl.trainer import distillation_trainer
 
-from lossd import JSD, Client, InvalidArgument, Teacher, TeacherStates
+from lossd import JSD, InvalidArgument, Teacher, TeacherStates
+from lossd.routes import Route
 from lossd.torch import fused_loss
 from lossd.trl._trainer import RemoteHead, choose_client, refuse_images, refuse_options
 from lossd.worker import scale_and_softcap
@@ -38,7 +39,8 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
     Args:
         teacher_model: a teacher's name on the server or a lossd.Teacher; or a dict of them, from
             which each sample's `teacher_id` chooses.
-        client: by default a lossd.Teacher's, or else one of $LOSSD_ADDRESS.
+        client: by default a lossd.Teacher's, or else one of $LOSSD_ADDRESS. With a lossd.Engine,
+            names are those of the server at $LOSSD_ADDRESS.
         cut_vocab: cuts vocabularies of different sizes to their shared prefix.
         precision: by default "exact"; or "fast" for gradients partly in fp8.
     """
@@ -49,7 +51,7 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
         teacher_model: str | Teacher | Mapping[str, str | Teacher],
         args: Any = None,
         *arguments: Any,
-        client: Client | None = None,
+        client: Route | None = None,
         cut_vocab: bool = False,
         precision: str | None = None,
         **keywords: Any,
@@ -65,9 +67,7 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
                 )
         loading = ("teacher_model_init_kwargs", "teacher_model_revision")
         refuse_options(args, "the teacher's worker loads it", *loading)
-        route = choose_client(client, *given.values())
-        assert isinstance(route, Client)  # It has refused an Engine, since these are teachers.
-        client = route
+        client = choose_client(client, *given.values())
         super().__init__(client, precision, model, None, args, *arguments, **keywords)
         self.cut_vocab = cut_vocab
         self._multi_teacher = isinstance(teacher_model, Mapping)

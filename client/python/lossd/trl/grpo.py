@@ -37,7 +37,7 @@ class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
         if ref_model is None:
             super().__init__(*arguments, **keywords)
         else:
-            named = self._named_reference(ref_model, args)
+            named = self._named_reference(client, ref_model, args)
             with replaced(args, beta=0.0):  # At any other value TRL loads a reference.
                 super().__init__(*arguments, **keywords)
             self.beta = args.beta
@@ -48,7 +48,9 @@ class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
                 "structured outputs: lossd normalizes over the whole vocabulary"
             )
 
-    def _named_reference(self, ref_model: str | Teacher, args: Any) -> NamedReference:
+    def _named_reference(
+        self, client: Route, ref_model: str | Teacher, args: Any
+    ) -> NamedReference:
         if not isinstance(ref_model, str | Teacher):
             raise InvalidArgument(
                 f"ref_model is a {type(ref_model).__name__}, but must be a teacher's name or a "
@@ -56,7 +58,7 @@ class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
             )
         if args is None or args.beta == 0:
             raise InvalidArgument("ref_model is given, but beta is 0, which uses no reference")
-        return NamedReference.of(self, ref_model, args, temperature=args.temperature)
+        return NamedReference.of(self, client, ref_model, args, temperature=args.temperature)
 
     def _get_per_token_logps_and_entropies(
         self,

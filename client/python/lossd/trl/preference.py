@@ -27,7 +27,7 @@ class _PreferenceTrainer(RemoteHead):
         client = choose_client(client, ref_model)
         named = None
         if isinstance(ref_model, str | Teacher):
-            ref_model = named = NamedReference.of(self, ref_model, args)
+            ref_model = named = NamedReference.of(self, client, ref_model, args)
         super().__init__(client, precision, model, ref_model, args, *arguments, **keywords)
         self._reference = None if named is None else named.teacher
         if named is not None:

@@ -5,9 +5,8 @@ import logging
 import threading
 from collections.abc import Callable
 
-from lossd import Client, Credentials, addresses, errors, replicas
-from lossd._link import Busy, Unimplemented
-from lossd._threads import spawn
+from lossd import Client, Credentials, errors, replicas
+from lossd._base.threads import spawn
 
 log = logging.getLogger("lossd.worker")
 
@@ -16,7 +15,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
 _UPLOAD_SECONDS = 1800.0
 
 _REFUSALS = (
-    *(errors.InvalidArgument, errors.NotFound, errors.FailedPrecondition, Unimplemented),
+    *(errors.InvalidArgument, errors.NotFound, errors.FailedPrecondition, errors.Unimplemented),
     *(errors.ResourceExhausted, errors.Unauthenticated, errors.PermissionDenied),
 )
 
@@ -35,7 +34,8 @@ class Replicas:
         fail: Callable[[BaseException], None],
     ) -> None:
         # Each name is looked up alone, so that one that does not resolve holds up no other.
-        self._names = addresses.split(address) or [address]
+        parts = [address] if address.startswith(("ipv4:", "ipv6:")) else address.split(",")
+        self._names = [part.strip() for part in parts if part.strip()] or [address]
         self._credentials, self._serve, self._fail = credentials, serve, fail
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -87,10 +87,10 @@ class Replicas:
                 client.server_info()
                 self._complaints.pop(server, None)
                 self._serve(client)
-            except (errors.Error, ValueError) as error:  # gRPC's ValueError: a closed channel.
+            except errors.Error as error:
                 if self._closed.is_set():
                     return
-                if isinstance(error, _REFUSALS) and not isinstance(error, Busy):
+                if isinstance(error, _REFUSALS) and not isinstance(error, errors.Busy):
                     raise type(error)(f"{server} refuses this worker: {error}") from None
                 self._complain(server, error)
             finally:

@@ -30,13 +30,13 @@ class Batch:
             self._arrived = torch.cuda.Event(blocking=True)
             self._arrived.record(torch.cuda.current_stream(hidden.device))
 
-    def read(self, row: int, length: int) -> NDArray[np.uint8] | str:
-        """Waits for a sequence's states, and gives their bytes or why they are of no use."""
+    def read(self, row: int, length: int) -> torch.Tensor | str:
+        """Waits for a sequence's states, and gives them or why they are of no use."""
         if self._arrived is not None:
             self._arrived.synchronize()
         if not self._finite.numpy()[row, :length].all():
             return f"the teacher's hidden states are not finite in {self._hidden.dtype}"
-        return self._hidden.view(torch.uint8).numpy()[row, :length].reshape(-1)
+        return self._hidden[row, :length]
 
 
 @dataclass(frozen=True)

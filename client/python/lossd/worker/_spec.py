@@ -1,13 +1,13 @@
 """How a worker describes its model to a server."""
 
+import hashlib
 import json
 from typing import Any
 
 import torch
-import xxhash
 
 from lossd import tokenizer_fingerprint
-from lossd._arrays import kind_of
+from lossd._base.travel import digests
 from lossd.v1 import teacher_pb2
 
 # Where and how a model was saved, and how it generates, do not decide its logits.
@@ -28,12 +28,14 @@ def _essential(config: Any) -> Any:
 def _version(model: Any, tokenizer: bytes) -> bytes:
     """Reads every weight once, on the device where it lies."""
     config = json.dumps(_essential(model.config.to_dict()), sort_keys=True, default=str)
-    digest = xxhash.xxh3_128(config.encode() + tokenizer)
+    digest = hashlib.sha256(config.encode() + tokenizer)
     for name, tensor in sorted(model.state_dict().items()):
         if isinstance(tensor, torch.Tensor):
-            digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-            digest.update(kind_of(tensor).digest(tensor.contiguous().view(-1).view(torch.uint8)))
-    return digest.digest()
+            data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+            even = torch.cat([data, data[:1]]) if len(data) % 2 else data
+            contents = digests([even.view(torch.bfloat16)]) if len(data) else ()
+            digest.update(f"{name} {tensor.dtype} {list(tensor.shape)} {contents}".encode())
+    return digest.digest()[:16]
 
 
 def describe(name: str, model: Any, tokenizer: Any) -> teacher_pb2.TeacherSpec:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from lossd import Client, Credentials, errors
-from lossd._progress import transfer_bar
-from lossd._threads import spawn
+from lossd._base.progress import transfer_bar
+from lossd._base.threads import spawn
 from lossd.client import address_or_default
 from lossd.v1 import teacher_pb2
 from lossd.worker._checks import check_model
@@ -141,18 +141,16 @@ class Worker:
         with transfer_bar(f"head to {server}", self._head.weight.nbytes) as bar:
             head = self._head.put(client, self._spec.name, progress=bar.update)
         spec.CopyFrom(self._spec)
-        spec.head.CopyFrom(head.info.ref())
-        session = Session(spec, self._batch_tokens, self._end)
+        spec.head.name, spec.head.version = head.info.name, head.info.version
+        session = None
         try:
-            session.run(
-                client.link.channels()[0],
-                on_registered=lambda: self._set_registered(server, True),
-                on_work=lambda *work: self._inbox.put(work),
-            )
+            session = Session(client, spec, self._batch_tokens, self._end)
+            self._set_registered(server, True)
+            session.run(on_work=lambda *work: self._inbox.put(work))
         except errors.Unauthenticated:  # A token file may hold its successor by now.
             raise errors.Unavailable("the session's token was withdrawn") from None
         except errors.NotFound as error:
-            if session.registered:
+            if session is not None:
                 raise
             raise errors.Unavailable(f"it lost the head just after its upload: {error}") from None
         finally:

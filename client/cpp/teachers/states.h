@@ -1,0 +1,17 @@
+#ifndef LOSSD_CLIENT_TEACHERS_STATES_H_
+#define LOSSD_CLIENT_TEACHERS_STATES_H_
+
+#include "absl/status/status.h"
+#include "lossd/client/teacher.h"
+#include "lossd/client/tensor.h"
+#include "lossd/client/transport/connections.h"
+
+namespace lossd::client::internal {
+
+// As in Client. Each connection takes some of the sequences.
+absl::Status ReadTeacherStates(Connections& connections, const TeacherTokens& tokens,
+                               const MutableTensorView& target);
+
+}  // namespace lossd::client::internal
+
+#endif  // LOSSD_CLIENT_TEACHERS_STATES_H_

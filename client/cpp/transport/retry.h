@@ -1,0 +1,34 @@
+// What is safe to try again, and when.
+
+#ifndef LOSSD_CLIENT_TRANSPORT_RETRY_H_
+#define LOSSD_CLIENT_TRANSPORT_RETRY_H_
+
+#include <string_view>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "lossd/client/transport/deadline.h"
+
+namespace lossd::client::internal {
+
+// The trailer with which a busy server says when to come back, and the status payload that holds
+// it.
+inline constexpr std::string_view kRetryAfter = "lossd-retry-after-ms";
+
+// Repeats `attempt`, with jittered backoff, while it fails with UNAVAILABLE, ABORTED, the CANCELLED
+// of a server that shuts down, or a RESOURCE_EXHAUSTED that says when to come back. Returns the
+// last failure once there is no time for another attempt, or CANCELLED once the deadline is
+// stopped.
+absl::Status Retry(const Deadline& deadline, absl::FunctionRef<absl::Status()> attempt);
+
+// How often what a server has lost is put back for one operation, since it can be lost again.
+inline constexpr int kMaxRestores = 3;
+
+// Whether the server lacks, or has another form of, something that a call named.
+inline bool IsMissing(const absl::Status& status) {
+  return absl::IsNotFound(status) || absl::IsFailedPrecondition(status);
+}
+
+}  // namespace lossd::client::internal
+
+#endif  // LOSSD_CLIENT_TRANSPORT_RETRY_H_

@@ -1,0 +1,139 @@
+"""Keeps the server's copies of a trainer's weights current, and frees their old versions.
+
+No result depends on what is freed: a call whose version is gone, in any process, uploads it again
+from the snapshot that was taken when it was new.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lossd import _core
+from lossd._base.arrays import kind_of
+from lossd._base.threads import spawn
+from lossd._base.travel import Digest, digests, outgoing
+from lossd._served import upload
+from lossd.head import BorrowedHead, Head
+
+_Key = tuple[Digest, upload.Options]
+
+
+class Lent(NamedTuple):
+    """A head as a trainer has it now."""
+
+    role: str
+    head: BorrowedHead
+    dtype: object
+    """To cast the weight to, if anything."""
+    trained: bool
+    owner: object = None
+    """The weight, if it stays the same object from step to step, as a JAX array does not."""
+
+
+@dataclass
+class _Version:
+    """One version of a head, which this process has seen to be on the server."""
+
+    head: Head
+    owners: list[weakref.ref[object]] = field(default_factory=list)
+    """The weights that had these contents when they were last used."""
+    trained: bool = False
+
+
+class Versions:
+    """Of one client. Thread-safe."""
+
+    def __init__(self, client: _core.Client) -> None:
+        self._client = client
+        self._lock = threading.Lock()
+        self._named: dict[str, dict[_Key, _Version]] = {}  # Each in the order of their last use.
+        self._ahead: futures.Future[Head] | None = None
+
+    def current(self, heads: Sequence[Lent]) -> list[Head]:
+        """Uploads those whose contents are new, and frees the versions that they replace.
+
+        It reads the contents every time, since a version counter misses writes through .data.
+        """
+        weights, options = zip(*(upload.describe(it.head, it.dtype) for it in heads), strict=True)
+        keys = zip(digests(weights), options, strict=True)
+        self.settle()
+        return [
+            self._use(lent, key, functools.partial(outgoing, weight, snapshot=True))
+            for lent, key, weight in zip(heads, keys, weights, strict=True)
+        ]
+
+    def send_ahead(self, lent: Lent) -> None:
+        """Begins the upload that `current` would make later, without waiting for the device.
+
+        Its version is that of the snapshot. So if the weight changes meanwhile, it is only unused.
+        """
+        self.settle()
+        weight, options = upload.describe(lent.head, lent.dtype)
+        kind = kind_of(weight)
+        held = [kind.dense(weight)]
+        snapshot = outgoing(held[0], snapshot=True, stream=kind.side_stream())
+
+        def send() -> Head:
+            snapshot.settle()
+            held.clear()
+            return self._use(without_arrays, (snapshot.digest(), options), lambda: snapshot)
+
+        without_arrays = lent._replace(head=BorrowedHead(None))
+        self._ahead = spawn(send)
+
+    def settle(self) -> None:
+        """Waits for what was sent ahead. If that has failed, the next call will meet the cause."""
+        if (ahead := self._ahead) is not None:
+            ahead.exception()
+            self._ahead = None
+
+    def clear(self) -> None:
+        self._named = {}
+
+    def _use(self, lent: Lent, key: _Key, snapshot: Callable[[], _core.HostTensor]) -> Head:
+        digest, options = key
+        name = f"{lent.role}/{'x'.join(map(str, options.shape))}"
+        with self._lock:
+            versions = self._named.setdefault(name, {})
+            version = versions.pop(key, None)
+            for replaced in _leave(versions, lent.owner, sweep=version is None):
+                self._client.drop_head(name, versions[replaced].head.info.version)
+                del versions[replaced]
+            if version is None:
+                version = _Version(
+                    Head(upload.put(self._client, name, snapshot(), options, digest))
+                )
+            versions[key] = version
+            version.trained |= lent.trained
+            _disown(version, lent.owner)
+            if lent.owner is not None:
+                version.owners.append(weakref.ref(lent.owner))
+            return version.head
+
+
+def _disown(version: _Version, owner: object) -> bool:
+    """Forgets this owner and those that have died. Says whether it was one."""
+    was_one = owner is not None and any(ref() is owner for ref in version.owners)
+    version.owners = [ref for ref in version.owners if ref() is not None and ref() is not owner]
+    return was_one
+
+
+def _leave(versions: dict[_Key, _Version], owner: object, sweep: bool) -> list[_Key]:
+    """Takes the owner off the versions, and returns those that no other weight needs.
+
+    A weight that is cast or gathered for each call dies at once, so a version without an owner may
+    still be in use. Those go only in a `sweep`, which spares the last that was never trained, such
+    as a reference's.
+    """
+    left: list[_Key] = []
+    orphans: list[_Key] = []
+    for key, version in versions.items():
+        was_owner = _disown(version, owner)
+        if not version.owners:
+            (left if was_owner else orphans).append(key)
+    spared = [key for key in orphans if not versions[key].trained][-1:]
+    return left + [key for key in orphans if sweep and key not in spared]
