@@ -4,8 +4,8 @@ find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(yaml-cpp CONFIG REQUIRED)
 
 # All but the RPC edge is free of gRPC, so ThreadSanitizer can check it.
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
-list(FILTER sources EXCLUDE REGEX "/main.cc$")
+file(GLOB_RECURSE sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.cc)
+list(FILTER sources EXCLUDE REGEX "^(main.cc|rpc/)")
 lossd_library(server_core ${sources})
 target_compile_definitions(lossd_server_core PUBLIC LOSSD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lossd_server_core
@@ -13,7 +13,7 @@ target_link_libraries(lossd_server_core
     absl::time prometheus-cpp::core
   PRIVATE OpenSSL::Crypto yaml-cpp::yaml-cpp)
 
-file(GLOB sources CONFIGURE_DEPENDS rpc/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS rpc/*.cc)
 lossd_library(server_rpc ${sources})
 target_link_libraries(lossd_server_rpc
   PUBLIC lossd::server_core lossd::proto gRPC::grpc++_reflection PRIVATE OpenSSL::SSL)

@@ -23,10 +23,10 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
 #include "lossd/kernels/byte_size.h"
-#include "lossd/server/metrics.h"
 #include "lossd/server/rpc/server.h"
 #include "lossd/server/rpc/supervisor.h"
-#include "lossd/server/state.h"
+#include "lossd/server/state/metrics.h"
+#include "lossd/server/state/state.h"
 #include "prometheus/exposer.h"
 
 namespace {

@@ -12,7 +12,7 @@
 #include "grpcpp/grpcpp.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/resource_quota.h"
-#include "lossd/server/limits.h"
+#include "lossd/server/base/limits.h"
 #include "lossd/server/rpc/service.h"
 #include "lossd/server/rpc/stream.h"
 

@@ -5,9 +5,9 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "lossd/server/metrics.h"
 #include "lossd/server/rpc/tls.h"
-#include "lossd/server/state.h"
+#include "lossd/server/state/metrics.h"
+#include "lossd/server/state/state.h"
 
 namespace lossd::server {
 

@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "lossd/server/rpc/handler.h"
-#include "lossd/server/rpc/message_bytes.h"
-#include "lossd/server/rpc/unary.h"
+#include "lossd/server/rpc/handlers/handler.h"
+#include "lossd/server/rpc/handlers/unary.h"
+#include "lossd/server/rpc/messages/message_bytes.h"
 #include "lossd/v1/service.grpc.pb.h"
 
 namespace lossd::server {

@@ -4,9 +4,9 @@
 #include <memory>
 
 #include "grpcpp/impl/service_type.h"
-#include "lossd/server/metrics.h"
 #include "lossd/server/rpc/stream.h"
-#include "lossd/server/state.h"
+#include "lossd/server/state/metrics.h"
+#include "lossd/server/state/state.h"
 
 namespace lossd::server {
 

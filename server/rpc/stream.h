@@ -19,9 +19,9 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "grpcpp/grpcpp.h"
-#include "lossd/server/rpc/handler.h"
-#include "lossd/server/rpc/message_bytes.h"
-#include "lossd/server/worker_pool.h"
+#include "lossd/server/base/worker_pool.h"
+#include "lossd/server/rpc/handlers/handler.h"
+#include "lossd/server/rpc/messages/message_bytes.h"
 
 namespace lossd::server {
 

@@ -6,7 +6,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "lossd/server/rpc/server.h"
-#include "lossd/server/state.h"
+#include "lossd/server/state/state.h"
 
 namespace lossd::server {
 

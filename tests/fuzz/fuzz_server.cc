@@ -8,7 +8,7 @@
 
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
-#include "lossd/server/rpc/unary.h"
+#include "lossd/server/rpc/handlers/unary.h"
 #include "lossd/tests/fuzz/peer.h"
 #include "lossd/tests/fuzz/requests.h"
 #include "lossd/tests/fuzz/subject.h"

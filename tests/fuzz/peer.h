@@ -6,7 +6,7 @@
 #include <memory>
 #include <utility>
 
-#include "lossd/server/rpc/handler.h"
+#include "lossd/server/rpc/handlers/handler.h"
 #include "lossd/tests/fuzz/choices.h"
 #include "lossd/tests/fuzz/mutate.h"
 

@@ -7,8 +7,8 @@
 
 #include "absl/log/check.h"
 #include "absl/time/clock.h"
-#include "lossd/server/metrics.h"
-#include "lossd/server/state.h"
+#include "lossd/server/state/metrics.h"
+#include "lossd/server/state/state.h"
 #include "lossd/tests/server/fallible_backend.h"
 
 namespace lossd::fuzz {

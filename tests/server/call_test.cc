@@ -1,7 +1,7 @@
 // Calls, the scheduler and the stores together, from many threads and without gRPC. This is what
 // ThreadSanitizer runs.
 
-#include "lossd/server/call.h"
+#include "lossd/server/calls/call.h"
 
 #include <gtest/gtest.h>
 

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "lossd/server/call.h"
+#include "lossd/server/calls/call.h"
 #include "lossd/tests/kernels/fixtures.h"
 
 namespace lossd::server {

@@ -1,10 +1,10 @@
 // The limits that take too many requests to reach over the wire. tests/faults has the others.
 
-#include "lossd/server/limits.h"
+#include "lossd/server/base/limits.h"
 
 #include <gtest/gtest.h>
 
-#include "lossd/server/teacher_session.h"
+#include "lossd/server/teachers/teacher_session.h"
 #include "lossd/tests/server/fixture.h"
 
 namespace lossd::server {

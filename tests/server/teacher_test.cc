@@ -7,7 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
-#include "lossd/server/teacher_session.h"
+#include "lossd/server/teachers/teacher_session.h"
 #include "lossd/tests/server/fixture.h"
 
 namespace lossd::server {

@@ -1,0 +1,52 @@
+#include "lossd/server/scheduling/job.h"
+
+#include <utility>
+
+#include "absl/status/status_macros.h"
+
+namespace lossd::server {
+
+int64_t Job::DeviceBytes(const kernels::Request& request, int64_t work_rows, bool grad_input,
+                         bool on_sequences) {
+  const kernels::HeadSpec& head = request.head->spec();
+  const kernels::Shapes shapes = {
+      .head = head, .precision = request.precision, .vocab = head.vocab};
+  int64_t bytes = kernels::Job::MostArrayBytes(work_rows, head.vocab) + work_rows * 4;
+  if (grad_input) bytes += shapes.Fp8HeadBytes() + (on_sequences ? work_rows * head.hidden * 4 : 0);
+  return bytes + 3 * kernels::kAlignment;
+}
+
+absl::StatusOr<std::shared_ptr<Job>> Job::Create(kernels::Backend& backend,
+                                                 const Workspace& workspace, int64_t max_chunk_rows,
+                                                 kernels::Request request, bool head_gradient) {
+  kernels::Wanted wanted = {.adds = true};
+  if (request.grad_input.data != nullptr) wanted.grad_input = request.grad_input.dtype;
+  if (head_gradient) wanted.grad_weight = kernels::DType::kFloat32;
+  const auto job = std::make_shared<Job>();
+  ABSL_ASSIGN_OR_RETURN(job->planned_,
+                        kernels::Job::Create(std::move(request), wanted, backend.traits()));
+  ABSL_ASSIGN_OR_RETURN(job->tiling_, workspace.Tile(job->shapes(), max_chunk_rows));
+  job->chunks_ =
+      std::max<int64_t>(kernels::CeilDiv(job->shapes().rows, job->tiling_.chunk_rows), 1);
+
+  kernels::Scratch counting;
+  job->LayOut(counting);
+  const int64_t array_bytes = job->planned_->array_bytes();
+  ABSL_ASSIGN_OR_RETURN(job->memory_, backend.Allocate(array_bytes + counting.taken()));
+  kernels::Scratch memory(std::span(job->memory_.get(), array_bytes + counting.taken()));
+  job->planned_->Place(memory.TakeBytes(array_bytes));
+  job->LayOut(memory);
+  ABSL_RETURN_IF_ERROR(
+      backend.WriteArray<std::byte>(job->memory_.get(), job->planned_->InitialArrays()));
+  return job;
+}
+
+void Job::LayOut(kernels::Scratch& memory) {
+  const kernels::Shapes& sizes = shapes();
+  if (!sizes.on_sequences) row_scales_ = memory.TakeArray<float>(sizes.input_rows);
+  if (!sizes.wanted.grad_input) return;
+  if (sizes.on_sequences) product_ = memory.TakeArray<float>(sizes.rows * sizes.head.hidden);
+  fp8_head_.memory = {memory.TakeBytes(sizes.Fp8HeadBytes()).data()};
+}
+
+}  // namespace lossd::server

@@ -1,0 +1,180 @@
+#include "lossd/server/stores/head_store.h"
+
+#include <atomic>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "lossd/server/base/limits.h"
+
+namespace lossd::server {
+
+namespace {
+
+constexpr absl::Duration kClaimLasts = absl::Seconds(10);
+
+}  // namespace
+
+struct HeadStore::Entry {
+  Reservation reservation;
+  std::unique_ptr<kernels::Head> head;
+  // Shared while bytes are written, and exclusive to set `complete`, so that none come after it.
+  absl::Mutex writing;
+  std::atomic<bool> complete = false;
+  RangeSet rows ABSL_GUARDED_BY(writing);
+  // Under the store's lock.
+  int uploads = 0;
+  bool keep = false;
+  absl::Time last_used;
+};
+
+HeadStore::Upload::Upload(HeadStore& store, HeadKey key, std::shared_ptr<Entry> entry,
+                          int64_t begin, int64_t end)
+    : store_(store), key_(std::move(key)), entry_(std::move(entry)), begin_(begin), end_(end) {
+  const kernels::Head& head = *entry_->head;
+  const kernels::Matrix rows = head.weight().Rows(begin, end - begin);
+  weight_ = {"weight", static_cast<std::byte*>(rows.data), rows.bytes()};
+  bias_ = {"bias", nullptr, 0};
+  if (head.bias() != nullptr) {
+    bias_ = {"bias", reinterpret_cast<std::byte*>(head.bias() + begin), rows.rows * 4};
+  }
+}
+
+HeadStore::Upload::~Upload() {
+  const absl::MutexLock lock(store_.mu_);
+  entry_->last_used = absl::Now();
+  if (complete() || !finished_) store_.claims_.erase(key_);
+  if (--entry_->uploads > 0 || finished_ || complete()) return;
+  const auto found = store_.entries_.find(key_);
+  if (found != store_.entries_.end() && found->second == entry_) store_.entries_.erase(found);
+}
+
+bool HeadStore::Upload::complete() const { return entry_->complete; }
+
+absl::Status HeadStore::Upload::Append(const absl::Cord& weight, const absl::Cord& bias) {
+  ABSL_RETURN_IF_ERROR(AppendTo(bias_, bias));
+  return AppendTo(weight_, weight);
+}
+
+absl::Status HeadStore::Upload::AppendTo(Part& part, const absl::Cord& bytes) {
+  const auto size = static_cast<int64_t>(bytes.size());
+  if (size == 0) return absl::OkStatus();
+  if (size > part.bytes - part.received) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%d bytes of %s were sent, but rows [%d, %d) have %d", part.received + size,
+                        part.name, begin_, end_, part.bytes));
+  }
+  std::byte* const to = part.data + std::exchange(part.received, part.received + size);
+  const absl::ReaderMutexLock lock(entry_->writing);
+  return complete() ? absl::OkStatus() : store_.backend_.Write(to, bytes);
+}
+
+absl::Status HeadStore::Upload::Finish() {
+  for (const Part& part : {weight_, bias_}) {
+    if (part.received == part.bytes) continue;
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the upload ended after %d bytes of %s, but rows [%d, %d) have %d",
+                        part.received, part.name, begin_, end_, part.bytes));
+  }
+  const absl::MutexLock lock(entry_->writing);
+  if (entry_->rows.ranges() >= kMaxGaps) {
+    return absl::ResourceExhaustedError("the upload has too many separate ranges of rows");
+  }
+  finished_ = true;
+  entry_->rows.Add(begin_, end_);
+  entry_->complete = entry_->rows.Prefix() == entry_->head->spec().vocab;
+  return absl::OkStatus();
+}
+
+HeadStore::Claim HeadStore::ClaimUpload(const HeadKey& key) {
+  const absl::MutexLock lock(mu_);
+  if (const auto found = entries_.find(key); found != entries_.end()) {
+    found->second->last_used = absl::Now();
+    if (found->second->complete) return Claim::kComplete;
+    if (found->second->uploads > 0) return Claim::kAnothers;
+  }
+  if (claims_.contains(key)) return Claim::kAnothers;
+  if (std::ssize(claims_) < kMaxHeads) claims_[key] = absl::Now();
+  return Claim::kGranted;
+}
+
+absl::StatusOr<std::unique_ptr<HeadStore::Upload>> HeadStore::BeginUpload(
+    const HeadKey& key, const kernels::HeadSpec& spec, int64_t begin, int64_t end,
+    const UploadOptions& options) {
+  ABSL_RETURN_IF_ERROR(spec.Check());
+  if (begin < 0 || begin >= end || end > spec.vocab) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "rows is [%d, %d), but must be a part of [0, %d), and not empty", begin, end, spec.vocab));
+  }
+  const absl::MutexLock lock(mu_);
+  auto found = entries_.find(key);
+  if (found == entries_.end()) {
+    auto claim = claims_.extract(key);  // A refusal ends it.
+    if (std::ssize(entries_) >= kMaxHeads) {
+      return absl::ResourceExhaustedError(
+          absl::StrFormat("there are %d heads, which is the limit; release some", kMaxHeads));
+    }
+    auto entry = std::make_shared<Entry>();
+    ABSL_ASSIGN_OR_RETURN(entry->reservation, budget_.Reserve(spec.device_bytes(), "the head"),
+                          _ << "release the versions that are no longer needed");
+    ABSL_ASSIGN_OR_RETURN(entry->head, kernels::Head::Allocate(backend_, spec));
+    if (spec.norm)
+      ABSL_RETURN_IF_ERROR(backend_.Write(entry->head->norm(), absl::Cord(options.norm)));
+    claims_.insert(std::move(claim));
+    found = entries_.emplace(key, std::move(entry)).first;
+  } else if (found->second->head->spec() != spec) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("that version of the head %s exists with another shape, dtype or options",
+                        Quote(key.name)));
+  }
+  ++found->second->uploads;
+  found->second->keep |= options.keep;
+  return std::unique_ptr<Upload>(new Upload(*this, key, found->second, begin, end));
+}
+
+absl::StatusOr<std::shared_ptr<const kernels::Head>> HeadStore::Find(const HeadKey& key) {
+  {
+    const absl::MutexLock lock(mu_);
+    if (const auto found = entries_.find(key); found != entries_.end() && found->second->complete) {
+      found->second->last_used = absl::Now();
+      return std::shared_ptr<const kernels::Head>(found->second, found->second->head.get());
+    }
+  }
+  if (List(key.name).empty()) {
+    return absl::NotFoundError(absl::StrFormat("there is no head %s; upload it", Quote(key.name)));
+  }
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "the server holds other versions of the head %s, but not this one", Quote(key.name)));
+}
+
+std::vector<std::pair<HeadKey, kernels::HeadSpec>> HeadStore::List(
+    const std::optional<std::string>& name) const {
+  const absl::MutexLock lock(mu_);
+  std::vector<std::pair<HeadKey, kernels::HeadSpec>> heads;
+  for (const auto& [key, entry] : entries_) {
+    if (entry->complete && (!name || key.name == *name)) {
+      heads.emplace_back(key, entry->head->spec());
+    }
+  }
+  return heads;
+}
+
+int HeadStore::Drop(const std::string& name, const std::optional<std::string>& version) {
+  const absl::MutexLock lock(mu_);
+  return static_cast<int>(std::erase_if(entries_, [&](const auto& entry) {
+    return entry.first.name == name && (!version || entry.first.version == *version);
+  }));
+}
+
+void HeadStore::Expire(absl::Time heads, absl::Time uploads) {
+  const absl::MutexLock lock(mu_);
+  std::erase_if(entries_, [&](const auto& item) {
+    const std::shared_ptr<Entry>& entry = item.second;
+    if (entry->keep && entry->complete) return false;
+    return entry.use_count() == 1 && entry->last_used < (entry->complete ? heads : uploads);
+  });
+  const absl::Time lapsed = absl::Now() - kClaimLasts;
+  std::erase_if(claims_, [&](const auto& claim) { return claim.second < lapsed; });
+}
+
+}  // namespace lossd::server

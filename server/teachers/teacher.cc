@@ -1,0 +1,35 @@
+#include "lossd/server/teachers/teacher.h"
+
+#include "absl/strings/str_format.h"
+
+namespace lossd::server {
+
+bool Teacher::Matches(const Teacher& other) const {
+  return tokenizer == other.tokenizer && input_vocab == other.input_vocab &&
+         max_length == other.max_length && head->spec() == other.head->spec();
+}
+
+absl::Status Teacher::CheckSequence(std::span<const int32_t> tokens) const {
+  if (tokens.empty() || std::ssize(tokens) > max_length) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("a sequence has %d tokens, but the teacher %s takes from 1 to %d",
+                        tokens.size(), Quote(name), max_length));
+  }
+  for (const int32_t token : tokens) {
+    if (token >= 0 && token < input_vocab) continue;
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "a sequence has the token id %d, but those of the teacher %s are in [0, %d)", token,
+        Quote(name), input_vocab));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Teacher::CheckTokenizer(std::string_view fingerprint) const {
+  if (fingerprint == tokenizer) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "the teacher %s has %s tokenizer, so equal ids may not be equal tokens; use the teacher's, "
+      "or name none if you know that the ids agree",
+      Quote(name), tokenizer.empty() ? "named no" : "another"));
+}
+
+}  // namespace lossd::server

@@ -1,0 +1,119 @@
+#ifndef LOSSD_SERVER_TEACHERS_TEACHER_STORE_H_
+#define LOSSD_SERVER_TEACHERS_TEACHER_STORE_H_
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "lossd/server/base/memory_budget.h"
+#include "lossd/server/teachers/state_cache.h"
+#include "lossd/server/teachers/teacher.h"
+#include "lossd/server/teachers/work_queue.h"
+
+namespace lossd::server {
+
+// Every tenant's teachers, with their queues and their cached states. Calls ask for sequences here,
+// and a TeacherSession answers them. Thread-safe.
+class TeacherStore {
+ public:
+  struct Listing {
+    TeacherPtr teacher;
+    int workers = 0;
+    int64_t queued_tokens = 0;
+  };
+
+  struct Counts {
+    int64_t hits = 0;  // Sequences that were asked for, and were there or on their way.
+    int64_t misses = 0;
+    int64_t tokens = 0;  // Whose states have been delivered.
+  };
+
+  // Keeps a call's sequences in memory. Once it is destroyed the wait is off.
+  struct Ticket {
+    std::vector<SequencePtr> sequences;
+    std::shared_ptr<Waiter> waiter;
+  };
+
+  explicit TeacherStore(MemoryBudget& budget) : budget_(budget), cache_(budget) {}
+
+  // NOT_FOUND if the name is unknown, and FAILED_PRECONDITION if only the version is.
+  absl::StatusOr<TeacherPtr> Find(const std::string& owner, const std::string& name,
+                                  const std::optional<std::string>& version)
+      ABSL_LOCKS_EXCLUDED(mu_);
+
+  // By name. Of one owner's versions, the first is the one that Find gives by default.
+  std::vector<Listing> List() const ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Returns the number of versions dropped.
+  int Drop(const std::string& owner, const std::string& name) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Calls `done`, which must not block, once every lesson's states are there or one has failed:
+  // perhaps before it returns. RESOURCE_EXHAUSTED if they can never fit; BusyError if not now.
+  absl::StatusOr<Ticket> Await(std::vector<Lesson> lessons, std::function<void(absl::Status)> done)
+      ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Queues, behind what calls wait for, as many of the lessons as there is room for.
+  void Prefetch(std::vector<Lesson> lessons) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Of the teachers with no worker: drops those last used before `unused`, and fails the work of
+  // those whose last one left before `deserted`.
+  void Expire(absl::Time unused, absl::Time deserted) ABSL_LOCKS_EXCLUDED(mu_);
+
+  Counts counts() const ABSL_LOCKS_EXCLUDED(mu_);
+  int64_t CountSessions() const ABSL_LOCKS_EXCLUDED(mu_);
+
+ private:
+  friend class TeacherSession;
+
+  struct Entry {
+    TeacherPtr teacher;
+    WorkQueue queue;
+    absl::Time added_at;
+    absl::Time used_at;
+    absl::Time deserted_at = absl::InfinitePast();
+
+    // Of a name's versions, the current one has the least: the newest, those with workers first.
+    std::pair<bool, int64_t> rank() const {
+      return {queue.CountPulling() == 0, -absl::ToUnixNanos(added_at)};
+    }
+  };
+
+  // The entry of that owner, name and version, which is added if it is new.
+  absl::StatusOr<Entry*> Register(Teacher teacher) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // Null once the teacher has been dropped.
+  Entry* EntryOf(const Teacher& teacher) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // The cache's entry, made if need be by evicting others. Null if there is no room.
+  SequencePtr FindOrAdd(Lesson lesson) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // Finds or queues the lessons, up to the first for which there is no room.
+  std::vector<SequencePtr> Ask(std::vector<Lesson> lessons, Sequence::Stage stage)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // Tells those who wait for it. Unless `status` is OK, also forgets it.
+  void Settle(const SequencePtr& sequence, const absl::Status& status)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  void Erase(const Teacher& teacher) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  MemoryBudget& budget_;
+  mutable absl::Mutex mu_;
+  std::map<const Teacher*, Entry> entries_ ABSL_GUARDED_BY(mu_);
+  StateCache cache_ ABSL_GUARDED_BY(mu_);
+  Counts counts_ ABSL_GUARDED_BY(mu_);
+  int64_t sessions_ ABSL_GUARDED_BY(mu_) = 0;
+};
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_TEACHERS_TEACHER_STORE_H_
