@@ -41,7 +41,7 @@ ABSL_FLAG(std::string, tls_key, "", "Its private key, in PEM.");
 ABSL_FLAG(std::string, tls_client_ca, "",
           "The authorities, in PEM, one of which must have signed a client's certificate.");
 ABSL_FLAG(std::string, tenants_file, "",
-          "YAML with each tenant's tokens, quota and shared teachers.");
+          "YAML with each tenant's tokens, quota, and shared and exported teachers.");
 ABSL_FLAG(std::string, health_listen, "",
           "HOST:PORT for gRPC's health service alone, without TLS, for probes.");
 ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:50552",
@@ -64,7 +64,7 @@ ABSL_FLAG(int, max_streams, kDefaults.max_streams, "Streams that may be open at 
 ABSL_FLAG(absl::Duration, idle_timeout, kDefaults.idle_timeout,
           "How long a client may stall in sending or reading.");
 ABSL_FLAG(absl::Duration, open_call_timeout, kDefaults.open_call_timeout,
-          "How long a call may await its backward message.");
+          "How long a call may await its backward message, and a teacher be read.");
 ABSL_FLAG(absl::Duration, lease, kDefaults.lease,
           "How long an unused head, accumulator or teacher is kept.");
 ABSL_FLAG(absl::Duration, grace_period, absl::Seconds(25),

@@ -19,7 +19,7 @@ inline constexpr int64_t kMaxAccumulators = 4096;
 inline constexpr int64_t kMaxContributions = 1 << 18;
 inline constexpr int kMaxTeachers = 256;  // Versions, of one tenant.
 inline constexpr int kMaxTeachersInCall = 64;
-inline constexpr int64_t kMaxTokens = 1 << 21;         // For the teachers of one call or prefetch.
+inline constexpr int64_t kMaxTokens = 1 << 21;  // For the teachers of one call, prefetch or read.
 inline constexpr int64_t kMaxSequences = 1 << 16;      // Likewise.
 inline constexpr int64_t kMostTokensInWork = 1 << 18;  // So that it fits gRPC's default limit.
 inline constexpr size_t kMaxPulls = 16;
@@ -32,6 +32,7 @@ inline constexpr int64_t kPieceBytes = 1 << 20;  // Of what the server sends, by
 inline constexpr int64_t kLeastPieceBytes = 64 << 10;
 inline constexpr int64_t kMostPieceBytes = 8 << 20;
 inline constexpr int64_t kHostBytesPerCall = 16 << 10;  // What even an empty one is charged.
+inline constexpr int64_t kHostBytesPerLesson = 512;     // With its spans.
 
 // A client's text, made safe for a message or a log line.
 inline std::string Quote(std::string_view text) {

@@ -100,7 +100,7 @@ absl::Status Call::FetchTeacherRows() {
   const std::shared_ptr<const TeacherRows> rows = spec_.teacher_rows;
   ABSL_ASSIGN_OR_RETURN(kernels::Buffer memory, state_.backend->Allocate(rows->device_bytes()));
   std::byte* const buffer = memory_->buffers.emplace_back(std::move(memory)).get();
-  spec_.request.teachers = rows->Spans(buffer);
+  spec_.PlaceTeacherRows(buffer);
   const auto ticket = std::make_shared<TeacherStore::Ticket>(std::move(ticket_));
   for (const TeacherRows::Block& block : rows->Blocks()) {
     state_.workers.Post([weak = weak_from_this(), rows, ticket, block, buffer] {
@@ -152,8 +152,10 @@ absl::Status Call::Admit() {
     matrix.data = memory_->buffers.emplace_back(std::move(buffer)).get();
     return absl::OkStatus();
   };
-  ABSL_RETURN_IF_ERROR(allocate(request.hidden));
-  inputs_.AddHidden("hidden", request.hidden);
+  if (!spec_.scores_teacher) {
+    ABSL_RETURN_IF_ERROR(allocate(request.hidden));
+    inputs_.AddHidden("hidden", request.hidden);
+  }
   if (request.teacher_head) {
     ABSL_RETURN_IF_ERROR(allocate(request.teacher_hidden));
     inputs_.AddHidden("teacher_hidden", request.teacher_hidden);

@@ -1,6 +1,7 @@
 #include "lossd/server/calls/call_spec.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
@@ -12,9 +13,18 @@ namespace {
 
 // The plan, the row statistics and the series, for each row and each sequence.
 constexpr int64_t kHostBytesPerRow = 192;
-constexpr int64_t kHostBytesPerLesson = 512;  // With its spans.
 
 }  // namespace
+
+void CallSpec::PlaceTeacherRows(std::byte* buffer) {
+  std::vector<kernels::TeacherSpan> spans = teacher_rows->Spans(buffer);
+  if (scores_teacher) {
+    request.head = spans.front().head;
+    request.hidden = spans.front().hidden;
+  } else {
+    request.teachers = std::move(spans);
+  }
+}
 
 absl::Status CallSpec::Check() const {
   ABSL_RETURN_IF_ERROR(kernels::CheckShapes(request).status());
@@ -79,7 +89,7 @@ int64_t CallSpec::Bytes() const {
                   grad_input_shape().bytes() + TopTokens() * 8 +
                   Job::DeviceBytes(request, WorkRows(), grad_input.has_value(),
                                    small_inputs.contains("sequence_offsets"));
-  if (teacher_rows) bytes += teacher_rows->device_bytes();
+  if (teacher_rows && !scores_teacher) bytes += teacher_rows->device_bytes();
   if (wants_head_gradient() && !contribution) bytes += head_gradient().device_bytes();
   return bytes;
 }

@@ -1,6 +1,7 @@
 #ifndef LOSSD_SERVER_CALLS_CALL_SPEC_H_
 #define LOSSD_SERVER_CALLS_CALL_SPEC_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -46,6 +47,11 @@ struct CallSpec {
   // For teachers by name.
   std::vector<Lesson> lessons;
   std::shared_ptr<const TeacherRows> teacher_rows;
+  // Whether those rows, all of one teacher, are the call's own hidden states, under its head.
+  bool scores_teacher = false;
+
+  // Puts `teacher_rows` into the request, as they lie in `buffer`; null until there is one.
+  void PlaceTeacherRows(std::byte* buffer);
 
   // All that can be checked before the inputs arrive. Sizes are safe to multiply after this.
   absl::Status Check() const;

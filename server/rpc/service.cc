@@ -14,6 +14,7 @@ namespace {
 
 using Bytes = grpc::ByteBuffer;
 using Bidirectional = grpc::ServerBidiReactor<Bytes, Bytes>;
+using Writer = grpc::ServerWriteReactor<Bytes>;
 using Context = grpc::CallbackServerContext;
 
 std::string Authorization(const Context& context) {
@@ -37,7 +38,8 @@ using Rpcs = v1::LossService;
 using RawService =
     Raw<Rpcs::WithRawCallbackMethod_Compute, Rpcs::WithRawCallbackMethod_ComputeDistribution,
         Rpcs::WithRawCallbackMethod_Teach, Rpcs::WithRawCallbackMethod_PutHead,
-        Rpcs::WithRawCallbackMethod_ReadAccumulator, Rpcs::WithRawCallbackMethod_ClaimHead,
+        Rpcs::WithRawCallbackMethod_ReadAccumulator, Rpcs::WithRawCallbackMethod_ReadTeacherHead,
+        Rpcs::WithRawCallbackMethod_ReadTeacherStates, Rpcs::WithRawCallbackMethod_ClaimHead,
         Rpcs::WithRawCallbackMethod_ListHeads, Rpcs::WithRawCallbackMethod_DropHead,
         Rpcs::WithRawCallbackMethod_DropAccumulator, Rpcs::WithRawCallbackMethod_Prefetch,
         Rpcs::WithRawCallbackMethod_ListTeachers, Rpcs::WithRawCallbackMethod_DropTeacher,
@@ -64,9 +66,16 @@ class Service final : public RawService {
     return Start<grpc::ServerReadReactor<Bytes>>(context, NewPutHeadHandler, nullptr, response);
   }
 
-  grpc::ServerWriteReactor<Bytes>* ReadAccumulator(Context* context,
-                                                   const Bytes* request) override {
-    return Start<grpc::ServerWriteReactor<Bytes>>(context, NewReadAccumulatorHandler, request);
+  Writer* ReadAccumulator(Context* context, const Bytes* request) override {
+    return Start<Writer>(context, NewReadAccumulatorHandler, request);
+  }
+
+  Writer* ReadTeacherHead(Context* context, const Bytes* request) override {
+    return Start<Writer>(context, NewReadTeacherHeadHandler, request);
+  }
+
+  Writer* ReadTeacherStates(Context* context, const Bytes* request) override {
+    return Start<Writer>(context, NewReadTeacherStatesHandler, request);
   }
 
 #define LOSSD_UNARY(Rpc)                                                                 \

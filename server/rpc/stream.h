@@ -137,6 +137,7 @@ class Stream final : public Reactor,
     Post([this, ok] {
       writing_since_.reset();
       response_.Clear();
+      held_for_response_.reset();
       if (!ok) Check(absl::CancelledError());
     });
   }
@@ -180,7 +181,7 @@ class Stream final : public Reactor,
   void End(const absl::Status& status) {
     if (end_) return;
     end_ = status;
-    if (!status.ok()) next_.reset();
+    if (!status.ok()) next_ = {};
     if (handler_) std::exchange(handler_, nullptr)->OnEnd(status);
   }
 
@@ -198,20 +199,22 @@ class Stream final : public Reactor,
   }
 
   void Write() {
+    const typename Handler::Move move = std::exchange(next_, {});
     if constexpr (kWrites) {
-      response_ = Serialize(*std::exchange(next_, std::nullopt));
+      response_ = Serialize(*move.send);
+      held_for_response_ = move.held;
       writing_since_ = absl::Now();
       this->StartWrite(&response_);
     } else {
-      *only_response_ = Serialize(*std::exchange(next_, std::nullopt));
+      *only_response_ = Serialize(*move.send);
     }
   }
 
   void Advance() {
     if (handler_) Check(handler_->status());
     if (handler_ && kReads && !reading_ && !input_ended_ && handler_->CanRead()) Read();
-    if (handler_ && !next_) Poll();
-    if (next_ && !writing_since_) {
+    if (handler_ && !next_.send) Poll();
+    if (next_.send && !writing_since_) {
       Write();
       if (handler_) Poll();  // The next is copied from the device while this one is on the wire.
     }
@@ -223,8 +226,8 @@ class Stream final : public Reactor,
   void Poll() {
     absl::StatusOr<typename Handler::Move> move = handler_->Poll();
     if (!move.ok()) return End(move.status());
-    next_ = std::move(move->send);
-    if (move->done) End(absl::OkStatus());
+    next_ = *std::move(move);
+    if (next_.done) End(absl::OkStatus());
   }
 
   grpc::CallbackServerContext& context_;  // Not to be used after Finish.
@@ -236,7 +239,8 @@ class Stream final : public Reactor,
   std::unique_ptr<Handler> handler_;  // Null once the RPC's end is decided.
   Bytes request_;
   Bytes response_;
-  std::optional<typename Handler::Response> next_;
+  std::shared_ptr<const void> held_for_response_;
+  typename Handler::Move next_;
   bool reading_ = false;
   bool input_ended_ = false;
   absl::Time read_at_ = absl::Now();

@@ -31,7 +31,7 @@ prometheus::Histogram& Seconds(Registry& registry, const std::string& stage,
 
 Metrics::Metrics(State& state)
     : state_(state),
-      calls_(Counters(registry_, "calls_total", "Compute calls that have ended.")),
+      calls_(Counters(registry_, "calls_total", "Calls, and reads of teachers, that have ended.")),
       rows_(Counters(registry_, "rows_total", "Live rows that have been scored.")),
       non_finite_(Counters(registry_, "non_finite_results_total", "Losses that were NaN or inf.")),
       flops_(Counters(registry_, "flops_total", "Floating-point operations in GEMMs.").Add({})),
@@ -64,8 +64,11 @@ void Metrics::CountOutcome(const std::string& loss, const Outcome& outcome) {
   queue_seconds_.Observe(absl::ToDoubleSeconds(outcome.queue_time));
   receive_seconds_.Observe(absl::ToDoubleSeconds(outcome.receive_time));
   compute_seconds_.Observe(absl::ToDoubleSeconds(outcome.compute_time));
-  if (outcome.teacher_time)
-    teacher_wait_seconds_.Observe(absl::ToDoubleSeconds(*outcome.teacher_time));
+  if (outcome.teacher_time) ObserveTeacherWait(*outcome.teacher_time);
+}
+
+void Metrics::ObserveTeacherWait(absl::Duration time) {
+  teacher_wait_seconds_.Observe(absl::ToDoubleSeconds(time));
 }
 
 void Metrics::ObserveSend(absl::Duration time) {

@@ -23,9 +23,10 @@ class Metrics : public prometheus::Collectable {
  public:
   explicit Metrics(State& state);
 
-  // `loss` is the objective's field name in the protocol, or "unknown".
+  // `loss` is the objective's field name in the protocol, a read's name, or "unknown".
   void CountCall(const std::string& loss, const absl::Status& status);
   void CountOutcome(const std::string& loss, const Outcome& outcome);
+  void ObserveTeacherWait(absl::Duration time);
   void ObserveSend(absl::Duration time);
   void CountReceived(size_t bytes) { received_bytes_.Increment(static_cast<double>(bytes)); }
   void CountSent(size_t bytes) { sent_bytes_.Increment(static_cast<double>(bytes)); }

@@ -24,7 +24,21 @@ std::string Describe(const kernels::HeadGradientSpec& spec) {
                          spec.vocab, spec.hidden);
 }
 
+absl::Status CheckContributions(const std::string& name, int64_t count, int64_t expected) {
+  if (count == expected) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrFormat("the accumulator %s has %d contributions, but %d were expected", Quote(name),
+                      count, expected));
+}
+
 }  // namespace
+
+absl::StatusOr<absl::Cord> AccumulatorStore::Reading::Copy(const Download::Piece& piece,
+                                                           kernels::Backend& backend) const {
+  const absl::ReaderMutexLock lock(tally_->mu);
+  ABSL_RETURN_IF_ERROR(CheckContributions(name_, tally_->contributions, contributions_));
+  return piece.Read(backend);
+}
 
 absl::StatusOr<AccumulatorStore::Sum> AccumulatorStore::Open(
     const std::string& name, const kernels::HeadGradientSpec& spec) {
@@ -76,12 +90,16 @@ absl::Status AccumulatorStore::Record(const std::string& name, const Sum& sum,
   entry.of_ids.push_back(std::move(room));
   entry.ids.insert(id);
   entry.kept = sum;
+  {
+    const absl::MutexLock copies_ended(entry.tally->mu);
+    ++entry.tally->contributions;
+  }
   add();
   return absl::OkStatus();
 }
 
-absl::StatusOr<AccumulatorStore::Sum> AccumulatorStore::Seal(
-    const std::string& name, int64_t expected,
+absl::StatusOr<AccumulatorStore::Reading> AccumulatorStore::BeginRead(
+    const std::string& name, int64_t expected, bool keep_open,
     absl::FunctionRef<absl::Status(const kernels::HeadGradient&)> check) {
   const absl::MutexLock lock(mu_);
   const auto found = entries_.find(name);
@@ -91,15 +109,11 @@ absl::StatusOr<AccumulatorStore::Sum> AccumulatorStore::Seal(
         Quote(name)));
   }
   Entry& entry = found->second;
-  if (std::ssize(entry.ids) != expected) {
-    return absl::FailedPreconditionError(
-        absl::StrFormat("the accumulator %s has %d contributions, but %d were expected",
-                        Quote(name), entry.ids.size(), expected));
-  }
+  ABSL_RETURN_IF_ERROR(CheckContributions(name, std::ssize(entry.ids), expected));
   ABSL_RETURN_IF_ERROR(check(*entry.kept));
-  entry.sealed = true;
+  if (!keep_open) entry.sealed = true;
   entry.last_used = absl::Now();
-  return entry.kept;
+  return Reading(name, entry.kept, entry.tally, expected);
 }
 
 bool AccumulatorStore::Contains(const std::string& name) const {

@@ -30,7 +30,7 @@ struct Sequence {
   Reservation reservation;
   Lesson lesson;
   // [tokens, hidden]. Only the worker that runs it writes this, and nobody once it is ready.
-  std::unique_ptr<char[]> states;
+  std::shared_ptr<char[]> states;
 
   // The rest is under the lock of the TeacherStore.
   Stage stage = Stage::kNew;

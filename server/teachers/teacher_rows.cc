@@ -23,15 +23,17 @@ void TeacherRows::StartSpan(const Teacher& teacher) {
 }
 
 absl::StatusOr<TeacherRows> TeacherRows::Create(const std::vector<Lesson>& lessons,
-                                                std::span<const int32_t> positions, int64_t rows,
+                                                std::span<const int32_t> positions,
+                                                std::optional<int64_t> expected_rows,
                                                 const Teacher& fallback) {
   std::vector<int64_t> starts = {0};
   for (const Lesson& lesson : lessons) starts.push_back(starts.back() + std::ssize(lesson.tokens));
   const int64_t tokens = starts.back();
-  if (const int64_t given = positions.empty() ? tokens : std::ssize(positions); given != rows) {
+  const int64_t rows = positions.empty() ? tokens : std::ssize(positions);
+  if (expected_rows && rows != *expected_rows) {
     return absl::InvalidArgumentError(
-        absl::StrFormat("the teacher's states have %d %s, but hidden has %d rows", given,
-                        positions.empty() ? "tokens" : "positions", rows));
+        absl::StrFormat("the teacher's states have %d %s, but hidden has %d rows", rows,
+                        positions.empty() ? "tokens" : "positions", *expected_rows));
   }
 
   TeacherRows result;

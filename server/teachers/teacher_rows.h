@@ -2,6 +2,7 @@
 #define LOSSD_SERVER_TEACHERS_TEACHER_ROWS_H_
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -24,9 +25,10 @@ class TeacherRows {
   };
 
   // `positions` index the lessons' tokens, end to end; if there are none, each token is a row.
-  // `fallback` is the teacher of a call without rows.
+  // That must make `expected_rows`, if given. `fallback` is the teacher of a call without rows.
   static absl::StatusOr<TeacherRows> Create(const std::vector<Lesson>& lessons,
-                                            std::span<const int32_t> positions, int64_t rows,
+                                            std::span<const int32_t> positions,
+                                            std::optional<int64_t> expected_rows,
                                             const Teacher& fallback);
 
   // Of the one buffer that holds all the rows.

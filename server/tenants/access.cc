@@ -67,13 +67,29 @@ std::string Access::OwnerOfTeacher(const std::string& tenant, const std::string&
   const auto found = file_.shares.find(name);
   if (found == file_.shares.end()) return tenant;
   const TenantsFile::Share& share = found->second;
-  return share.with.contains(tenant) || share.with.contains("*") ? share.owner : tenant;
+  return share.users.Has(tenant) ? share.owner : tenant;
 }
 
 absl::Status Access::CheckOwnsTeacher(const std::string& tenant, const std::string& name) const {
   if (OwnerOfTeacher(tenant, name) == tenant) return absl::OkStatus();
   return absl::PermissionDeniedError(absl::StrFormat(
       "the teacher %s is another tenant's, who alone can feed, replace or drop it", Quote(name)));
+}
+
+absl::Status Access::CheckMayReadTeacher(const std::string& tenant, const std::string& owner,
+                                         const std::string& name) const {
+  if (tenant == owner) return absl::OkStatus();
+  const absl::MutexLock lock(mu_);
+  const auto share = file_.shares.find(name);
+  if (share != file_.shares.end() && share->second.owner == owner &&
+      share->second.readers.Has(tenant)) {
+    return absl::OkStatus();
+  }
+  return absl::PermissionDeniedError(absl::StrFormat(
+      "the teacher %s is another tenant's, who has not let you read its head and states; compute "
+      "the loss on the server, with a lossd.Client, or have its owner list you under `export` in "
+      "the tenants file",
+      Quote(name)));
 }
 
 }  // namespace lossd::server

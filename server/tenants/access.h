@@ -34,6 +34,10 @@ class Access {
   // PERMISSION_DENIED if that is somebody else's.
   absl::Status CheckOwnsTeacher(const std::string& tenant, const std::string& name) const;
 
+  // PERMISSION_DENIED unless `tenant` may read the head and the states of that owner's teacher.
+  absl::Status CheckMayReadTeacher(const std::string& tenant, const std::string& owner,
+                                   const std::string& name) const ABSL_LOCKS_EXCLUDED(mu_);
+
  private:
   const std::string path_;
   mutable absl::Mutex mu_;

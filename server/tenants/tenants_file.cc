@@ -82,10 +82,37 @@ absl::Status AddShares(const YAML::Node& node, const std::string& owner,
         return Fault(name,
                      absl::StrFormat("there is no tenant %s to share with", Quote(name.Scalar())));
       }
-      share.with.insert(name.Scalar());
+      share.users.names.insert(name.Scalar());
     }
     if (!file.shares.emplace(teacher, share).second) {
       return Fault(with, absl::StrFormat("two tenants share a teacher named %s", Quote(teacher)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AddExports(const YAML::Node& node, const std::string& owner,
+                        const std::map<std::string, YAML::Node>& tenants, TenantsFile& file) {
+  ABSL_ASSIGN_OR_RETURN(const auto teachers, Entries(node, "export"));
+  for (const auto& [teacher, to] : teachers) {
+    const auto share = file.shares.find(teacher);
+    if (share == file.shares.end() || share->second.owner != owner) {
+      return Fault(to,
+                   absl::StrFormat("the tenant %s exports the teacher %s, but does not share it",
+                                   Quote(owner), Quote(teacher)));
+    }
+    ABSL_ASSIGN_OR_RETURN(const auto names, Words(to, "those to whom a teacher is exported"));
+    for (const YAML::Node& name : names) {
+      if (name.Scalar() != "*" && !tenants.contains(name.Scalar())) {
+        return Fault(name,
+                     absl::StrFormat("there is no tenant %s to export to", Quote(name.Scalar())));
+      }
+      if (!share->second.users.Has(name.Scalar())) {
+        return Fault(name,
+                     absl::StrFormat("the teacher %s is exported to %s, but not shared with it",
+                                     Quote(teacher), Quote(name.Scalar())));
+      }
+      share->second.readers.names.insert(name.Scalar());
     }
   }
   return absl::OkStatus();
@@ -96,7 +123,8 @@ absl::StatusOr<TenantsFile> Read(const YAML::Node& root) {
   ABSL_ASSIGN_OR_RETURN(const auto tenants, Entries(top["tenants"], "tenants"));
   TenantsFile file;
   for (const auto& [name, node] : tenants) {
-    ABSL_ASSIGN_OR_RETURN(auto fields, Entries(node, "a tenant", {"tokens", "quota", "share"}));
+    ABSL_ASSIGN_OR_RETURN(auto fields,
+                          Entries(node, "a tenant", {"tokens", "quota", "share", "export"}));
     if (!fields.contains("tokens")) {
       return Fault(node, absl::StrFormat("the tenant %s has no tokens", Quote(name)));
     }
@@ -108,6 +136,8 @@ absl::StatusOr<TenantsFile> Read(const YAML::Node& root) {
     ABSL_RETURN_IF_ERROR(AddTokens(fields["tokens"], {name, quota.bytes}, file));
     if (fields.contains("share"))
       ABSL_RETURN_IF_ERROR(AddShares(fields["share"], name, tenants, file));
+    if (fields.contains("export"))
+      ABSL_RETURN_IF_ERROR(AddExports(fields["export"], name, tenants, file));
   }
   return file;
 }

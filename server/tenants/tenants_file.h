@@ -18,9 +18,18 @@ struct TenantsFile {
     std::string tenant;
     int64_t quota_bytes = 0;  // 0 for none.
   };
+  // Tenants' names, among which "*" stands for all.
+  struct Audience {
+    std::set<std::string> names;
+
+    bool Has(const std::string& tenant) const {
+      return names.contains(tenant) || names.contains("*");
+    }
+  };
   struct Share {
     std::string owner;
-    std::set<std::string> with;  // "*" stands for all.
+    Audience users;
+    Audience readers;  // Those of the users who may read the head and the states.
   };
 
   // By the token's digest, so that the time of a look-up says nothing of a token.

@@ -8,6 +8,7 @@
 #include <future>
 #include <thread>
 
+#include "absl/status/status_macros.h"
 #include "lossd/tests/server/fixture.h"
 
 namespace lossd::server {
@@ -40,13 +41,21 @@ class CallTest : public testing::Test {
     scheduler_.SetRowsArrived(job, rows);
   }
 
-  std::vector<float> ReadSum(int64_t expected) {
-    const AccumulatorStore::Sum sum =
-        tenant_.accumulators.Seal("sum", expected, [](auto&) { return absl::OkStatus(); }).value();
+  absl::StatusOr<std::vector<float>> ReadSum(int64_t expected, bool keep_open = false) {
+    ABSL_ASSIGN_OR_RETURN(const AccumulatorStore::Reading reading,
+                          tenant_.accumulators.BeginRead("sum", expected, keep_open,
+                                                         [](auto&) { return absl::OkStatus(); }));
     const auto settled = std::make_shared<std::promise<absl::Status>>();
-    state_->scheduler.Settle(sum, [=](absl::Status status) { settled->set_value(status); });
+    scheduler_.Settle(reading.sum(), [=](absl::Status status) { settled->set_value(status); });
     CHECK_OK(settled->get_future().get());
-    return kernels::ReadFloats(*state_->backend, sum->weight());
+    Download download(reading.sum()->weight(), kHead.dtype);
+    download.SetAllReady();
+    std::string bytes;
+    while (download.has_piece()) {
+      ABSL_ASSIGN_OR_RETURN(const absl::Cord piece, reading.Copy(download.Take(32), backend_));
+      bytes += std::string(piece);
+    }
+    return Floats(bytes);
   }
 
   // Room for about three calls, and for the G of fewer.
@@ -92,7 +101,37 @@ TEST_F(CallTest, ContributionsCountOnceAmongRetriesCancellationsAndUploads) {
     }
   }
   constexpr int kDistinct = kThreads / 2 * kRounds;
-  EXPECT_LE(kernels::RelativeError(ReadSum(kDistinct), Gradient(60, kDistinct)), 1e-5);
+  EXPECT_LE(kernels::RelativeError(ReadSum(kDistinct).value(), Gradient(60, kDistinct)), 1e-5);
+}
+
+TEST_F(CallTest, AnOpenReadAmongContributionsHasTheExpectedOnesOrFails) {
+  constexpr int kContributions = 20;
+  std::vector<std::vector<float>> sums;
+  for (int count = 0; count <= kContributions; ++count) sums.push_back(Gradient(20, count));
+  std::atomic<int> recorded = 0;
+  std::atomic<int> read = 0;
+  const auto poll = [&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      const int expected = recorded;
+      if (const auto sum = ReadSum(expected, /*keep_open=*/true); sum.ok()) {
+        EXPECT_LE(kernels::RelativeError(*sum, sums[expected]), 1e-5);
+        if (expected == recorded) read = expected;
+      } else {
+        EXPECT_TRUE(absl::IsNotFound(sum.status()) || absl::IsFailedPrecondition(sum.status()));
+        std::this_thread::yield();
+      }
+    }
+  };
+  const std::jthread readers[] = {std::jthread(poll), std::jthread(poll)};
+  while (recorded < kContributions) {
+    CallSpec spec = Spec(20);
+    spec.contribution = {"sum", absl::StrCat(recorded.load())};
+    Caller caller(*state_, spec);
+    caller.SendRows();
+    CHECK_OK(caller.Finish());
+    ++recorded;
+    while (read != recorded) std::this_thread::yield();
+  }
 }
 
 TEST_F(CallTest, ACallThatWaitsForRowsOrWeightsHoldsUpNoOther) {

@@ -24,6 +24,12 @@ inline void UploadHead(Tenant& tenant, const std::string& name) {
   CHECK_OK(upload->Finish());
 }
 
+inline std::vector<float> Floats(const std::string& bytes) {
+  std::vector<float> values(bytes.size() / 4);
+  kernels::ToFloat(bytes.data(), std::ssize(values), kHead.dtype, values.data());
+  return values;
+}
+
 // On the head named "head".
 inline CallSpec CrossEntropySpec(Tenant& tenant, int64_t rows) {
   return {.request = {.objective = kernels::CrossEntropy{},
@@ -86,9 +92,7 @@ class Caller {
       }
     }
     if (!status().ok()) return status();
-    std::vector<float> values(bytes.size() / 4);
-    kernels::ToFloat(bytes.data(), std::ssize(values), kHead.dtype, values.data());
-    return values;
+    return Floats(bytes);
   }
 
  private:

@@ -7,6 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
+#include "lossd/server/calls/states_read.h"
 #include "lossd/server/teachers/teacher_session.h"
 #include "lossd/tests/server/fixture.h"
 
@@ -79,7 +80,7 @@ class TeacherTest : public testing::Test {
     spec.lessons = {{teacher, Tokens(kLength, first)}, {teacher, Tokens(kLength, first + 1)}};
     spec.teacher_rows = std::make_shared<const TeacherRows>(
         TeacherRows::Create(spec.lessons, {}, 2 * kLength, *teacher).value());
-    spec.request.teachers = spec.teacher_rows->Spans(nullptr);
+    spec.PlaceTeacherRows(nullptr);
     return spec;
   }
 
@@ -94,7 +95,19 @@ class TeacherTest : public testing::Test {
     return caller.Finish().value();
   }
 
-  // Calls by name among prefetches and cancellations.
+  // The states of the sequences `first` and the next, in pieces that straddle them.
+  absl::StatusOr<absl::Cord> Read(int first) {
+    ABSL_ASSIGN_OR_RETURN(const CallSpec spec, ByName(first));
+    const News news;
+    ABSL_ASSIGN_OR_RETURN(StatesRead read, StatesRead::Open(*state_, spec.lessons, news.wake()));
+    while (!read.answer()) news.Wait();
+    ABSL_RETURN_IF_ERROR(read.answer()->status());
+    absl::Cord bytes;
+    while (!read.all_taken()) bytes.Append(read.Take(100).bytes);
+    return bytes;
+  }
+
+  // Calls by name among prefetches, reads and cancellations.
   void Train(int seed, int rounds, const std::function<bool(const absl::Status&)>& may_fail) {
     std::mt19937 random(seed);
     const auto any = [&] { return static_cast<int>(random() % (kSequences - 1)); };
@@ -103,12 +116,17 @@ class TeacherTest : public testing::Test {
       if (const auto spec = ByName(any()); spec.ok()) state_->teachers.Prefetch(spec->lessons);
       if (const auto spec = ByName(any()); spec.ok()) const Caller cancelled(*state_, *spec);
       const int first = any();
+      const absl::StatusOr<absl::Cord> states = Read(first);
       const auto result = [&]() -> absl::StatusOr<std::vector<float>> {
         ABSL_ASSIGN_OR_RETURN(const CallSpec spec, ByName(first));
         Caller caller(*state_, spec);
         caller.SendRows();
         return caller.Finish();
       }();
+      // By now they may have been evicted, or dropped.
+      EXPECT_TRUE(states.ok() ? *states == StatesOf(first) + StatesOf(first + 1)
+                              : may_fail(states.status()))
+          << states.status();
       if (result.ok()) {
         EXPECT_LE(kernels::RelativeError(*result, Expected(first)), 1e-5);
         ++answered;

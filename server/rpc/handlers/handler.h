@@ -37,6 +37,7 @@ class Handler {
   struct Move {
     std::optional<Response> send;
     bool done = false;  // With `send`, which is then the only response, in a client-streaming RPC.
+    std::shared_ptr<const void> held;  // Until `send` has been written, even if the RPC ends first.
   };
 
   virtual ~Handler() = default;
@@ -66,12 +67,17 @@ using DistributionHandler =
 using TeachHandler = Handler<v1::TeachRequest, v1::TeachResponse>;
 using PutHeadHandler = Handler<v1::PutHeadRequest, v1::PutHeadResponse>;
 using ReadAccumulatorHandler = Handler<v1::ReadAccumulatorRequest, v1::ReadAccumulatorResponse>;
+using ReadTeacherHeadHandler = Handler<v1::ReadTeacherHeadRequest, v1::ReadTeacherHeadResponse>;
+using ReadTeacherStatesHandler =
+    Handler<v1::ReadTeacherStatesRequest, v1::ReadTeacherStatesResponse>;
 
 std::unique_ptr<ComputeHandler> NewComputeHandler(HandlerContext context);
 std::unique_ptr<DistributionHandler> NewDistributionHandler(HandlerContext context);
 std::unique_ptr<TeachHandler> NewTeachHandler(HandlerContext context);
 std::unique_ptr<PutHeadHandler> NewPutHeadHandler(HandlerContext context);
 std::unique_ptr<ReadAccumulatorHandler> NewReadAccumulatorHandler(HandlerContext context);
+std::unique_ptr<ReadTeacherHeadHandler> NewReadTeacherHeadHandler(HandlerContext context);
+std::unique_ptr<ReadTeacherStatesHandler> NewReadTeacherStatesHandler(HandlerContext context);
 
 }  // namespace lossd::server
 

@@ -1,5 +1,6 @@
 #include <chrono>
 #include <future>
+#include <optional>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -26,25 +27,22 @@ class ReadAccumulatorStream final : public ReadAccumulatorHandler {
             "the accumulator holds no %s", request.bias() ? "grad_bias" : "grad_weight"));
       }
       const kernels::Matrix all = request.bias() ? sum.bias() : sum.weight();
-      const int64_t begin = request.rows().begin();
-      const int64_t end = request.has_rows() ? request.rows().end() : all.rows;
-      if (begin < 0 || begin > end || end > all.rows) {
-        return absl::InvalidArgumentError(absl::StrFormat(
-            "rows is [%d, %d), but must be a part of [0, %d)", begin, end, all.rows));
-      }
-      download_ = {all.Rows(begin, end - begin), dtype};
+      ABSL_ASSIGN_OR_RETURN(const kernels::Range rows, DecodeRows(request, all.rows));
+      download_ = {all.Rows(rows.begin, rows.size()), dtype};
       download_.SetAllReady();
       return absl::OkStatus();
     };
-    ABSL_ASSIGN_OR_RETURN(sum_, context_.tenant.accumulators.Seal(
-                                    request.name(), request.expected_contributions(), select));
+    ABSL_ASSIGN_OR_RETURN(reading_, context_.tenant.accumulators.BeginRead(
+                                        request.name(), request.expected_contributions(),
+                                        request.keep_open(), select));
 
     auto promise = std::make_shared<std::promise<absl::Status>>();
     settled_ = promise->get_future();
-    context_.state.scheduler.Settle(sum_, [promise, wake = context_.wake](absl::Status status) {
-      promise->set_value(std::move(status));
-      wake();
-    });
+    context_.state.scheduler.Settle(reading_->sum(),
+                                    [promise, wake = context_.wake](absl::Status status) {
+                                      promise->set_value(std::move(status));
+                                      wake();
+                                    });
     return absl::OkStatus();
   }
 
@@ -56,7 +54,7 @@ class ReadAccumulatorStream final : public ReadAccumulatorHandler {
     }
     if (download_.all_taken()) return Move{.done = true};
     ABSL_ASSIGN_OR_RETURN(const absl::Cord data,
-                          download_.Take(piece_bytes_).Read(*context_.state.backend));
+                          reading_->Copy(download_.Take(piece_bytes_), *context_.state.backend));
     context_.metrics.CountSent(data.size());
     Response response;
     response.set_data(data);
@@ -67,7 +65,7 @@ class ReadAccumulatorStream final : public ReadAccumulatorHandler {
 
  private:
   HandlerContext context_;
-  AccumulatorStore::Sum sum_;
+  std::optional<AccumulatorStore::Reading> reading_;
   Download download_;
   int64_t piece_bytes_ = 0;
   std::shared_future<absl::Status> settled_;

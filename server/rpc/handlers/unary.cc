@@ -55,8 +55,9 @@ absl::Status Answer(State& /*state*/, Tenant& tenant, const v1::DropAccumulatorR
 
 absl::Status Answer(State& state, Tenant& tenant, const v1::PrefetchRequest& request,
                     v1::PrefetchResponse& /*response*/) {
-  ABSL_ASSIGN_OR_RETURN(std::vector<Lesson> lessons,
-                        DecodeLessons(request.tokens(), state, tenant));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<TeacherPtr> teachers,
+                        FindTeachers(request.tokens(), state, tenant));
+  ABSL_ASSIGN_OR_RETURN(std::vector<Lesson> lessons, DecodeLessons(request.tokens(), teachers));
   state.teachers.Prefetch(std::move(lessons));
   return absl::OkStatus();
 }
@@ -71,6 +72,8 @@ absl::Status Answer(State& state, Tenant& tenant, const v1::ListTeachersRequest&
     EncodeTeacher(teacher, info);
     info.set_workers(listing.workers);
     info.set_shared(teacher.owner != tenant.name);
+    info.set_readable(
+        state.access.CheckMayReadTeacher(tenant.name, teacher.owner, teacher.name).ok());
   }
   return absl::OkStatus();
 }

@@ -58,6 +58,15 @@ absl::StatusOr<int64_t> DecodePieceBytes(const auto& message) {
                                                     bytes, kLeastPieceBytes, kMostPieceBytes));
 }
 
+// For a message that has the field rows: that part of `count` rows, which may be empty.
+absl::StatusOr<kernels::Range> DecodeRows(const auto& message, int64_t count) {
+  const int64_t begin = message.rows().begin();
+  const int64_t end = message.has_rows() ? message.rows().end() : count;
+  if (begin >= 0 && begin <= end && end <= count) return kernels::Range{begin, end};
+  return absl::InvalidArgumentError(
+      absl::StrFormat("rows is [%d, %d), but must be a part of [0, %d)", begin, end, count));
+}
+
 // "row_weights" for INPUT_ROW_WEIGHTS.
 absl::StatusOr<std::string> DecodeInputName(v1::Input input);
 

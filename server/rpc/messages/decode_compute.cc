@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <string_view>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
@@ -46,7 +48,8 @@ absl::Status DecodeInputs(const v1::ComputeHeader& header, CallSpec& spec) {
       small[name] = &input.tensor();
     }
   }
-  if (!names.contains("hidden")) return absl::InvalidArgumentError("hidden is required");
+  if (!names.contains("hidden") && !header.has_states())
+    return absl::InvalidArgumentError("hidden is required");
   for (const auto& [name, tensor] : small) {
     ABSL_ASSIGN_OR_RETURN(const int64_t count,
                           CountEntries(name, *tensor, spec.request.hidden.rows));
@@ -83,11 +86,43 @@ absl::Status DecodeOutputs(const v1::ComputeHeader& header, CallSpec& spec) {
   return absl::OkStatus();
 }
 
+// For a header with `states`.
+absl::Status CheckScoresOneTeacher(const v1::ComputeHeader& header) {
+  const auto declares = [&](v1::Input input) {
+    return std::ranges::count(header.inputs(), input, &v1::InputSpec::input) > 0;
+  };
+  const std::pair<std::string_view, bool> excluded[] = {
+      {"head", header.has_head()},
+      {"hidden", declares(v1::INPUT_HIDDEN)},
+      {"teacher_head", header.has_teacher_head()},
+      {"teacher_hidden", declares(v1::INPUT_TEACHER_HIDDEN)},
+      {"teacher_states", header.has_teacher_states()},
+      {"teacher_top_ids", declares(v1::INPUT_TEACHER_TOP_IDS)},
+      {"teacher_top_log_probs", declares(v1::INPUT_TEACHER_TOP_LOG_PROBS)},
+      {"outputs", !header.outputs().empty()},
+      {"contribution", header.has_contribution()},
+      {"await_backward", header.await_backward()},
+      {"upstream_scale", header.has_upstream_scale()}};
+  for (const auto& [name, given] : excluded) {
+    if (!given) continue;
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "a call with states scores one teacher alone, without gradients, and so takes no %s",
+        name));
+  }
+  const int teachers = header.states().tokens().teachers_size();
+  if (teachers == 1) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("states names %d teachers, but must name 1", teachers));
+}
+
 }  // namespace
 
 absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, State& state,
                                       Tenant& tenant) {
-  CallSpec spec = {.await_backward = header.await_backward(), .lanes = header.lanes()};
+  CallSpec spec = {.await_backward = header.await_backward(),
+                   .lanes = header.lanes(),
+                   .scores_teacher = header.has_states()};
+  if (spec.scores_teacher) ABSL_RETURN_IF_ERROR(CheckScoresOneTeacher(header));
   kernels::Request& request = spec.request;
   ABSL_ASSIGN_OR_RETURN(request.objective, DecodeObjective(header.objective()));
   ABSL_RETURN_IF_ERROR(DecodeInputs(header, spec));
@@ -110,6 +145,10 @@ absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, State& st
     spec.contribution = {header.contribution().accumulator(), header.contribution().id()};
   }
 
+  if (spec.scores_teacher) {
+    ABSL_RETURN_IF_ERROR(DecodeTeacherStates(header.states(), state, tenant, spec));
+    return spec;
+  }
   ABSL_ASSIGN_OR_RETURN(const HeadKey key, DecodeHeadRef("head", header.head()));
   ABSL_ASSIGN_OR_RETURN(request.head, tenant.heads.Find(key));
   if (header.has_teacher_head()) {

@@ -10,7 +10,6 @@
 #include "lossd/server/rpc/messages/decode.h"
 
 namespace lossd::server {
-namespace {
 
 absl::StatusOr<TeacherPtr> FindTeacher(const v1::TeacherRef& ref, State& state,
                                        const Tenant& tenant) {
@@ -37,8 +36,8 @@ absl::StatusOr<std::vector<TeacherPtr>> FindTeachers(const v1::TeacherTokens& to
   return teachers;
 }
 
-absl::StatusOr<std::vector<Lesson>> LessonsOf(const v1::TeacherTokens& tokens,
-                                              const std::vector<TeacherPtr>& teachers) {
+absl::StatusOr<std::vector<Lesson>> DecodeLessons(const v1::TeacherTokens& tokens,
+                                                  const std::vector<TeacherPtr>& teachers) {
   int64_t total = 0;
   for (const v1::TeacherSequence& sequence : tokens.sequences()) total += sequence.token_ids_size();
   if (total > kMaxTokens || tokens.sequences_size() > kMaxSequences) {
@@ -59,8 +58,6 @@ absl::StatusOr<std::vector<Lesson>> LessonsOf(const v1::TeacherTokens& tokens,
   }
   return lessons;
 }
-
-}  // namespace
 
 absl::StatusOr<Teacher> DecodeTeacherSpec(const v1::TeacherSpec& spec, State& state,
                                           Tenant& tenant) {
@@ -86,13 +83,6 @@ absl::StatusOr<Teacher> DecodeTeacherSpec(const v1::TeacherSpec& spec, State& st
   return teacher;
 }
 
-absl::StatusOr<std::vector<Lesson>> DecodeLessons(const v1::TeacherTokens& tokens, State& state,
-                                                  const Tenant& tenant) {
-  ABSL_ASSIGN_OR_RETURN(const std::vector<TeacherPtr> teachers,
-                        FindTeachers(tokens, state, tenant));
-  return LessonsOf(tokens, teachers);
-}
-
 absl::Status DecodeTeacherStates(const v1::TeacherStates& states, State& state,
                                  const Tenant& tenant, CallSpec& spec) {
   if (states.positions_size() > kernels::kMaxRows) {
@@ -102,12 +92,12 @@ absl::Status DecodeTeacherStates(const v1::TeacherStates& states, State& state,
   }
   ABSL_ASSIGN_OR_RETURN(const std::vector<TeacherPtr> teachers,
                         FindTeachers(states.tokens(), state, tenant));
-  ABSL_ASSIGN_OR_RETURN(spec.lessons, LessonsOf(states.tokens(), teachers));
-  ABSL_ASSIGN_OR_RETURN(TeacherRows rows,
-                        TeacherRows::Create(spec.lessons, states.positions(),
-                                            spec.request.hidden.rows, *teachers.front()));
-  spec.request.teachers = rows.Spans(nullptr);
+  ABSL_ASSIGN_OR_RETURN(spec.lessons, DecodeLessons(states.tokens(), teachers));
+  const auto count = spec.scores_teacher ? std::nullopt : std::optional(spec.request.hidden.rows);
+  ABSL_ASSIGN_OR_RETURN(TeacherRows rows, TeacherRows::Create(spec.lessons, states.positions(),
+                                                              count, *teachers.front()));
   spec.teacher_rows = std::make_shared<const TeacherRows>(std::move(rows));
+  spec.PlaceTeacherRows(nullptr);
   return absl::OkStatus();
 }
 

@@ -17,11 +17,18 @@ namespace lossd::server {
 absl::StatusOr<Teacher> DecodeTeacherSpec(const v1::TeacherSpec& spec, State& state,
                                           Tenant& tenant);
 
-// Finds the teachers among those that the tenant may use.
-absl::StatusOr<std::vector<Lesson>> DecodeLessons(const v1::TeacherTokens& tokens, State& state,
-                                                  const Tenant& tenant);
+// These two look among the teachers that the tenant may use.
+absl::StatusOr<TeacherPtr> FindTeacher(const v1::TeacherRef& ref, State& state,
+                                       const Tenant& tenant);
+absl::StatusOr<std::vector<TeacherPtr>> FindTeachers(const v1::TeacherTokens& tokens, State& state,
+                                                     const Tenant& tenant);
 
-// Adds them to a spec whose hidden states are known.
+// `teachers` are those that `tokens` names.
+absl::StatusOr<std::vector<Lesson>> DecodeLessons(const v1::TeacherTokens& tokens,
+                                                  const std::vector<TeacherPtr>& teachers);
+
+// Adds them to a spec: as its own head and hidden states if it scores a teacher, and otherwise as
+// the teachers of its hidden states, whose shape must be known.
 absl::Status DecodeTeacherStates(const v1::TeacherStates& states, State& state,
                                  const Tenant& tenant, CallSpec& spec);
 

@@ -1,0 +1,54 @@
+#include "lossd/server/calls/states_read.h"
+
+#include <algorithm>
+#include <chrono>
+#include <memory>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/time/clock.h"
+#include "lossd/server/base/limits.h"
+
+namespace lossd::server {
+
+absl::StatusOr<StatesRead> StatesRead::Open(State& state, std::vector<Lesson> lessons,
+                                            std::function<void()> wake) {
+  StatesRead read;
+  ABSL_ASSIGN_OR_RETURN(
+      read.on_host_,
+      state.host.ReserveOrBusy(kHostBytesPerCall + std::ssize(lessons) * kHostBytesPerLesson,
+                               "on the host, the read"));
+  const auto promise = std::make_shared<std::promise<absl::StatusOr<absl::Duration>>>();
+  read.answer_ = promise->get_future();
+  const auto answered = [promise, wake = std::move(wake),
+                         asked_at = absl::Now()](const absl::Status& status) {
+    status.ok() ? promise->set_value(absl::Now() - asked_at) : promise->set_value(status);
+    wake();
+  };
+  ABSL_ASSIGN_OR_RETURN(read.ticket_, state.teachers.Await(std::move(lessons), answered));
+  return read;
+}
+
+std::optional<absl::StatusOr<absl::Duration>> StatesRead::answer() const {
+  if (answer_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return std::nullopt;
+  return answer_.get();
+}
+
+StatesRead::Piece StatesRead::Take(int64_t bytes) {
+  Piece piece;
+  while (bytes > 0 && !all_taken()) {
+    const Sequence& sequence = *piece.sequences.emplace_back(ticket_.sequences[next_]);
+    const int64_t count = std::min(bytes, sequence.state_bytes() - offset_);
+    piece.bytes.Append(absl::MakeCordFromExternal(
+        std::string_view(sequence.states.get() + offset_, count), [held = sequence.states] {}));
+    bytes -= count;
+    offset_ += count;
+    if (offset_ < sequence.state_bytes()) break;
+    ticket_.sequences[next_++].reset();
+    offset_ = 0;
+  }
+  return piece;
+}
+
+}  // namespace lossd::server
