@@ -11,7 +11,7 @@ target_compile_definitions(lossd_server_core PUBLIC LOSSD_VERSION="${PROJECT_VER
 target_link_libraries(lossd_server_core
   PUBLIC lossd::kernels absl::flat_hash_map absl::flat_hash_set absl::log absl::random_random
     absl::time prometheus-cpp::core
-  PRIVATE OpenSSL::Crypto yaml-cpp::yaml-cpp)
+  PRIVATE absl::check OpenSSL::Crypto yaml-cpp::yaml-cpp)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS rpc/*.cc)
 lossd_library(server_rpc ${sources})

@@ -1,9 +1,9 @@
 #include "lossd/server/calls/call.h"
 
-#include <algorithm>
 #include <tuple>
 #include <utility>
 
+#include "absl/log/check.h"
 #include "absl/random/random.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
@@ -12,13 +12,6 @@
 namespace lossd::server {
 namespace {
 
-constexpr int64_t kRangesPerReservation = 64;
-constexpr int64_t kBytesPerRange = 128;
-
-std::string_view Describe(const CallSpec& spec) {
-  return spec.await_backward ? "a call that awaits its backward message" : "the call";
-}
-
 std::string NewCallId() {
   thread_local absl::BitGen random;
   return absl::StrFormat("%016x%016x", random(), random());
@@ -26,15 +19,18 @@ std::string NewCallId() {
 
 }  // namespace
 
-Call::Call(State& state, Tenant& tenant, CallSpec spec)
-    : state_(state), tenant_(tenant), id_(NewCallId()), spec_(std::move(spec)) {
-  opened_at_ = active_at_ = absl::Now();
-  if (!spec_.await_backward) upstream_.emplace();
-}
+Call::Call(State& state, Tenant& tenant, CallSpec spec, std::function<void()> wake)
+    : state_(state),
+      tenant_(tenant),
+      id_(NewCallId()),
+      memory_(std::make_shared<CallMemory>(state)),
+      spec_(std::move(spec)),
+      streams_(std::move(wake), spec_.lanes),
+      sum_(state.scheduler, tenant.accumulators, spec_) {}
 
 Call::~Call() {
   tenant_.calls.Remove(id_);
-  if (job_ && !on_record_) state_.scheduler.Cancel(std::move(job_));
+  CancelJob();
 }
 
 template <typename... Arguments, typename Change>
@@ -55,25 +51,42 @@ absl::StatusOr<std::shared_ptr<Call>> Call::Open(State& state, Tenant& tenant, C
   if (!spec.contribution || !tenant.accumulators.Contains(spec.contribution->accumulator)) {
     ABSL_RETURN_IF_ERROR(state.CheckNotDraining());
   }
-  std::shared_ptr<Call> call(new Call(state, tenant, std::move(spec)));
+  std::shared_ptr<Call> call(new Call(state, tenant, std::move(spec), std::move(wake)));
   {
     const absl::MutexLock lock(call->mu_);  // What follows a wait finds the call in order.
-    call->wakes_.push_back(std::move(wake));
-    const MemoryBudget& budget = call->spec_.await_backward ? state.open_calls : state.calls;
-    ABSL_RETURN_IF_ERROR(budget.CheckLimit(call->spec_.Bytes(), Describe(call->spec_)));
-    ABSL_ASSIGN_OR_RETURN(
-        call->memory_->on_host.emplace_back(),
-        state.host.ReserveOrBusy(call->spec_.HostBytes(), "on the host, the call"));
+    ABSL_RETURN_IF_ERROR(call->memory_->ReserveOnHost(call->spec_));
     ABSL_RETURN_IF_ERROR(call->spec_.teacher_rows ? call->AwaitTeachers() : call->Reserve());
   }
   tenant.calls.Add(call->id_, call);
   return call;
 }
 
-// Until its teachers have answered, a call holds no device memory and stands in no queue for it.
+void Call::Update(absl::FunctionRef<absl::Status()> change) {
+  const absl::MutexLock lock(mu_);
+  if (!status_.ok()) return;
+  times_.active = absl::Now();
+  status_ = change();
+  if (status_.ok()) status_ = Advance();
+  Announce();
+}
+
+void Call::Announce() {
+  if (!status_.ok()) CancelJob();
+  streams_.Wake();
+}
+
+void Call::CancelJob() {
+  if (job_ && sum_.stage() != CallSum::Stage::kOnRecord) state_.scheduler.Cancel(job_);
+}
+
+void Call::Enter(Stage next) {
+  CHECK_EQ(static_cast<int>(next), static_cast<int>(stage_) + 1);
+  stage_ = next;
+}
+
 absl::Status Call::AwaitTeachers() {
   const auto answered = Callback<absl::Status>([](Call& self, const absl::Status& status) {
-    self.teacher_time_ = absl::Now() - self.opened_at_;
+    self.times_.for_teachers = absl::Now() - self.times_.opened;
     return status.ok() ? self.Reserve() : status;
   });
   const auto post = [&workers = state_.workers, answered](const absl::Status& status) {
@@ -84,80 +97,29 @@ absl::Status Call::AwaitTeachers() {
 }
 
 absl::Status Call::Reserve() {
-  const auto admit = [&workers = state_.workers, admit = Callback([](Call& self) {
-                                                   return self.Admit();
-                                                 })] { workers.Post(admit); };
-  ABSL_ASSIGN_OR_RETURN(memory_->reservation,
-                        spec_.await_backward
-                            ? state_.open_calls.Reserve(spec_.Bytes(), Describe(spec_))
-                            : state_.calls.Enqueue(spec_.Bytes(), Describe(spec_), admit));
-  if (spec_.await_backward) admit();
-  return absl::OkStatus();
-}
-
-// The workers copy the blocks from the cache while the client sends its own rows.
-absl::Status Call::FetchTeacherRows() {
-  const std::shared_ptr<const TeacherRows> rows = spec_.teacher_rows;
-  ABSL_ASSIGN_OR_RETURN(kernels::Buffer memory, state_.backend->Allocate(rows->device_bytes()));
-  std::byte* const buffer = memory_->buffers.emplace_back(std::move(memory)).get();
-  spec_.PlaceTeacherRows(buffer);
-  const auto ticket = std::make_shared<TeacherStore::Ticket>(std::move(ticket_));
-  for (const TeacherRows::Block& block : rows->Blocks()) {
-    state_.workers.Post([weak = weak_from_this(), rows, ticket, block, buffer] {
-      const std::shared_ptr<Call> call = weak.lock();
-      if (!call) return;
-      const absl::Status copied =
-          rows->Copy(block, ticket->sequences, *call->state_.backend, buffer);
-      call->Update([&] {
-        call->teacher_rows_arrived_.Add(block.begin, block.end);
-        return copied;
-      });
-    });
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Call::PayForGaps() {
-  if (inputs_.ranges() < std::ssize(memory_->on_host) * kRangesPerReservation)
-    return absl::OkStatus();
-  ABSL_ASSIGN_OR_RETURN(Reservation more,
-                        state_.host.ReserveOrBusy(kRangesPerReservation * kBytesPerRange,
-                                                  "the record of the pieces"));
-  memory_->on_host.push_back(std::move(more));
-  return absl::OkStatus();
-}
-
-void Call::Update(absl::FunctionRef<absl::Status()> change) {
-  const absl::MutexLock lock(mu_);
-  if (!status_.ok()) return;
-  active_at_ = absl::Now();
-  status_ = change();
-  if (status_.ok()) status_ = Advance();
-  Announce();
-}
-
-void Call::Announce() {
-  if (!status_.ok() && job_ && !on_record_) state_.scheduler.Cancel(job_);
-  for (const auto& wake : wakes_) wake();
-}
-
-void Call::Fail(const absl::Status& status) {
-  Update([&] { return status; });
+  Enter(Stage::kQueued);
+  const auto admit = Callback([](Call& self) { return self.Admit(); });
+  return memory_->Reserve(spec_, [&workers = state_.workers, admit] { workers.Post(admit); });
 }
 
 absl::Status Call::Admit() {
+  ABSL_RETURN_IF_ERROR(PrepareInputs());
+  ABSL_RETURN_IF_ERROR(PrepareOutputs());
+  spec_.request.owner = memory_;
+  times_.admitted = times_.received = absl::Now();
+  Enter(Stage::kAdmitted);
+  return absl::OkStatus();
+}
+
+absl::Status Call::PrepareInputs() {
   kernels::Request& request = spec_.request;
-  const auto allocate = [&](kernels::Matrix& matrix) -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(kernels::Buffer buffer, state_.backend->Allocate(matrix.bytes()));
-    matrix.data = memory_->buffers.emplace_back(std::move(buffer)).get();
-    return absl::OkStatus();
-  };
   if (!spec_.scores_teacher) {
-    ABSL_RETURN_IF_ERROR(allocate(request.hidden));
+    ABSL_ASSIGN_OR_RETURN(request.hidden.data, memory_->Allocate(request.hidden.bytes()));
     inputs_.AddHidden("hidden", request.hidden);
   }
   if (request.teacher_head) {
-    ABSL_RETURN_IF_ERROR(allocate(request.teacher_hidden));
+    ABSL_ASSIGN_OR_RETURN(request.teacher_hidden.data,
+                          memory_->Allocate(request.teacher_hidden.bytes()));
     inputs_.AddHidden("teacher_hidden", request.teacher_hidden);
   }
   if (spec_.teacher_rows) ABSL_RETURN_IF_ERROR(FetchTeacherRows());
@@ -171,111 +133,95 @@ absl::Status Call::Admit() {
         },
         values);
   }
+  return absl::OkStatus();
+}
 
+// The workers copy the blocks from the cache while the client sends its own rows.
+absl::Status Call::FetchTeacherRows() {
+  const std::shared_ptr<const TeacherRows> rows = spec_.teacher_rows;
+  ABSL_ASSIGN_OR_RETURN(std::byte* const buffer, memory_->Allocate(rows->device_bytes()));
+  spec_.PlaceTeacherRows(buffer);
+  inputs_.AddTeacherRows();
+  const auto ticket = std::make_shared<TeacherStore::Ticket>(std::move(ticket_));
+  for (const TeacherRows::Block& block : rows->Blocks()) {
+    state_.workers.Post([weak = weak_from_this(), rows, ticket, block, buffer] {
+      const std::shared_ptr<Call> call = weak.lock();
+      if (!call) return;
+      const absl::Status copied =
+          rows->Copy(block, ticket->sequences, *call->state_.backend, buffer);
+      call->Update([&] {
+        call->inputs_.MarkTeacherRowsArrived(block.begin, block.end);
+        return copied;
+      });
+    });
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Call::PrepareOutputs() {
   if (spec_.grad_input) {
-    request.grad_input = spec_.grad_input_shape();
-    ABSL_RETURN_IF_ERROR(allocate(request.grad_input));
-    download(Gradient::kInput) = {request.grad_input, *spec_.grad_input};
+    kernels::Matrix& grad_input = spec_.request.grad_input = spec_.grad_input_shape();
+    ABSL_ASSIGN_OR_RETURN(grad_input.data, memory_->Allocate(grad_input.bytes()));
+    outputs_[Gradient::kInput] = {grad_input, *spec_.grad_input};
   }
-  if (spec_.contribution) {
-    ABSL_ASSIGN_OR_RETURN(
-        target_, tenant_.accumulators.Open(spec_.contribution->accumulator, spec_.head_gradient()));
-  } else if (spec_.wants_head_gradient()) {
-    ABSL_ASSIGN_OR_RETURN(auto own,
-                          kernels::HeadGradient::Allocate(*state_.backend, spec_.head_gradient()));
-    // The sum's memory is under the call's reservation, which therefore lasts as long as it does.
-    target_ = {own.release(), [memory = memory_](kernels::HeadGradient* sum) mutable {
-                 delete sum;
-                 memory.reset();
-               }};
-    if (spec_.grad_weight) download(Gradient::kWeight) = {target_->weight(), *spec_.grad_weight};
-    if (spec_.grad_bias) download(Gradient::kBias) = {target_->bias(), *spec_.grad_bias};
-  }
-  request.owner = memory_;
-  admitted_at_ = received_at_ = absl::Now();
+  if (!spec_.wants_head_gradient()) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(sum_.Open(spec_.head_gradient(), *memory_));
+  if (spec_.contribution) return absl::OkStatus();
+  const kernels::HeadGradient& own = *sum_.target();
+  if (spec_.grad_weight) outputs_[Gradient::kWeight] = {own.weight(), *spec_.grad_weight};
+  if (spec_.grad_bias) outputs_[Gradient::kBias] = {own.bias(), *spec_.grad_bias};
   return absl::OkStatus();
 }
 
 absl::Status Call::Advance() {
-  if (!admitted_at_ || !inputs_.small_complete()) return absl::OkStatus();
-  if (!job_) ABSL_RETURN_IF_ERROR(StartJob());
+  if (stage_ == Stage::kAdmitted && inputs_.small_complete()) ABSL_RETURN_IF_ERROR(StartJob());
+  if (stage_ < Stage::kRunning) return absl::OkStatus();
 
-  const bool row_weights_known = job_->weights_known_early() || outcome_;
-  // A sum that others share takes nothing from a call that might yet break off.
-  const int64_t rows = std::min(inputs_.rows_arrived(),
-                                spec_.teacher_rows ? teacher_rows_arrived_.Prefix() : INT64_MAX);
-  const bool rows_certain = !spec_.contribution || rows == job_->shapes().input_rows;
-  if (target_ && !committed_ && upstream_ && row_weights_known && rows_certain) {
-    ABSL_RETURN_IF_ERROR(Commit());
+  const int64_t rows = inputs_.rows_arrived();
+  if (sum_.CanCommit(*job_, rows, stage_ == Stage::kReduced)) {
+    const auto settled = [](Call& self, absl::Status status) {
+      self.outputs_[Gradient::kWeight].SetAllReady();
+      self.outputs_[Gradient::kBias].SetAllReady();
+      return status;
+    };
+    ABSL_RETURN_IF_ERROR(sum_.Commit(job_, Callback<absl::Status>(settled)));
   }
-  if (rows > rows_announced_) {
-    state_.scheduler.SetRowsArrived(job_, rows_announced_ = rows);
-  }
+  if (rows > rows_given_) state_.scheduler.SetRowsArrived(job_, rows_given_ = rows);
   return absl::OkStatus();
 }
 
 absl::Status Call::StartJob() {
-  ABSL_ASSIGN_OR_RETURN(job_, state_.turns.Prepare(std::move(spec_.request), target_ != nullptr));
+  ABSL_ASSIGN_OR_RETURN(
+      job_, state_.turns.Prepare(std::move(spec_.request), spec_.wants_head_gradient()));
+  Enter(Stage::kRunning);
   const auto started = [](Call& self) {
-    self.started_at_ = absl::Now();
+    self.times_.started = absl::Now();
     return absl::OkStatus();
   };
   const auto grad_input_ready = [](Call& self, int64_t rows) {
-    self.download(Gradient::kInput).SetRowsReady(rows);
-    return absl::OkStatus();
-  };
-  const auto reduced = [](Call& self, kernels::LossResult result) {
-    self.outcome_ = std::make_shared<const Outcome>(
-        std::move(result), self.job_->flops(), *self.admitted_at_ - self.opened_at_,
-        self.received_at_ - *self.admitted_at_, absl::Now() - self.started_at_, self.teacher_time_);
+    self.outputs_[Gradient::kInput].SetRowsReady(rows);
     return absl::OkStatus();
   };
   const auto failed = [](Call&, absl::Status status) { return status; };
-  state_.scheduler.Start(job_,
-                         {Callback(started), Callback<int64_t>(grad_input_ready),
-                          Callback<kernels::LossResult>(reduced), Callback<absl::Status>(failed)});
+  state_.scheduler.Start(job_, {Callback(started), Callback<int64_t>(grad_input_ready),
+                                Callback<kernels::LossResult>(std::mem_fn(&Call::Reduced)),
+                                Callback<absl::Status>(failed)});
   return absl::OkStatus();
 }
 
-absl::Status Call::Commit() {
-  if (upstream_->row_scales) {
-    const int64_t rows = job_->shapes().input_rows;
-    if (!job_->weights_known_early()) {
-      return absl::InvalidArgumentError("row_scales has no meaning for a loss on sequences");
-    }
-    if (std::ssize(*upstream_->row_scales) != rows) {
-      return absl::InvalidArgumentError(absl::StrFormat(
-          "row_scales has %d entries, but there are %d rows", upstream_->row_scales->size(), rows));
-    }
-  }
-  committed_ = true;
-  const auto commit = [&] {
-    state_.scheduler.Commit(job_, target_, upstream_->scale, std::move(upstream_->row_scales));
-  };
-  if (spec_.contribution) {
-    return tenant_.accumulators.Record(spec_.contribution->accumulator, target_,
-                                       spec_.contribution->id, [&] {
-                                         on_record_ = true;
-                                         commit();
-                                       });
-  }
-  commit();
-  state_.scheduler.Settle(target_, Callback<absl::Status>([](Call& self, absl::Status status) {
-                            self.download(Gradient::kWeight).SetAllReady();
-                            self.download(Gradient::kBias).SetAllReady();
-                            return status;
-                          }));
+absl::Status Call::Reduced(kernels::LossResult result) {
+  outcome_ = std::make_shared<const Outcome>(times_.OutcomeOf(std::move(result), job_->flops()));
+  Enter(Stage::kReduced);
   return absl::OkStatus();
+}
+
+void Call::Fail(const absl::Status& status) {
+  Update([&] { return status; });
 }
 
 absl::Status Call::Join(std::function<void()> wake) {
   const absl::MutexLock lock(mu_);
-  if (!admitted_at_ || std::ssize(wakes_) > spec_.lanes) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("the call has no room for another lane; it declared %d", spec_.lanes));
-  }
-  wakes_.push_back(std::move(wake));
-  return absl::OkStatus();
+  return streams_.Join(std::move(wake), stage_ >= Stage::kAdmitted);
 }
 
 absl::Status Call::Receive(std::string_view input, int64_t offset, const absl::Cord& bytes) {
@@ -285,7 +231,7 @@ absl::Status Call::Receive(std::string_view input, int64_t offset, const absl::C
     const absl::MutexLock lock(mu_);
     ABSL_RETURN_IF_ERROR(status_);
     ABSL_ASSIGN_OR_RETURN(to, inputs_.Claim(input, offset, size));
-    ABSL_RETURN_IF_ERROR(PayForGaps());
+    ABSL_RETURN_IF_ERROR(memory_->PayForRanges(inputs_.ranges()));
   }
   if (size == 0) return absl::OkStatus();
   if (to.on_device) {
@@ -298,28 +244,22 @@ absl::Status Call::Receive(std::string_view input, int64_t offset, const absl::C
   const absl::MutexLock lock(mu_);
   ABSL_RETURN_IF_ERROR(status_);
   inputs_.MarkArrived(input, offset, size);
-  received_at_ = active_at_ = absl::Now();
+  times_.received = times_.active = absl::Now();
   status_ = Advance();
   if (!status_.ok()) Announce();
   return status_;
 }
 
 absl::Status Call::Backward(double scale, std::optional<std::vector<float>> row_scales) {
-  Update([&] {
-    if (upstream_) {
-      return absl::InvalidArgumentError(
-          "a backward message is allowed once, and only if the header has await_backward");
-    }
-    upstream_ = {scale, std::move(row_scales)};
-    return absl::OkStatus();
-  });
+  Update([&] { return sum_.SetUpstream({scale, std::move(row_scales)}); });
   return progress().status;
 }
 
 absl::Status Call::EndInput(bool is_lane) {
   Update([&]() -> absl::Status {
-    if (++inputs_ended_ > spec_.lanes) ABSL_RETURN_IF_ERROR(inputs_.CheckComplete());
-    if (is_lane || upstream_) return absl::OkStatus();
+    streams_.EndInput();
+    if (streams_.all_input_ended()) ABSL_RETURN_IF_ERROR(inputs_.CheckComplete());
+    if (is_lane || sum_.has_upstream()) return absl::OkStatus();
     return absl::InvalidArgumentError(
         "the input ended without the backward message that the header promised");
   });
@@ -329,30 +269,29 @@ absl::Status Call::EndInput(bool is_lane) {
 Call::Progress Call::progress() const {
   const absl::MutexLock lock(mu_);
   return {.status = status_,
-          .admitted = admitted_at_.has_value(),
+          .admitted = stage_ >= Stage::kAdmitted,
           .outcome = outcome_,
-          .finished = inputs_ended_ > spec_.lanes && outcome_ && (committed_ || !target_) &&
-                      std::ranges::all_of(downloads_, &Download::all_taken)};
+          .finished = stage_ == Stage::kReduced && sum_.stage() != CallSum::Stage::kOpen &&
+                      streams_.all_input_ended() && outputs_.all_taken()};
 }
 
 std::optional<Call::Piece> Call::TakePiece() {
   const absl::MutexLock lock(mu_);
-  for (const Gradient gradient : {Gradient::kInput, Gradient::kBias, Gradient::kWeight}) {
-    if (!status_.ok() || !download(gradient).has_piece()) continue;
-    active_at_ = absl::Now();
-    Piece piece = {gradient, download(gradient).Take(spec_.piece_bytes)};
-    if (download(gradient).all_taken()) Announce();
-    return piece;
-  }
-  return std::nullopt;
+  if (!status_.ok()) return std::nullopt;
+  const std::optional<Piece> piece = outputs_.Take(spec_.piece_bytes);
+  if (!piece) return std::nullopt;
+  times_.active = absl::Now();
+  if (outputs_[piece->gradient].all_taken()) Announce();
+  return piece;
 }
 
 absl::Time Call::client_deadline() const {
   const absl::MutexLock lock(mu_);
-  if (!admitted_at_) return absl::InfiniteFuture();
-  if (!inputs_.complete()) return active_at_ + state_.options.idle_timeout;
-  if (!outcome_ || inputs_ended_ > spec_.lanes) return absl::InfiniteFuture();
-  return active_at_ + (upstream_ ? state_.options.idle_timeout : state_.options.open_call_timeout);
+  const Options& options = state_.options;
+  if (stage_ < Stage::kAdmitted) return absl::InfiniteFuture();
+  if (!inputs_.complete()) return times_.active + options.idle_timeout;
+  if (stage_ < Stage::kReduced || streams_.all_input_ended()) return absl::InfiniteFuture();
+  return times_.active + (sum_.has_upstream() ? options.idle_timeout : options.open_call_timeout);
 }
 
 }  // namespace lossd::server

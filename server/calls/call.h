@@ -1,7 +1,6 @@
 #ifndef LOSSD_SERVER_CALLS_CALL_H_
 #define LOSSD_SERVER_CALLS_CALL_H_
 
-#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -11,30 +10,29 @@
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "lossd/server/base/download.h"
 #include "lossd/server/base/outcome.h"
-#include "lossd/server/base/range_set.h"
 #include "lossd/server/calls/call_inputs.h"
+#include "lossd/server/calls/call_memory.h"
+#include "lossd/server/calls/call_outputs.h"
 #include "lossd/server/calls/call_spec.h"
+#include "lossd/server/calls/call_streams.h"
+#include "lossd/server/calls/call_sum.h"
+#include "lossd/server/calls/call_times.h"
 #include "lossd/server/state/state.h"
 
 namespace lossd::server {
 
-enum class Gradient : uint8_t { kInput, kWeight, kBias };
-
-// One Compute call, shared by its streams. It waits for its teachers, is admitted, takes in pieces,
-// runs as a job while they still arrive, and hands out gradients as they become final. Thread-safe.
-// Destroying it cancels the job, unless its contribution is on record.
+// One Compute call, shared by its streams. It has the lock and the order of events, and leaves the
+// rest to its parts. Thread-safe. Destroying it cancels the job, unless its contribution is on
+// record.
 class Call : public std::enable_shared_from_this<Call> {
  public:
-  struct Piece {
-    Gradient gradient;
-    Download::Piece bytes;
-  };
+  using Piece = CallOutputs::Piece;
 
   // What a stream needs to know to choose its next move.
   struct Progress {
@@ -75,18 +73,16 @@ class Call : public std::enable_shared_from_this<Call> {
   absl::Time client_deadline() const ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
-  struct Memory {
-    Reservation reservation;
-    std::vector<Reservation> on_host;
-    std::vector<kernels::Buffer> buffers;
+  // A call goes through all of these in order. One that fails stays where it was.
+  enum class Stage : uint8_t {
+    kAwaitingTeachers,  // It holds no device memory, and stands in no queue for it.
+    kQueued,            // From Reserve on: it waits for its memory.
+    kAdmitted,          // From Admit on: it takes pieces, and waits for the small inputs.
+    kRunning,           // From StartJob on: its job follows the rows, and gradients go out.
+    kReduced,           // From Reduced on: it has its loss. Gradients may still be to come.
   };
 
-  struct Upstream {
-    double scale = 1;
-    std::optional<std::vector<float>> row_scales;
-  };
-
-  Call(State& state, Tenant& tenant, CallSpec spec);
+  Call(State& state, Tenant& tenant, CallSpec spec, std::function<void()> wake);
 
   // Makes a change under the lock, takes every step that it allows, and wakes the streams.
   void Update(absl::FunctionRef<absl::Status()> change) ABSL_LOCKS_EXCLUDED(mu_);
@@ -97,46 +93,44 @@ class Call : public std::enable_shared_from_this<Call> {
 
   // Wakes the streams, and stops the job if the call has failed.
   void Announce() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void CancelJob() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
+  // The transitions.
+  void Enter(Stage next) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status AwaitTeachers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status Reserve() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  absl::Status FetchTeacherRows() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  absl::Status PayForGaps() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status Admit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  absl::Status Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status StartJob() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  absl::Status Commit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  Download& download(Gradient gradient) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) {
-    return downloads_[static_cast<int>(gradient)];
-  }
+  absl::Status Reduced(kernels::LossResult result) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // Takes the steps that wait for input: starting the job, committing it, and giving it rows.
+  absl::Status Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // The parts of Admit.
+  absl::Status PrepareInputs() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status FetchTeacherRows() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status PrepareOutputs() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   State& state_;
   Tenant& tenant_;
   const std::string id_;
-  const std::shared_ptr<Memory> memory_ = std::make_shared<Memory>();
 
   mutable absl::Mutex mu_;
-  CallSpec spec_ ABSL_GUARDED_BY(mu_);                             // Its request goes to the job.
-  std::vector<std::function<void()>> wakes_ ABSL_GUARDED_BY(mu_);  // One for each stream.
-  int inputs_ended_ ABSL_GUARDED_BY(mu_) = 0;
+  Stage stage_ ABSL_GUARDED_BY(mu_) = Stage::kAwaitingTeachers;
   absl::Status status_ ABSL_GUARDED_BY(mu_);
+
+  const std::shared_ptr<CallMemory> memory_ ABSL_PT_GUARDED_BY(mu_);
+  CallSpec spec_ ABSL_GUARDED_BY(mu_);  // Its request goes to the job.
+  CallStreams streams_ ABSL_GUARDED_BY(mu_);
   CallInputs inputs_ ABSL_GUARDED_BY(mu_);
-  TeacherStore::Ticket ticket_ ABSL_GUARDED_BY(mu_);
-  RangeSet teacher_rows_arrived_ ABSL_GUARDED_BY(mu_);
-  std::optional<absl::Duration> teacher_time_ ABSL_GUARDED_BY(mu_);
-  Scheduler::JobPtr job_ ABSL_GUARDED_BY(mu_);
-  int64_t rows_announced_ ABSL_GUARDED_BY(mu_) = 0;
-  std::optional<Upstream> upstream_ ABSL_GUARDED_BY(mu_);
-  Scheduler::Target target_ ABSL_GUARDED_BY(mu_);
-  bool committed_ ABSL_GUARDED_BY(mu_) = false;
-  bool on_record_ ABSL_GUARDED_BY(mu_) = false;  // This very job adds to the accumulator.
-  std::array<Download, 3> downloads_ ABSL_GUARDED_BY(mu_);
-  std::shared_ptr<const Outcome> outcome_ ABSL_GUARDED_BY(mu_);
-  absl::Time opened_at_ ABSL_GUARDED_BY(mu_);
-  std::optional<absl::Time> admitted_at_ ABSL_GUARDED_BY(mu_);
-  absl::Time received_at_ ABSL_GUARDED_BY(mu_);
-  absl::Time started_at_ ABSL_GUARDED_BY(mu_);
-  absl::Time active_at_ ABSL_GUARDED_BY(mu_);
+  CallSum sum_ ABSL_GUARDED_BY(mu_);
+  CallOutputs outputs_ ABSL_GUARDED_BY(mu_);
+  CallTimes times_ ABSL_GUARDED_BY(mu_);
+
+  TeacherStore::Ticket ticket_ ABSL_GUARDED_BY(mu_);             // Until kAdmitted.
+  Scheduler::JobPtr job_ ABSL_GUARDED_BY(mu_);                   // From kRunning on.
+  int64_t rows_given_ ABSL_GUARDED_BY(mu_) = 0;                  // To the job.
+  std::shared_ptr<const Outcome> outcome_ ABSL_GUARDED_BY(mu_);  // In kReduced.
 };
 
 }  // namespace lossd::server

@@ -65,7 +65,7 @@ bool CallInputs::complete() const {
 }
 
 int64_t CallInputs::rows_arrived() const {
-  int64_t rows = INT64_MAX;
+  int64_t rows = teacher_rows_ ? teacher_rows_->Prefix() : INT64_MAX;
   for (const Input& input : std::views::values(inputs_)) {
     if (input.row_bytes > 0) rows = std::min(rows, input.arrived.Prefix() / input.row_bytes);
   }

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -25,6 +26,10 @@ class CallInputs {
   void AddHidden(const std::string& name, const kernels::Matrix& matrix);
   void AddSmall(const std::string& name, void* data, int64_t bytes);
 
+  // Teachers' states are an input too, which comes by rows from the cache and not from the client.
+  void AddTeacherRows() { teacher_rows_.emplace(); }
+  void MarkTeacherRowsArrived(int64_t begin, int64_t end) { teacher_rows_->Add(begin, end); }
+
   // INVALID_ARGUMENT if the input is not declared, or the bytes overrun it or were sent before.
   absl::StatusOr<Destination> Claim(std::string_view name, int64_t offset, int64_t bytes);
   void MarkArrived(std::string_view name, int64_t offset, int64_t bytes);
@@ -34,10 +39,10 @@ class CallInputs {
 
   bool small_complete() const;
 
-  // The leading rows that are whole in every hidden input.
+  // The leading rows that are whole in every hidden input, and in the teachers' states.
   int64_t rows_arrived() const;
 
-  // INVALID_ARGUMENT, naming an input that is not whole.
+  // INVALID_ARGUMENT, naming an input of the client's that is not whole.
   absl::Status CheckComplete() const;
   bool complete() const;
 
@@ -53,6 +58,7 @@ class CallInputs {
   };
 
   std::map<std::string, Input, std::less<>> inputs_;
+  std::optional<RangeSet> teacher_rows_;
 };
 
 }  // namespace lossd::server
