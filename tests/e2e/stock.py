@@ -9,18 +9,14 @@ import numpy as np
 import pytest
 from google.protobuf.message_factory import GetMessageClass
 
-from lossd.v1 import service_pb2
-
-SERVICE = service_pb2.DESCRIPTOR.services_by_name["LossService"]
+from tests.faults.raw import SERVICE, connect
 
 
 class Stock(contextlib.AbstractContextManager):
     """Requests are dictionaries of fields. Every RPC gives an iterator of responses."""
 
     def __init__(self, server, token=None):
-        # Without probing, the window stays small, and a reader that stalls is felt at once.
-        options = [("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)]
-        self._channel = grpc.insecure_channel(server.address, options)
+        self._channel = connect(server.address)
         self._metadata = [("authorization", f"Bearer {token}")] if token else []
 
     def stream(self, name, requests):
@@ -78,7 +74,8 @@ def refusal(responses):
 
 
 def metrics(server):
-    with urllib.request.urlopen(server.metrics_url(), timeout=30) as page:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(server.metrics_url(), timeout=30) as page:
         lines = page.read().decode().splitlines()
     samples = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
     return {name: float(value) for name, value in samples}

@@ -104,6 +104,8 @@ ONE_REQUEST = {
     "ReadAccumulator": read_of("unknown"),
     "DropAccumulator": {"name": "unknown"},
     "Prefetch": {"tokens": tokens_for("prefetching", TOKENS)},
+    "ReadTeacherHead": {"teacher": {"name": "prefetching"}},
+    "ReadTeacherStates": {"tokens": tokens_for("prefetching")},
     "ListTeachers": {},
     "DropTeacher": {"name": "unknown"},
     "GetServerInfo": {},

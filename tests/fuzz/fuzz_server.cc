@@ -67,6 +67,13 @@ class Script {
     return call;
   }
 
+  Peer& OpenRead() {
+    const int choice = choices_.Below(4);
+    if (choice == 2) return Open(server::NewReadTeacherHeadHandler, {HeadRead(choices_)});
+    if (choice == 3) return Open(server::NewReadTeacherStatesHandler, {StatesRead(choices_)});
+    return Open(server::NewReadAccumulatorHandler, {Read(choices_)});
+  }
+
   Peer& OpenWorker(int teacher) {
     auto& worker = Open(server::NewTeachHandler, {Registration(teacher, choices_)});
     const auto pull = [this, &worker] {
@@ -93,7 +100,7 @@ class Script {
     if (choice < 5) return &OpenCall();
     if (choice == 5) return &Open(server::NewDistributionHandler, DistributionCall(choices_));
     if (choice == 6) return &OpenWorker(choices_.Of({1, 1, 0, 2, 3}));
-    if (choice == 7) return &Open(server::NewReadAccumulatorHandler, {Read(choices_)});
+    if (choice == 7) return &OpenRead();
     if (choice == 8) {
       return &Open(server::NewPutHeadHandler, Upload(choices_.Below(kHeads), choices_));
     }

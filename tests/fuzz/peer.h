@@ -95,7 +95,9 @@ class PeerOf final : public Peer {
   std::function<void(const typename Handler::Response&)> on_response;
 
  private:
-  static constexpr bool kOneRequest = std::is_same_v<Handler, server::ReadAccumulatorHandler>;
+  static constexpr bool kOneRequest = std::is_same_v<Handler, server::ReadAccumulatorHandler> ||
+                                      std::is_same_v<Handler, server::ReadTeacherHeadHandler> ||
+                                      std::is_same_v<Handler, server::ReadTeacherStatesHandler>;
 
   bool Reads() const { return handler_ && !closed_ && (!begun_ || handler_->CanRead()); }
 

@@ -108,11 +108,20 @@ void ChooseLoss(google::protobuf::Message& objective, Choices& choices) {
   while (choices.OneIn(3)) MutateField(options, choices);
 }
 
+v1::TeacherStates States(int rows, bool with_positions, Choices& choices) {
+  v1::TeacherStates states;
+  const int tokens = with_positions ? 1 + choices.Below(8) : rows;
+  *states.mutable_tokens() = Tokens(tokens, choices);
+  for (int row = 0; with_positions && row < rows; ++row) states.add_positions(row * 3 % tokens);
+  return states;
+}
+
 // The inputs that the objective needs, and at times another. May name teachers in the header.
 std::vector<v1::Input> ChooseInputs(v1::ComputeHeader& header, int rows, Choices& choices) {
   const v1::Objective& loss = header.objective();
   const bool divergence = loss.kind_case() <= v1::Objective::kCosine;
-  std::vector<v1::Input> inputs = {v1::INPUT_HIDDEN};
+  std::vector<v1::Input> inputs;
+  if (header.has_head()) inputs.push_back(v1::INPUT_HIDDEN);
   if (!divergence || choices.OneIn(2)) inputs.push_back(v1::INPUT_LABELS);
   if (loss.kind_case() >= v1::Objective::kDpo) inputs.push_back(v1::INPUT_SEQUENCE_OFFSETS);
   if (loss.has_kto()) inputs.push_back(v1::INPUT_DESIRABLE);
@@ -126,10 +135,7 @@ std::vector<v1::Input> ChooseInputs(v1::ComputeHeader& header, int rows, Choices
     } else if (source == 1) {
       inputs.push_back(v1::INPUT_REFERENCE_LOG_PROBS);
     } else {
-      v1::TeacherStates& states = *header.mutable_teacher_states();
-      const int tokens = source == 2 ? rows : 1 + choices.Below(8);
-      *states.mutable_tokens() = Tokens(tokens, choices);
-      for (int row = 0; source == 3 && row < rows; ++row) states.add_positions(row * 3 % tokens);
+      *header.mutable_teacher_states() = States(rows, source == 3, choices);
     }
   }
   while (choices.OneIn(4)) inputs.push_back(static_cast<v1::Input>(3 + choices.Below(16)));
@@ -196,9 +202,14 @@ std::deque<v1::ComputeRequest> Call(Choices& choices) {
   const int teacher = choices.Below(kHeads);
   const int rows = choices.Of({4, 0, 1, 2, 7, 12, 40, 4, 1, 2, 7, 150});
   const Batch batch = {kShapes[head], kShapes[teacher], rows, choices.Of({2, 4})};
-  *header.mutable_head() = HeadNamed(head);
   header.set_lanes(choices.Of({0, 0, 0, 0, 0, 0, 1, 2}));
-  ChooseOutputs(header, head % 2 == 0, choices);
+  if (choices.OneIn(8)) {
+    if (!choices.OneIn(2)) header.mutable_objective()->mutable_log_probs();
+    *header.mutable_states() = States(rows, choices.OneIn(2), choices);
+  } else {
+    *header.mutable_head() = HeadNamed(head);
+    ChooseOutputs(header, head % 2 == 0, choices);
+  }
 
   std::deque<v1::ComputeRequest> messages;
   for (const v1::Input input : ChooseInputs(header, rows, choices)) {
@@ -262,6 +273,23 @@ v1::ReadAccumulatorRequest Read(Choices& choices) {
   request.set_expected_contributions(choices.Of({1, 1, 2, 3}));
   request.set_bias(choices.OneIn(3));
   request.set_dtype(FloatType(choices));
+  request.set_keep_open(choices.OneIn(2));
+  return request;
+}
+
+v1::ReadTeacherHeadRequest HeadRead(Choices& choices) {
+  v1::ReadTeacherHeadRequest request;
+  request.mutable_teacher()->set_name(std::to_string(choices.Of({1, 1, 0, 2, 3})));
+  if (choices.OneIn(2)) {
+    request.mutable_rows()->set_begin(choices.Below(3));
+    request.mutable_rows()->set_end(choices.Of({5, 2, 70}));
+  }
+  return request;
+}
+
+v1::ReadTeacherStatesRequest StatesRead(Choices& choices) {
+  v1::ReadTeacherStatesRequest request;
+  *request.mutable_tokens() = Tokens(choices.Of({4, 7, 40, 0}), choices);
   return request;
 }
 

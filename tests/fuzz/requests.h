@@ -21,6 +21,8 @@ std::deque<v1::PutHeadRequest> Upload(int head, Choices& choices);
 std::deque<v1::ComputeRequest> Call(Choices& choices);
 std::deque<v1::ComputeDistributionRequest> DistributionCall(Choices& choices);
 v1::ReadAccumulatorRequest Read(Choices& choices);
+v1::ReadTeacherHeadRequest HeadRead(Choices& choices);
+v1::ReadTeacherStatesRequest StatesRead(Choices& choices);
 
 // The first message of a worker, and its answer for one sequence.
 v1::TeachRequest Registration(int teacher, Choices& choices);
