@@ -5,11 +5,13 @@ add_test(NAME server COMMAND lossd-server-test)
 # ThreadSanitizer cannot see OpenMP's barriers.
 set_tests_properties(server PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
 
-# Apart from the rest, since it links gRPC.
-add_executable(lossd-supervisor-test rpc/supervisor_test.cc)
-target_link_libraries(lossd-supervisor-test PRIVATE lossd::server_rpc absl::check GTest::gmock_main)
-add_test(NAME supervisor COMMAND lossd-supervisor-test)
-set_tests_properties(server supervisor PROPERTIES TIMEOUT 300)
+# Apart from the rest, since they link gRPC.
+foreach(name decode supervisor)
+  add_executable(lossd-${name}-test rpc/${name}_test.cc)
+  target_link_libraries(lossd-${name}-test PRIVATE lossd::server_rpc absl::check GTest::gmock_main)
+  add_test(NAME ${name} COMMAND lossd-${name}-test)
+endforeach()
+set_tests_properties(server decode supervisor PROPERTIES TIMEOUT 300)
 
 if(LOSSD_SANITIZE STREQUAL "thread")  # See tsan_support.cc.
   set(absl _ZN4absl12lts_${absl_VERSION})

@@ -1,8 +1,5 @@
 #include "lossd/server/rpc/messages/decode.h"
 
-#include <map>
-#include <vector>
-
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
@@ -37,17 +34,6 @@ absl::StatusOr<std::string> DecodeInputName(v1::Input input) {
     return absl::InvalidArgumentError(absl::StrFormat("input %d is unknown", input));
   }
   return absl::AsciiStrToLower(absl::StripPrefix(v1::Input_Name(input), "INPUT_"));
-}
-
-std::map<std::string, double, std::less<>> DecodeDenominators(
-    const v1::Denominators& denominators) {
-  const google::protobuf::Reflection& reflection = *v1::Denominators::GetReflection();
-  std::vector<const google::protobuf::FieldDescriptor*> given;
-  reflection.ListFields(denominators, &given);
-  std::map<std::string, double, std::less<>> values;
-  for (const auto* field : given)
-    values.emplace(field->name(), reflection.GetDouble(denominators, field));
-  return values;
 }
 
 }  // namespace lossd::server

@@ -73,13 +73,15 @@ absl::StatusOr<std::string> DecodeInputName(v1::Input input);
 // "jsd" and so on; "unknown" if none is set.
 std::string LossName(const v1::Objective& objective);
 
-// The fields of a loss's message that are set.
-kernels::NamedOptions DecodeOptions(const google::protobuf::Message& message);
+// The fields of a loss's message that are set. UNIMPLEMENTED for one of a type that the engine's
+// options lack.
+absl::StatusOr<kernels::NamedOptions> DecodeOptions(const google::protobuf::Message& message);
 
 absl::StatusOr<kernels::Objective> DecodeObjective(const v1::Objective& objective);
 
 // Those that are set, by their fields' names.
-std::map<std::string, double, std::less<>> DecodeDenominators(const v1::Denominators& denominators);
+absl::StatusOr<std::map<std::string, double, std::less<>>> DecodeDenominators(
+    const v1::Denominators& denominators);
 
 }  // namespace lossd::server
 

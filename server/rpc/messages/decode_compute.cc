@@ -129,7 +129,7 @@ absl::StatusOr<CallSpec> DecodeHeader(const v1::ComputeHeader& header, State& st
   ABSL_RETURN_IF_ERROR(DecodeOutputs(header, spec));
   ABSL_ASSIGN_OR_RETURN(spec.piece_bytes, DecodePieceBytes(header));
 
-  request.batch.denominators = DecodeDenominators(header.denominators());
+  ABSL_ASSIGN_OR_RETURN(request.batch.denominators, DecodeDenominators(header.denominators()));
   if (header.has_ignore_index()) request.batch.ignore_index = header.ignore_index();
   request.cut_vocab = header.cut_vocab();
   if (header.has_precision()) {

@@ -1,5 +1,7 @@
 #include "lossd/server/rpc/messages/decode_distribution.h"
 
+#include <utility>
+
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "lossd/server/rpc/messages/decode.h"
@@ -14,8 +16,10 @@ const google::protobuf::FieldDescriptor* LossField(const v1::DistributionObjecti
 absl::StatusOr<operators::DistributionLoss> DecodeLoss(const v1::DistributionObjective& objective) {
   const auto* field = LossField(objective);
   if (field == nullptr) return absl::InvalidArgumentError("objective is not set");
-  const auto& options = v1::DistributionObjective::GetReflection()->GetMessage(objective, field);
-  return operators::MakeDistributionLoss(field->name(), DecodeOptions(options));
+  ABSL_ASSIGN_OR_RETURN(
+      kernels::NamedOptions options,
+      DecodeOptions(v1::DistributionObjective::GetReflection()->GetMessage(objective, field)));
+  return operators::MakeDistributionLoss(field->name(), std::move(options));
 }
 
 }  // namespace
@@ -51,8 +55,7 @@ absl::StatusOr<DistributionSpec> DecodeHeader(const v1::DistributionHeader& head
   spec.end_row = header.has_rows() ? header.rows().end() : spec.student.rows;
   spec.block_rows = header.block_rows();
   ABSL_ASSIGN_OR_RETURN(spec.piece_bytes, DecodePieceBytes(header));
-
-  spec.denominators = DecodeDenominators(header.denominators());
+  ABSL_ASSIGN_OR_RETURN(spec.denominators, DecodeDenominators(header.denominators()));
   return spec;
 }
 
