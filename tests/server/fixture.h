@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "lossd/server/call.h"
+#include "lossd/server/calls/call.h"
 #include "lossd/tests/kernels/fixtures.h"
 
 namespace lossd::server {
@@ -22,6 +22,12 @@ inline void UploadHead(Tenant& tenant, const std::string& name) {
   const std::string weight = kernels::NoiseBytes(kHead.vocab * kHead.hidden, kHead.dtype, 1);
   CHECK_OK(upload->Append(absl::Cord(weight), absl::Cord()));
   CHECK_OK(upload->Finish());
+}
+
+inline std::vector<float> Floats(const std::string& bytes) {
+  std::vector<float> values(bytes.size() / 4);
+  kernels::ToFloat(bytes.data(), std::ssize(values), kHead.dtype, values.data());
+  return values;
 }
 
 // On the head named "head".
@@ -86,9 +92,7 @@ class Caller {
       }
     }
     if (!status().ok()) return status();
-    std::vector<float> values(bytes.size() / 4);
-    kernels::ToFloat(bytes.data(), std::ssize(values), kHead.dtype, values.data());
-    return values;
+    return Floats(bytes);
   }
 
  private:
