@@ -34,7 +34,7 @@ def compile_native_code(root: Path) -> Path:
     script = (
         "source scripts/setup.sh; only_to_build=1;"
         "say building the server and the binding, which takes about ten minutes on two cores;"
-        f"build_for_wheel {OWN_BUILD} -DLOSSD_BUILD_TESTS=OFF -DLOSSD_BUILD_CLIENT=OFF;"
+        f"build_for_wheel {OWN_BUILD} -DLOSSD_BUILD_TESTS=OFF;"
         "say packing the wheel"
     )
     command = ["bash", "-euo", "pipefail", "-c", f"exec 2>&1; {script}"]
@@ -71,8 +71,9 @@ class NativeHook(BuildHookInterface[Any]):
     stage: Path | None = None
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        # ./run links the binding into an editable install. Other systems get the client alone.
-        if version == "editable" or sys.platform != "linux":
+        if sys.platform != "linux":
+            sys.exit(f"lossd runs only on Linux, not {sys.platform}; use a Linux container or WSL")
+        if version == "editable":  # ./run links the binding into it.
             return
         root = Path(self.root)
         build = Path(os.environ.get("LOSSD_BUILD") or compile_native_code(root)).resolve()

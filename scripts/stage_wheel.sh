@@ -8,15 +8,18 @@ native=$2/_native binding=$2/_core.abi3.so
 "$root/scripts/bundle.sh" "$native" "$1/bin/lossd-server" "$1/python/_core.abi3.so"
 mv "$native/bin/_core.abi3.so" "$binding"
 
-# The loader merges "unique" symbols across a whole process, whatever their libraries are called, so
-# ours would mix with those of conda's Abseil. The standard library's own must still merge.
-unique() {
-  "$(g++ -print-prog-name=nm)" --dynamic --without-symbol-versions "$@" |
-    sed -n 's/^[0-9a-f]* u //p' | sort -u
+# The loader binds a symbol to the first of that name in the process, whatever its library is
+# called, so each of ours gets a name that no other copy has. So do the weak references to C++
+# functions that nothing here defines. The run time and OpenMP are shared, and keep their names, as
+# do symbol versions (A). No library looks up its own symbols with dlsym.
+symbols() {
+  "$(g++ -print-prog-name=nm)" --dynamic --portability "$@" |
+    awk 'NF > 1 && ($2 !~ /[AUvw]/ || $2 ~ /[vw]/ && $1 ~ /^_Z[^@]*$/) {
+      sub(/@.*/, "", $1); print $1 }' | sort -u
 }
+shared=("$native"/lib/lib{stdc++,gcc_s,gomp}.*)
 names=$native/renames
-comm -23 <(unique "$native"/lib/*) <(unique "$native"/lib/libstdc++*) |
-  sed 's/.*/& &.lossd/' >"$names"
+comm -23 <(symbols "$native"/lib/*) <(symbols "${shared[@]}") | sed 's/.*/& &.lossd/' >"$names"
 patchelf --rename-dynamic-symbols "$names" "$binding" "$native"/{bin,lib}/*
 rm "$names"
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.e2e.security import Authority
 from tests.manual import ROOT, blocks_of
 from tests.package.support import SYSTEM_PATH, install, run, snapshot, with_frameworks
 
@@ -37,6 +38,14 @@ def home(dist, tmp_path_factory):
     folder = tmp_path_factory.mktemp("a home")
     commands = blocks_of("docs/install.md", "sh")[1]
     run("bash", "-euc", commands, cwd=dist.parent, HOME=folder, PATH=SYSTEM_PATH)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    """A folder with ca.pem, and the server.pem and server.key that it has issued to localhost."""
+    folder = tmp_path_factory.mktemp("certificates")
+    Authority(folder / "ca.pem").issue(folder / "server.pem", "localhost")
     return folder
 
 

@@ -83,6 +83,13 @@ def libraries_of(file, **variables):
     return dict(re.findall(r"(lib[^.\s]+)\S* => (.*)", run("ldd", file, **variables)))
 
 
+def symbols_of(files, only="--extern-only"):
+    """The names that they offer to the loader or seek from it, apart from those of versions."""
+    listed = run("nm", "--dynamic", "--portability", "--without-symbol-versions", only, *files)
+    symbols = [line.split() for line in listed.splitlines() if not line.endswith(":")]
+    return {name for name, kind, *_ in symbols if kind != "A"}
+
+
 def check_jsd(output):
     """Of examples/remote_jsd.cc, or a program that makes the same call."""
     x = torch.tensor([1.0, 2.0], dtype=torch.float64, requires_grad=True)

@@ -72,6 +72,11 @@ def test_installed_headers_include_only_each_other(prefix, tmp_path):
     assert "client.h" in needed and "engine.h" in needed
 
 
+def test_the_clients_internal_folders_are_not_installed(prefix):
+    installed = {path.name for path in (prefix / "include/lossd/client").iterdir()}
+    assert installed == {path.name for path in ROOT.glob("client/cpp/*.h")}
+
+
 def test_a_mistyped_component_is_named(prefix, tmp_path):
     lines = FIND_PACKAGE.replace("client", "kernel")
     log = configure(tmp_path, "local_jsd", lines, status=1, lossd_ROOT=prefix)

@@ -1,4 +1,4 @@
-"""The wheel's native files, and how they share a process with other packages'."""
+"""The wheel's native files."""
 
 import os
 import re
@@ -8,16 +8,10 @@ from pathlib import Path
 import pytest
 
 from tests.manual import ROOT
-from tests.package.support import GLIBC, as_user, libraries_of, run, site_packages
+from tests.package.support import GLIBC, libraries_of, run, site_packages, symbols_of
 
 BINDING, SERVER = "_core.abi3.so", "_native/bin/lossd-server"
 SHARED = {"libstdc++", "libgcc_s", "libgomp"}
-
-WORK = """
-import jax.numpy, torch
-assert (torch.ones(512, 512) @ torch.ones(512, 512)).sum() == 512**3
-assert jax.numpy.ones(3).sum() == 3
-"""
 
 
 @pytest.fixture(scope="module")
@@ -63,33 +57,13 @@ def test_nothing_looks_in_the_folder_of_its_toolchain(package):
     assert [file for file in package.glob("_native/lib/*") if toolchain in file.read_bytes()] == []
 
 
-@pytest.mark.parametrize(
-    "order",
-    [
-        "lossd._core, torch, jax, grpc",
-        "torch, jax, grpc, lossd._core",
-        "grpc, jax, lossd._core, torch",
-    ],
-)
-def test_in_any_order_the_process_has_one_run_time_and_one_openmp(trainer, order, tmp_path):
-    log = {"LD_DEBUG": "bindings", "LD_DEBUG_OUTPUT": tmp_path / "log"}
-    as_user(trainer, "-c", f"import {order}\n{WORK}", JAX_PLATFORMS="cpu", **log)
-    text = "".join(file.read_text() for file in tmp_path.glob("log.*"))
-    pattern = r"binding file ([^[]+) \[0\] to ([^[]+) \[0\]: \w+ symbol `([^']+)'"
-    bindings = re.findall(pattern, text)
+def test_no_other_copy_of_a_library_has_a_name_that_ours_offer_or_seek(package):
+    def defined(libraries):
+        copies = [ROOT / ".tools/cpp/lib" / file.name.replace(".lossd", "") for file in libraries]
+        return symbols_of(copies, only="--defined-only")
 
-    def supplier(user, symbol):
-        (path,) = {
-            os.path.realpath(to) for file, to, name in bindings if name == symbol and user in file
-        }
-        return path
-
-    for symbol in ("__cxa_throw", "__cxa_begin_catch", "_Unwind_Resume"):
-        assert supplier(BINDING, symbol) == supplier("nanobind_backend", symbol)
-    for user in (BINDING, "libdnnl.lossd"):
-        assert supplier(user, "GOMP_parallel") == supplier("libtorch_cpu", "GOMP_parallel")
-
-    # Nor do we use the process's Abseil or oneDNN, or lend ours.
-    ours = str(site_packages(trainer) / "lossd")
-    crossing = {name for file, to, name in bindings if (ours in file) != (ours in to)}
-    assert {name for name in crossing if re.search("absl|dnnl|lossd", name)} == set()
+    bundled = set(package.glob("_native/lib/*.so.*"))
+    shared = {file for file in bundled if file.name.split(".")[0] in SHARED}
+    theirs = defined(bundled - shared) - defined(shared)
+    assert {"grpc_init", "SSL_new", "deflate", "ares_init", "dnnl_sgemm"} <= theirs
+    assert symbols_of([package / BINDING, *bundled - shared]) & theirs == set()

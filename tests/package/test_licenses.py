@@ -25,7 +25,12 @@ SERVER = {
     "yaml-cpp": "Jesse Beder",
 }
 CUDA = {"cuda": "NVIDIA", "cutlass": "NVIDIA"}
-BINDING = {"nanobind": "Wenzel Jakob", "python": "PYTHON SOFTWARE FOUNDATION"}
+BINDING = {
+    "jaxlib": "Apache License",
+    "nanobind": "Wenzel Jakob",
+    "python": "PYTHON SOFTWARE FOUNDATION",
+    "xxhash": "Yann Collet",
+}
 
 
 def check(folder, phrases, dist):
@@ -35,9 +40,7 @@ def check(folder, phrases, dist):
 
 
 def test_the_wheel_has_them(python, dist):
-    uses_xla = any("xla/ffi" in file.read_text() for file in ROOT.glob("client/binding/**/*.cc"))
-    phrases = SERVER | BINDING | ({"jaxlib": "Apache License"} if uses_xla else {})
-    check(site_packages(python) / f"lossd-{VERSION}.dist-info/licenses", phrases, dist)
+    check(site_packages(python) / f"lossd-{VERSION}.dist-info/licenses", SERVER | BINDING, dist)
 
 
 def test_the_archive_has_them(home, dist):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.manual import blocks_of
+from tests.manual import ROOT, blocks_of
 from tests.package.support import (
     SYSTEM_PATH,
     VERSION,
@@ -22,7 +22,7 @@ from tests.package.support import (
     with_frameworks,
 )
 
-OLDEST = ["grpcio==1.63.0", "ml_dtypes==0.4.0", "numpy==1.26.0", "protobuf==5.26.1"]
+OLDEST = ["ml_dtypes==0.4.0", "numpy==1.26.0", "protobuf==5.26.1"]
 
 PROGRAM = """
 import numpy as np
@@ -90,6 +90,15 @@ def test_a_git_url_builds_with_progress_and_runs_the_readmes_example(git_url, tm
     check_jsd(as_user(python, "-c", PROGRAM))
 
 
+def test_on_another_system_the_build_refuses_in_one_sentence(tmp_path):
+    build = (
+        "import sys, hatchling.build, hatchling.builders.wheel; sys.platform = 'darwin';"
+        "hatchling.build.build_wheel(sys.argv[1])"
+    )
+    (message,) = run(sys.executable, "-c", build, tmp_path, cwd=ROOT, status=1).splitlines()
+    assert "only on Linux, not darwin" in message
+
+
 def test_a_server_installed_apart_comes_before_the_wheels(python, home):
     find = [python, "-c", "from lossd.local import find_server; print(find_server())"]
     assert as_user(*find).startswith(str(site_packages(python)))
@@ -98,7 +107,7 @@ def test_a_server_installed_apart_comes_before_the_wheels(python, home):
 
 
 def test_without_a_server_it_says_how_to_get_one(python, tmp_path):
-    without = shutil.ignore_patterns("_native")
+    without = shutil.ignore_patterns("lossd-server")
     shutil.copytree(site_packages(python) / "lossd", tmp_path / "lossd", ignore=without)
     output = as_user(python, "-m", "lossd", "serve", status=1, PYTHONPATH=tmp_path)
     assert "./run package" in output.splitlines()[-1]
@@ -106,11 +115,11 @@ def test_without_a_server_it_says_how_to_get_one(python, tmp_path):
     assert "$LOSSD_SERVER" in output.splitlines()[-1]
 
 
-def test_it_brings_neither_torch_nor_cuda(python):
+def test_it_brings_no_torch_cuda_or_grpcio(python):
     listed = run(*pip(python, "list", "--format=json", "--disable-pip-version-check"))
     names = {package["name"].replace("-", "_") for package in json.loads(listed)}
-    needs = {"grpcio", "ml_dtypes", "nanobind_backend", "numpy", "protobuf", "tqdm", "xxhash"}
-    assert names - {"typing_extensions"} == {"lossd", *needs}
+    needs = {"ml_dtypes", "nanobind_backend", "numpy", "protobuf", "tqdm"}
+    assert names == {"lossd", *needs}
 
 
 def test_a_users_type_checker_sees_its_types(python, tmp_path):
