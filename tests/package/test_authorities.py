@@ -16,6 +16,11 @@ lossd.Client(sys.argv[1], credentials=credentials, connect_timeout=float(sys.arg
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 
 
+@pytest.fixture(autouse=True)
+def no_named_authorities(monkeypatch):
+    monkeypatch.delenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", raising=False)
+
+
 @pytest.fixture(scope="module")
 def address(certificates):
     tls = {"tls_cert": certificates / "server.pem", "tls_key": certificates / "server.key"}
