@@ -9,10 +9,9 @@
 #include "lossd/client/calls/step_sum.h"
 #include "lossd/client/heads/fingerprint.h"
 #include "lossd/client/heads/head_source.h"
-#include "lossd/client/heads/transfers.h"
 #include "lossd/client/teachers/lookup.h"
+#include "lossd/client/teachers/reading.h"
 #include "lossd/client/teachers/sequences.h"
-#include "lossd/client/teachers/states.h"
 #include "lossd/client/teachers/teach_stream.h"
 #include "lossd/client/tensors/views.h"
 #include "lossd/client/transport/connections.h"
@@ -42,8 +41,8 @@ absl::StatusOr<Client> Client::Create(Options options) {
                                                       options.connections,
                                                       internal::kMaxConnections));
   }
-  if (options.timeout <= absl::ZeroDuration() || options.connect_timeout <= absl::ZeroDuration()) {
-    return absl::InvalidArgumentError("timeout and connect_timeout must be above 0");
+  if (options.timeout <= absl::ZeroDuration() || options.connect_timeout < absl::ZeroDuration()) {
+    return absl::InvalidArgumentError("timeout must be above 0, and connect_timeout not negative");
   }
   if (options.rank.value_or(0) < 0) return absl::InvalidArgumentError("rank must not be negative");
   if (options.replay_bytes < 0)
@@ -126,12 +125,7 @@ absl::Status Client::Prefetch(const TeacherTokens& tokens) const {
 }
 
 absl::Status Client::ReadTeacherHead(const Teacher& teacher, const TeacherHead& head) const {
-  ABSL_ASSIGN_OR_RETURN(const Deadline deadline, connections_->Begin());
-  v1::TeacherTokens named;
-  *named.add_teachers() = internal::RefOf(teacher.info().spec());
-  return internal::AgainIfTeachersAreLost(*connections_, named, deadline, [&] {
-    return internal::ReadTeacherHead(*connections_, teacher.info(), head, deadline);
-  });
+  return internal::ReadTeacherHead(*connections_, teacher.info(), head);
 }
 
 absl::Status Client::ReadTeacherStates(const TeacherTokens& tokens,

@@ -34,7 +34,7 @@ struct Options {
   int connections = 8;
   // The deadline of each operation, retries included.
   absl::Duration timeout = absl::Minutes(5);
-  // How long to wait for a server that this client has never reached.
+  // How long to keep trying a server that this client has never reached.
   absl::Duration connect_timeout = absl::Seconds(2);
   // Whether to follow $https_proxy and its kin. Names are then the proxy's to resolve.
   bool use_proxy = false;

@@ -12,7 +12,6 @@ namespace lossd::kernels {
 namespace {
 
 constexpr int64_t kMiB = int64_t{1} << 20;
-constexpr int64_t kGemmBytes = 32 * kMiB;  // What cuBLAS asks for on Hopper.
 
 // The knee of time against memory; docs/performance.md has the curve. Logits get less room where no
 // gradient of the head would take it later in any case.

@@ -13,6 +13,9 @@ namespace lossd::kernels {
 // What borrowed memory, and each part that is taken from it, is aligned to.
 inline constexpr int64_t kAlignment = 256;
 
+// What cuBLAS asks for on Hopper.
+inline constexpr int64_t kGemmBytes = 32 << 20;
+
 // Hands out consecutive parts of device memory.
 class Scratch {
  public:

@@ -11,7 +11,6 @@ namespace {
 
 constexpr int64_t kMiB = int64_t{1} << 20;
 constexpr int64_t kSmallestBytes = int64_t{64} << 10;
-constexpr int64_t kGemmBytes = 32 * kMiB;  // What cuBLAS asks for on Hopper.
 // Two rows of logits for 1024 tokens of a 152K vocabulary. Past twice that, GEMMs are no faster.
 constexpr int64_t kScratchBytes = 1280 * kMiB;
 
@@ -35,7 +34,7 @@ absl::StatusOr<Workspace> Workspace::Allocate(kernels::Backend& backend, int64_t
   ABSL_ASSIGN_OR_RETURN(workspace.memory_, backend.Allocate(bytes));
   kernels::Scratch all(std::span(workspace.memory_.get(), bytes));
   const int64_t scratch = std::clamp(bytes / 16 * 5, kScratchBytes, 2 * kScratchBytes);
-  workspace.steps_ = {.gemm = all.TakeBytes(Aligned(std::min(bytes / 32, kGemmBytes))),
+  workspace.steps_ = {.gemm = all.TakeBytes(Aligned(std::min(bytes / 32, kernels::kGemmBytes))),
                       .scratch = all.TakeBytes(Aligned(std::min(bytes / 2, scratch)))};
   workspace.store_ = all.TakeBytes(Aligned(bytes - all.taken()));
   return workspace;

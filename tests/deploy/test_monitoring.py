@@ -16,6 +16,7 @@ from lossd.v1 import teacher_pb2
 from tests.deploy.one_call import check_a_call
 from tests.deploy.programs import CHART, DEPLOY, EXAMPLE, Daemon, free_ports, render, run
 from tests.e2e.harness import Server
+from tests.stock_client import channel_of
 
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
 RULES = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"][0]["rules"]
@@ -30,7 +31,7 @@ def register_a_worker(client, name):
     requests = queue.SimpleQueue()
     for message in ({"spec": spec}, {"pull": teacher_pb2.Pull(max_tokens=64)}):
         requests.put(teacher_pb2.TeachRequest(**message).SerializeToString())
-    teach = client.link.channels()[0].stream_stream("/lossd.v1.LossService/Teach")
+    teach = channel_of(client).stream_stream("/lossd.v1.LossService/Teach")
     responses = teach(iter(requests.get, None))
     next(responses)
     return requests, responses

@@ -1,7 +1,9 @@
 """A server that a test can signal and restart, and a proxy that can cut its connections."""
 
 import contextlib
+import os
 import re
+import signal
 import socket
 import subprocess
 import threading
@@ -50,6 +52,10 @@ class Server(contextlib.AbstractContextManager):
     def kill(self):
         self.process.kill()
         self.process.communicate()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
 
     def restart(self):
         self.kill()

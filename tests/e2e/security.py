@@ -5,6 +5,7 @@ import trustme
 
 import lossd
 from lossd.v1 import service_pb2
+from tests.stock_client import channel_of
 
 
 def replace(path, contents):
@@ -44,7 +45,7 @@ def codes_of_every_rpc(client):
     """The set of statuses that one empty message gets."""
     codes = set()
     for method in service_pb2.DESCRIPTOR.services_by_name["LossService"].methods:
-        rpc = client.link.channels()[0].stream_stream(f"/lossd.v1.LossService/{method.name}")
+        rpc = channel_of(client).stream_stream(f"/lossd.v1.LossService/{method.name}")
         try:
             list(rpc(iter([b""]), timeout=30))
             codes.add(grpc.StatusCode.OK)

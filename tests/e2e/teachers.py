@@ -10,6 +10,7 @@ import torch
 import lossd
 from lossd.v1 import teacher_pb2 as pb
 from tests import bounds, calls, oracle
+from tests.stock_client import channel_of
 
 VOCAB = 131
 TOKENIZER = {f"token {i}": i for i in range(VOCAB)}
@@ -42,7 +43,7 @@ def tokens(batch=4, length=7, seed=0):
 
 def teach(client, messages):
     method = "/lossd.v1.LossService/Teach"
-    channel = client.link.channels()[0]
+    channel = channel_of(client)
     stream = channel.stream_stream(
         method, pb.TeachRequest.SerializeToString, pb.TeachResponse.FromString
     )

@@ -84,16 +84,60 @@ def test_connections_cut_in_mid_call_count_each_contribution_once(client, late):
         assert proxy.cuts == len(cuts) * (2 if late else 1) + 1
 
 
-def test_a_restart_costs_the_step_and_an_upload(start):
+def test_a_restart_costs_no_step_though_the_caller_has_reused_its_rows(start):
+    server, client = start()
+    job, accumulator = Job(client), client.accumulator()
+    scales = torch.linspace(-1, 2, job.rows)
+    first, second = (job.arguments(seed, accumulator=accumulator) for seed in range(2))
+    client.compute(JSD, **first, upstream_scale=0.5)
+    client.forward(JSD, **second).backward(3.0, scales)
+    for name in ("hidden", "teacher_hidden", "labels"):
+        first[name].zero_(), second[name].zero_()
+    server.restart()
+    job.check(2, job.compute(2, accumulator=accumulator))
+    parts = [job.expected(0, upstream_scale=0.5), job.expected(1, row_weights=3 * scales)]
+    expected = sum(part.grad_weight for part in [*parts, job.expected(2)])
+    bounds.assert_gradient(accumulator.read().grad_weight, expected, torch.float32)
+
+
+def test_a_step_past_the_bound_is_lost_and_the_next_is_not(start):
+    server, _ = start()
+    with lossd.Client(server.address, replay="4KiB") as client:
+        job, accumulator = Job(client), client.accumulator()
+        for seed in range(4):
+            job.compute(seed, accumulator=accumulator)
+        server.restart()
+        with pytest.raises(lossd.StepLost, match="more than the 4096 bytes"):
+            accumulator.read()
+        job.compute(0, accumulator=accumulator)
+        server.restart()
+        job.check_sum(accumulator.read(), {0: 1.0})
+
+
+def test_a_step_whose_head_has_changed_is_lost(start):
     server, client = start()
     job, accumulator = Job(client), client.accumulator()
     job.compute(0, accumulator=accumulator)
+    job.local["head"].weight[0, 0] += 1
     server.restart()
-    job.check(1, job.compute(1, accumulator=accumulator))
-    with pytest.raises(lossd.StepLost):
+    with pytest.raises(lossd.StepLost, match="changed since it was put"):
         accumulator.read()
-    job.compute(2, accumulator=accumulator)
-    job.check_sum(accumulator.read(), {2: 1.0})
+
+
+def test_processes_recover_a_shared_sum_by_parts(start):
+    server, client = start()
+    job, ranks = Job(client), [client.accumulator("job") for _ in range(2)]
+    job.compute(0, accumulator=ranks[0])
+    job.check_sum(ranks[0].peek(), {0: 1.0})
+    server.restart()
+    job.compute(1, accumulator=ranks[1])
+    with pytest.raises(lossd.StepLost):
+        ranks[0].peek(expected=2)
+    for seed, rank in enumerate(ranks):
+        job.check_sum(rank.replay(), {seed: 1.0})
+    for head in job.heads.values():
+        head.release()
+    wait_until_free(client, "resident")
 
 
 @pytest.mark.parametrize("flags", [{"open_call_memory": 1}, {"open_call_timeout": "1s"}], ids=str)

@@ -1,7 +1,7 @@
 """The Python client: its heads, its connections, and its failures."""
 
+import inspect
 import multiprocessing
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -19,7 +19,7 @@ def test_a_large_call_uses_every_connection_and_gives_the_same_bits(client):
     with Proxy(client.address) as proxy, lossd.Client(proxy.address) as wide:
         job = Job(wide, wide=True)
         spread = job.compute(0, grad_weight=True)
-        assert len(proxy.carried) == 4
+        assert len(proxy.carried) == 8
         assert sum(tally["up"] > 1 << 20 for tally in proxy.carried) > 1
     with lossd.Client(client.address, connections=1) as narrow:
         calls.assert_identical(spread, Job(narrow, wide=True).compute(0, grad_weight=True))
@@ -82,6 +82,38 @@ def test_a_fingerprint_sees_one_changed_bit_anywhere(client, tensor_device):
     assert client.drop_head("bits") == len(set(versions)) == 5
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (3, 5), (64, 32), (1031, 517), (9000, 2048)], ids=str)
+def test_a_weight_has_one_version_however_it_comes(client, tensor_device, shape):
+    wide, bias = calls.noise(*shape).float(), calls.noise(shape[0]).bfloat16()
+    weight = wide.bfloat16()
+    padded = torch.nn.functional.pad(weight, (3, 1)).to(tensor_device)[:, 3:-1]
+    unaligned = torch.cat([weight.new_zeros(1), weight.flatten()]).to(tensor_device)[1:].view(shape)
+    ways = [
+        (weight, bias, None),
+        (weight.float().numpy().astype(ml_dtypes.bfloat16), bias.float().numpy(), None),
+        (wide.numpy(), bias.float(), ml_dtypes.bfloat16),
+        (wide.to(tensor_device), bias.to(tensor_device), torch.bfloat16),
+        (weight.T.contiguous().to(tensor_device).T, bias, None),
+        (padded, bias, None),
+        (unaligned, bias, None),
+    ]
+    infos = {client.put_head("ways", w, b, dtype=dtype).info for w, b, dtype in ways}
+    assert len(infos) == client.drop_head("ways") == 1
+
+
+def test_a_version_is_the_one_that_cpp_gives(client):
+    """tests/client/cpp/inputs_test.cc has the same head."""
+    with client.put_head("same", np.arange(6000, dtype=np.float32).reshape(-1, 3)) as head:
+        assert head.info.version.hex() == "4cb1626088d4c0f864daaeae026fe3c7"
+
+
+def test_rows_that_change_places_change_the_version(client):
+    weight = calls.noise(4, 1024).float()  # Each row is a block of the digest.
+    for order in ([0, 1, 2, 3], [1, 0, 2, 3], [0, 1, 3, 2]):
+        client.put_head("order", weight[order])
+    assert client.drop_head("order") == 3
+
+
 def test_a_new_thread_puts_a_head_without_a_warning(client, tensor_device, recwarn):
     weight = calls.noise(1024, 512).bfloat16().to(tensor_device)
     first = client.put_head("threaded", weight)
@@ -103,7 +135,7 @@ def test_a_lost_head_is_uploaded_again_only_if_it_is_unchanged(start):
     job.check(0, job.compute(0))
     eventually(lambda: not client.list_heads(), "the heads expire")
     job.local["head"].weight[0, 0] += 1
-    with pytest.raises(lossd.FailedPrecondition, match="changed since put_head"):
+    with pytest.raises(lossd.FailedPrecondition, match="changed since it was put"):
         job.compute(0)
 
 
@@ -138,12 +170,13 @@ def test_what_can_never_fit_is_refused_at_once(start):
     assert len(client.list_heads()) == 2
 
 
-def test_a_server_that_hangs_costs_the_timeout(start):
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_server_that_hangs_costs_the_timeout(start, wide):
     server, _ = start()
-    with lossd.Client(server.address) as client:
-        job = Job(client)
-        client.link.timeout = 0.2
-        server.process.send_signal(signal.SIGSTOP)
+    with lossd.Client(server.address, timeout=2) as client:
+        job = Job(client, wide)
+        job.compute(0)
+        server.freeze()
         with pytest.raises(lossd.DeadlineExceeded):
             job.compute(0)
 
@@ -180,6 +213,24 @@ def test_use_after_a_fork_is_an_error_and_not_a_hang(client):
     job.check(0, job.compute(0))
 
 
+def test_a_request_stands_for_its_keywords(client):
+    job = Job(client)
+    request = lossd.Request(JSD, **job.arguments(0))
+    calls.assert_identical(client.compute(request), job.compute(0))
+    assert "teacher_hidden" in inspect.signature(client.compute).parameters
+
+
+def test_closing_a_client_ends_what_waits_on_it(start):
+    server, client = start()
+    job = Job(client)
+    server.freeze()
+    waiting = client.submit(JSD, **job.arguments(0))
+    client.close()
+    assert "closed" in str(waiting.exception(30))
+    with pytest.raises(lossd.FailedPrecondition, match="closed"):
+        client.list_heads()
+
+
 def test_a_mistyped_argument_is_named(client):
     with pytest.raises(lossd.InvalidArgument, match="no argument label; did you mean labels"):
         Job(client).compute(0, label=[1])
@@ -187,7 +238,7 @@ def test_a_mistyped_argument_is_named(client):
 
 def test_an_argument_of_the_wrong_type_is_an_error_of_ours(client):
     job = Job(client)
-    for wrong in ({"ignore_index": "x"}, {"denominator": [1, 2]}, {"labels": [[1], [1, 2]]}):
+    for wrong in ({"ignore_index": "x"}, {"denominator": "x"}, {"labels": [[1], [1, 2]]}):
         with pytest.raises(lossd.InvalidArgument, match="wrong type"):
             job.compute(0, **wrong)
     with pytest.raises(lossd.InvalidArgument, match="wrong type"):

@@ -193,7 +193,7 @@ def test_keep_reaches_a_head_that_is_there_and_others_can_get_it(start):
     eventually(lambda: "brief" not in [head.name for head in client.list_heads()], "it expires")
     kept = client.get_head("kept")
     bounds.assert_values(client.compute(lossd.CrossEntropy(), **call, head=kept), expected)
-    with pytest.raises(lossd.NotFound, match="no head 'brief'"):
+    with pytest.raises(lossd.NotFound, match='lost the head "brief"'):
         client.compute(lossd.CrossEntropy(), **call, head=brief)
 
     client.put_head("kept", np.ones((2, 2), np.float32), keep=True)

@@ -17,6 +17,7 @@ from tests.e2e.batches import Job
 from tests.e2e.harness import Server, eventually, wait_until_free
 from tests.e2e.security import codes_of_every_rpc, connect, is_let_in, replace
 from tests.e2e.teachers import TOKENIZER, Model, Student, Worker, tokens
+from tests.stock_client import EveryRow, channel_of
 
 TOKENS = {name: f"{name}-0123456789abcdef" for name in ("alice", "bob", "carol")}
 TENANTS = """\
@@ -52,7 +53,7 @@ def t(tmp_path):
 
 
 def raw(client, method, messages):
-    rpc = client.link.channels()[0].stream_stream(f"/lossd.v1.LossService/{method}")
+    rpc = channel_of(client).stream_stream(f"/lossd.v1.LossService/{method}")
     return rpc((message.SerializeToString() for message in messages), timeout=30)
 
 
@@ -180,7 +181,9 @@ def test_a_teacher_is_private_unless_it_is_shared(t):
         assert len(worker.seen) == 4
 
         for client, name in [(t.bob, "own"), (t.carol, "lent")]:
-            states = hers[name](IDS[0, :1], prefetch=False).to_proto()
+            named = {"name": name, "version": hers[name].info.version}
+            tokens = {"teachers": [named], "sequences": [{"token_ids": [1]}]}
+            states = teacher_pb2.TeacherStates(tokens=tokens)
             header = one_row_header(Student(client).head.info, teacher_states=states)
             assert code_of(raw(client, "Compute", [header])) == StatusCode.NOT_FOUND
             prefetch = teacher_pb2.PrefetchRequest(tokens=states.tokens)
@@ -210,9 +213,8 @@ def test_only_its_owner_feeds_replaces_or_drops_a_shared_teacher(t):
         Student(t.bob).distil(teacher, MODEL, IDS)
 
 
-def test_no_bytes_of_an_earlier_caller_reach_a_later_one(tmp_path, backend, monkeypatch):
+def test_no_bytes_of_an_earlier_caller_reach_a_later_one(tmp_path, backend):
     """All of alice's numbers are NaN, which would spread through whatever read them."""
-    monkeypatch.setattr("lossd._batch.Batch._drop_ignored", lambda *_: None)  # The server must.
     loss = lossd.JSD(hard_weight=0.5)
     call = calls.random_call(loss, torch.bfloat16, width=21, ignored=0.5)
     nothing = call | {"labels": torch.full_like(call["labels"], calls.IGNORED)}
@@ -229,9 +231,9 @@ def test_no_bytes_of_an_earlier_caller_reach_a_later_one(tmp_path, backend, monk
                     assert total.read().grad_weight.isnan().all()
             wait_until_free(t.alice, "calls", "resident")
 
-        clean = calls.check(t.bob, loss, call)
+        clean = calls.check(EveryRow(t.bob), loss, call)
         soil()
-        calls.assert_identical(calls.run(t.bob, loss, call), clean)
+        calls.assert_identical(calls.run(EveryRow(t.bob), loss, call), clean)
         soil()
         assert not any(each.any() for each in results(t.bob, nothing) if each.is_floating_point())
 
@@ -250,4 +252,4 @@ def results(client, call):
     """Every tensor of a call, and of an accumulator that only it has added to."""
     total = client.accumulator()
     calls.run(client, lossd.JSD(), call, accumulator=total)
-    return [*calls.tensors_of(calls.run(client, lossd.JSD(), call)), *total.read()]
+    return [*calls.tensors_of(calls.run(EveryRow(client), lossd.JSD(), call)), *total.read()]

@@ -10,6 +10,7 @@ import lossd
 from tests.e2e.batches import Job
 from tests.e2e.harness import Server, eventually
 from tests.e2e.security import Authority, codes_of_every_rpc, connect, is_let_in, replace
+from tests.stock_client import channel_of
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def test_mutual_tls_refuses_every_rpc_but_leaves_a_health_port(tmp_path, ca, str
 
         port = re.search(r"health on port (\d+)", server.log_path.read_text())[1]
         with lossd.Client(f"127.0.0.1:{port}") as probe:
-            check = probe.link.channels()[0].unary_unary("/grpc.health.v1.Health/Check")
+            check = channel_of(probe).unary_unary("/grpc.health.v1.Health/Check")
             assert check(b"", timeout=30) == b"\x08\x01"  # SERVING
             assert codes_of_every_rpc(probe) == {grpc.StatusCode.UNIMPLEMENTED}
 
@@ -108,7 +109,7 @@ def test_credentials_that_cannot_work_are_named(tmp_path, ca, monkeypatch):
     }
     for words, wrong in mistakes.items():
         with pytest.raises(lossd.InvalidArgument, match=words):
-            lossd.Client("127.0.0.1:0", credentials=lossd.Credentials(**wrong)).link.channels()
+            lossd.Client("127.0.0.1:0", credentials=lossd.Credentials(**wrong)).server_info()
     assert "secret" not in repr(lossd.Credentials(token="secret"))
     monkeypatch.setenv("LOSSD_TLS", "1")
     assert lossd.Credentials().tls and not lossd.Credentials(tls=False).tls

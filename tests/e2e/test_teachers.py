@@ -10,6 +10,8 @@ import xxhash
 import lossd
 from tests import bounds, calls, oracle
 from tests.e2e.teachers import TOKENIZER, VOCAB, Model, Student, served, tokens
+from tests.faults import raw
+from tests.stock_client import channel_of
 
 WITH_A_TEACHER = [
     lossd.JSD(beta=0.3, temperature=1.5, hard_weight=0.25),
@@ -147,11 +149,11 @@ def test_mistakes_are_named(client):
     with served(client, "big", MODEL, max_length=7) as (worker, teacher):
         states = teacher(IDS, prefetch=False)
         mistakes = {
-            "row 0 of teacher_hidden is at a padded": lambda: teacher(IDS, MASK, prefetch=False),
+            "row 0 is at a padded": lambda: teacher(IDS, MASK, prefetch=False),
             r"shape \(4, 6, 32\), but hidden": lambda: states[:, :-1],
             "hidden axis": lambda: states[..., :8],
             "cannot take the shape": lambda: states.reshape(-1, 8),
-            r"has 131 at \[0, 1\]": lambda: teacher([[0, VOCAB]]),
+            "has 131 at position 1 of sequence 0": lambda: teacher([[0, VOCAB]]),
             "input_ids is float32": lambda: teacher(IDS.float()),
             "attention_mask has shape": lambda: teacher(IDS, MASK[:, 1:]),
             "only 0 and 1": lambda: teacher(IDS, 2 * MASK),
@@ -169,17 +171,16 @@ def test_mistakes_are_named(client):
         student.distil(teacher, MODEL, IDS)
 
 
-def test_another_tokenizer_is_refused_by_the_client_and_by_the_server(client, taught, monkeypatch):
+def test_another_tokenizer_is_refused_by_the_client_and_by_the_server(client, taught):
     other = TOKENIZER | {"token 0": 1, "token 1": 0}
     with pytest.raises(lossd.InvalidArgument, match="another tokenizer"):
         client.teacher("big", other)
     student, unchecked = Student(client), client.teacher("big", None)
     student.distil(unchecked, MODEL, IDS)
-    ref = unchecked.ref()
-    ref.tokenizer = lossd.tokenizer_fingerprint(other)
-    monkeypatch.setattr(unchecked, "ref", lambda: ref)
-    with pytest.raises(lossd.InvalidArgument, match="another tokenizer"):
-        student.submit(unchecked(IDS)).result()
+    named = {"name": "big", "tokenizer": lossd.tokenizer_fingerprint(other)}
+    tokens = {"teachers": [named], "sequences": [{"token_ids": [1]}]}
+    refusal = raw.Stream(channel_of(client), "Prefetch", {"tokens": tokens}).failure()
+    assert "another tokenizer" in refusal.details()
 
 
 def test_a_tokenizers_fingerprint_is_that_of_the_protocol():

@@ -89,7 +89,7 @@ def test_versions_of_a_teacher_keep_their_own_states_and_a_client_keeps_its_vers
 
 def test_precomputed_states_need_no_worker(start, monkeypatch):
     _, client = start(teacher_timeout="200ms")
-    monkeypatch.setattr("lossd._precomputed._BYTES_PER_STREAM", 1000)
+    monkeypatch.setattr("lossd.client._STATES_BYTES_AT_ONCE", 1000)
     model, student = Model(dtype=torch.bfloat16), Student(client)
     head = client.put_head("frozen", **vars(model.head))
 
@@ -109,7 +109,7 @@ def test_precomputed_states_need_no_worker(start, monkeypatch):
 def test_precomputed_states_of_the_wrong_form_are_named(client):
     states = MODEL.states(IDS[0])
     mistakes = {
-        r"\[tokens, 32\]": (IDS[0], states[1:]),
+        r"must have shape \[7, 32\]": (IDS[0], states[1:]),
         "sequence 1 is float64": (IDS[0], states.double()),
         "a token outside": (IDS[0] + 131, states),
     }

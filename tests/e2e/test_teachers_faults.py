@@ -50,10 +50,10 @@ def test_without_a_worker_a_call_fails_by_the_servers_deadline_but_the_cache_ser
 
 def test_a_timeout_says_which_teacher_it_waited_for(client):
     with served(client, "big", MODEL, paused=True) as (_, teacher):
-        with lossd.Client(client.address) as hasty:
-            student = Student(hasty)
-            hasty.link.timeout = 0.2
-            with pytest.raises(lossd.DeadlineExceeded, match="waiting for the teacher 'big'"):
+        with lossd.Client(client.address, timeout=0.5) as hasty:
+            student = Student(client)
+            student.client = hasty
+            with pytest.raises(lossd.DeadlineExceeded, match='waiting for the teacher "big"'):
                 student.submit(teacher(IDS)).result()
         wait_until_free(client)
 
@@ -85,10 +85,9 @@ def test_after_a_restart_a_call_waits_for_its_worker_until_the_timeout(start):
         server.restart()
         assert worker.wait_for_end() == grpc.StatusCode.UNAVAILABLE
 
-    with lossd.Client(server.address, connections=1) as hasty:
+    with lossd.Client(server.address, connections=1, timeout=1) as hasty:
         impatient, total = Student(hasty), hasty.accumulator()
-        hasty.link.timeout = 0.5
-        with pytest.raises(lossd.NotFound, match="no teacher 'big'"):
+        with pytest.raises(lossd.NotFound, match='no teacher "big"'):
             impatient.submit(teacher(IDS), accumulator=total).result()
         assert total.contributions == 0
         hasty.drop_head("student")
@@ -106,7 +105,7 @@ def test_dropping_a_teacher_ends_its_workers_and_frees_what_it_held(start):
     with Worker(client, "big", MODEL) as worker:
         student = Student(client)
         student.distil(client.teacher("big", TOKENIZER), MODEL, IDS)
-        with pytest.raises(lossd.NotFound, match=r"no teacher 'bog' \(it has 'big'\)"):
+        with pytest.raises(lossd.NotFound, match=r'no teacher "bog" \(it has "big"\)'):
             client.teacher("bog", TOKENIZER)
         student.head.release()
         client.drop_head("head of big")

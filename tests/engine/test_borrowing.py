@@ -16,6 +16,7 @@ from torch.utils.dlpack import to_dlpack
 import lossd
 from lossd import _core
 from lossd._base.torch_kind import TorchKind
+from lossd._served.versions import Versions
 from lossd.engine._fused import FusedLoss
 from lossd.torch import fused_loss, token_logprobs
 from tests import bounds, oracle
@@ -54,7 +55,7 @@ def test_a_weight_is_read_where_it_lies(
     call, lent = laid_out(trainable(given, device), layout), []
     export = TorchKind.export
     monkeypatch.setattr(TorchKind, "export", lambda self, it: lent.append(it) or export(self, it))
-    monkeypatch.setattr(TorchKind, "digest", None)
+    monkeypatch.setattr(Versions, "current", None)
     (fused_loss(objective, **keywords(call), client=engine(workspace)).loss * 64).backward()
     assert_grads(call, oracle.evaluate(objective, **given, upstream_scale=64))
     weight = call["head"].weight

@@ -3,8 +3,6 @@
 import copy
 import math
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -157,19 +155,3 @@ def test_tensors_on_two_devices_are_refused(tensor_device):
     arguments["weight"] = arguments["weight"].cpu()
     with pytest.raises(lossd.InvalidArgument, match=r"weight is on cpu, but .* is on cuda:0"):
         lossd.torch.fused_loss(JSD(), **arguments, client=lossd.Engine())
-
-
-def test_a_client_needs_no_native_module(client):
-    """As where pip installs the client alone."""
-    program = """if True:
-        import sys
-        sys.modules["lossd._core"] = None
-        import torch, lossd.jax, lossd.torch
-        arguments = torch.ones(3, 2), torch.ones(1, 2), torch.tensor([0])
-        print(lossd.torch.FusedLinearCrossEntropyLoss(client=lossd.Client(sys.argv[1]))(*arguments))
-        lossd.torch.FusedLinearCrossEntropyLoss()(*arguments)"""
-    ended = subprocess.run(
-        [sys.executable, "-c", program, client.server], capture_output=True, text=True
-    )
-    assert ended.stdout == "tensor(1.0986)\n"
-    assert "FailedPrecondition: this lossd has no engine" in ended.stderr

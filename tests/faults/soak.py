@@ -45,7 +45,7 @@ class Soak:
             chunk_rows=self.workload.rows // 3,
             grace_period="10m",
         )
-        self.over, self.restarts = threading.Event(), 0
+        self.over = threading.Event()
         self.counts = collections.Counter()
         self.worker = None
 
@@ -57,7 +57,7 @@ class Soak:
     def train(self, number, ready):
         counts = collections.Counter()
         with self.client() as client:
-            trainer = Trainer(client, self.workload, random.Random(number), lambda: self.restarts)
+            trainer = Trainer(client, self.workload, random.Random(number))
             ready.release()
             while not self.over.is_set():
                 counts[trainer.act()] += 1
@@ -77,9 +77,7 @@ class Soak:
 
     def kill_and_restart(self, client):
         self.count_refusals()
-        self.restarts += 1
         self.server.restart()
-        self.restarts += 1
         self.counts["kills"] += 1
         self.worker.kill()
         self.furnish(client)

@@ -11,6 +11,7 @@ from tests import bounds, calls, oracle
 from tests.e2e import teachers
 from tests.faults import raw
 from tests.faults.requests import SMALL, WIDE, by_name, into
+from tests.stock_client import channel_of
 
 # Rows, hidden size and vocabulary.
 SIZES = {"cpu": (48, 128, 1000), "cuda": (256, 512, 4099)}
@@ -72,10 +73,11 @@ class Workload:
 
 
 class Trainer:
-    """One client. `restarts()` counts the starts and the ends of the server's outages."""
+    """One client."""
 
-    def __init__(self, client, workload, random, restarts):
-        self.client, self.workload, self.random, self.restarts = client, workload, random, restarts
+    def __init__(self, client, workload, random):
+        self.client, self.workload, self.random = client, workload, random
+        self._channel = channel_of(client)
         self.heads = {
             key: client.put_head(f"{key[0]} {key[1]}", **vars(head))
             for key, head in workload.heads.items()
@@ -115,23 +117,18 @@ class Trainer:
 
     def step(self):
         """Two micro-batches into an accumulator, one of them with a late backward."""
-        restarts, accumulator = self.restarts(), self.client.accumulator()
+        accumulator = self.client.accumulator()
         key, arguments, first = self._choose(torch.float32)
         result = self.client.compute(key[0], **arguments, accumulator=accumulator)
         self.workload.check(key, result, first, torch.float32)
         key, arguments, second = self._choose(torch.float32)
         late = self.client.forward(key[0], **arguments, accumulator=accumulator)
         self.workload.check(key, late.result, second, torch.float32)
-        try:
-            late.backward(0.5)
-            total = accumulator.read()
-        except lossd.StepLost:
-            assert restarts % 2 or restarts != self.restarts(), "a step was lost without a restart"
-            return "step_lost_to_a_restart"
+        late.backward(0.5)
+        total = accumulator.read()
         for name in ("grad_weight", "grad_bias"):
             expected = getattr(first, name) + 0.5 * getattr(second, name)
             bounds.assert_gradient(getattr(total, name), expected, torch.float32, name)
-        return None
 
     def bad_call(self):
         if self.random.random() < 0.5:
@@ -160,4 +157,4 @@ class Trainer:
         stream.cancel()
 
     def _send_raw(self, *requests):
-        return raw.Stream(self.client.link.channels()[0], "Compute", *requests)
+        return raw.Stream(self._channel, "Compute", *requests)

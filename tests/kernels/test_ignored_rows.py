@@ -4,16 +4,15 @@ import pytest
 import torch
 
 import lossd
-from lossd._batch import Batch
 from tests import calls
 from tests.calls import IGNORED, OBJECTIVES, check, label, noise, random_call
+from tests.stock_client import EveryRow
 
 pytestmark = pytest.mark.both_routes
 
 
-@pytest.fixture(autouse=True)
-def send_every_row(monkeypatch):
-    monkeypatch.setattr(Batch, "_drop_ignored", lambda *arguments: None)
+def every_row(client):
+    return EveryRow(client) if isinstance(client, lossd.Client) else client
 
 
 @pytest.mark.parametrize(("objective", "dtype"), calls.in_turn(OBJECTIVES), ids=label)
@@ -25,7 +24,7 @@ def test_nan_in_them_touches_nothing(client, cramped_client, row_by_row_client, 
     ignored = call["labels"] == IGNORED
     for name in call.keys() & {"hidden", "teacher_hidden", "old_log_probs", "row_weights"}:
         call[name][ignored] = torch.nan
-    for each in (client, cramped_client, row_by_row_client):
+    for each in map(every_row, (client, cramped_client, row_by_row_client)):
         assert not check(each, objective, call).grad_input[ignored].any()
 
 
@@ -33,14 +32,14 @@ def test_nan_in_them_touches_nothing(client, cramped_client, row_by_row_client, 
 def test_all_of_them_ignored(client, objective):
     call = random_call(objective)
     call["labels"][:] = IGNORED
-    assert check(client, objective, call).live_rows == 0
+    assert check(every_row(client), objective, call).live_rows == 0
 
 
 def test_nll_labels_of_rejected_sequences_are_unused(client):
     call = random_call(lossd.ORPO())
     call["nll_labels"] = call["labels"].clamp(min=0)
     call["hidden"][2:][call["labels"][2:] == IGNORED] = torch.nan
-    check(client, lossd.ORPO(), call)
+    check(every_row(client), lossd.ORPO(), call)
 
 
 @pytest.mark.parametrize("bad", [131, -1, 2**32 + 5])
@@ -50,5 +49,5 @@ def test_a_label_out_of_range_names_its_row(client, objective, bad):
     labels = call["labels"].clone()
     labels[2, 3] = bad
     with pytest.raises(lossd.InvalidArgument, match=rf"{bad} in row 17\b.*131"):
-        calls.run(client, objective, call | {"labels": labels})
-    check(client, objective, call)
+        calls.run(every_row(client), objective, call | {"labels": labels})
+    check(every_row(client), objective, call)

@@ -50,3 +50,9 @@ def test_it_trusts_the_machines(python, address, certificates, bundle, with_etc,
     (tmp_path / bundle).parent.mkdir(parents=True)
     shutil.copy(certificates / "ca.pem", tmp_path / bundle)
     as_user(*with_etc, python, "-c", CALL, address, "30")
+
+
+def test_a_machine_with_none_trusts_certifis(python, address, certificates, with_etc):
+    assert "is not trusted" in as_user(*with_etc, python, "-c", CALL, address, "1", status=1)
+    listed = f"import certifi; certifi.where = lambda: '{certificates}/ca.pem'"
+    as_user(*with_etc, python, "-c", listed + CALL, address, "30")

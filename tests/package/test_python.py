@@ -118,7 +118,7 @@ def test_without_a_server_it_says_how_to_get_one(python, tmp_path):
 def test_it_brings_no_torch_cuda_or_grpcio(python):
     listed = run(*pip(python, "list", "--format=json", "--disable-pip-version-check"))
     names = {package["name"].replace("-", "_") for package in json.loads(listed)}
-    needs = {"ml_dtypes", "nanobind_backend", "numpy", "protobuf", "tqdm"}
+    needs = {"certifi", "ml_dtypes", "nanobind_backend", "numpy", "protobuf", "tqdm"}
     assert names == {"lossd", *needs}
 
 

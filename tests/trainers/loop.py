@@ -25,6 +25,8 @@ class Case:
     dtype: torch.dtype = torch.float32
     servers: int = 1
     vocab: int = 37
+    restarts: bool = False
+    """Whether its second server is killed and started again in the midst of each step."""
 
     def __str__(self):
         changed = (f"{k}={v}" for k, v in vars(self).items() if v != getattr(Case, k))
@@ -79,7 +81,7 @@ def batch(case, step, micro_batch, rank):
     return tokens, labels
 
 
-def train(case, client=None, ranks=(0,), device="cpu"):
+def train(case, client=None, ranks=(0,), device="cpu", between=lambda: None):
     """The losses, the gradients' norms and how far each weight moved. It averages over `ranks`."""
     device = torch.device(device)
     model = Model(case).to(device)
@@ -118,6 +120,8 @@ def train(case, client=None, ranks=(0,), device="cpu"):
                     loss = loss_of(*(t.to(device) for t in batch(case, step, micro_batch, rank)))
                     scaler.scale(loss / (MICRO_BATCHES * len(ranks))).backward()
                 losses[rank].append(loss.item())
+            if not last:
+                between()
         if summed:
             summed.flush()
         scaler.unscale_(optimizer)

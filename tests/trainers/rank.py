@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import lossd
+from tests.e2e.harness import Server
 from tests.trainers import loop, meters
 from tests.trainers.loop import Case
 
@@ -38,7 +39,11 @@ CASES = [
     Case("ddp", "layer", servers=2),
     Case("fsdp-head", "layer", servers=2),
     Case("fsdp-root", tied=True, servers=2),
+    Case("ddp", "layer", servers=2, restarts=True),
     *LARGE,
+]
+SHARING_A_RESTART = [
+    Case(wrap, "layer", restarts=True) for wrap in ("ddp", "fsdp-freed", "fsdp-head")
 ]
 IN_PROCESS = [case for case in CASES if case.servers == 1 and case not in LARGE]
 TRL_STUDENTS = {"dpo": "scaled", "distillation": "tied"}
@@ -49,7 +54,8 @@ def watch():
     faulthandler.dump_traceback_later(180, exit=True)
 
 
-def traffic(metrics_url):
+def traffic(metrics_url, client):
+    client.versions.settle()
     dist.barrier()
     counts = [meters.read(metrics_url, f"{way}_bytes_total") for way in ("received", "sent")]
     dist.barrier()
@@ -68,21 +74,39 @@ def run_trl(results, folder, client):
                 )
 
 
-def main(folder, rank, metrics_url, *addresses):
+def main(folder, rank, metrics_url, address, device):
     folder, rank = Path(folder), int(rank)
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
+    second = rank == 0 and Server(folder / "second.log", device=device)  # It ends with its stdin.
+    addresses = [address, second and second.address]
+    dist.broadcast_object_list(addresses)
+
+    def restart():
+        dist.barrier()
+        if second:
+            second.restart()
+        dist.barrier()
+
     clients = {count: lossd.Client(",".join(addresses[:count])) for count in (1, 2)}
     results = {}
     try:
         for case in CASES:
             watch()
-            before, client = traffic(metrics_url), clients[case.servers]
-            results[str(case)] = loop.train(case, client, [rank]) | {
-                "traffic": traffic(metrics_url) - before,
+            client = clients[case.servers]
+            before = traffic(metrics_url, client)
+            results[str(case)] = loop.train(
+                case, client, [rank], between=restart if case.restarts else lambda: None
+            ) | {
+                "traffic": traffic(metrics_url, client) - before,
                 "server": client.server,
                 "versions": sum(head.vocab == case.vocab for head in client.list_heads()),
             }
+        for case in SHARING_A_RESTART:
+            watch()
+            results[str(case)] = loop.train(
+                case, lossd.Client(addresses[1]), [rank], between=restart
+            )
         for case in IN_PROCESS:
             watch()
             results[f"{case} in process"] = loop.train(case, lossd.Engine(), [rank])

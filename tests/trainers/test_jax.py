@@ -134,14 +134,13 @@ def local_jsd(logits, teacher_logits, live):
 
 
 @pytest.mark.parametrize("names", [["capped"], ["capped", "scaled"]], ids="+".join)
-@pytest.mark.served
-def test_training_from_teachers_by_name_matches_jax_alone(client, teachers, names):
+def test_training_from_teachers_by_name_matches_jax_alone(client, served, teachers, names):
     """With tied embeddings, micro-batches under scan and checkpoint, and traced token ids."""
     ids, mask, labels = models.padded_batch()
     choice = torch.arange(4) % len(names)
     logits = torch.stack([teachers[name](ids, mask).logits for name in names])[choice, range(4)]
     batches = [to_jax(t.unflatten(0, (2, 2))) for t in (ids, mask, labels, choice, logits)]
-    named = [client.teacher(name, models.tokenizer()) for name in names]
+    named = [served.teacher(name, models.tokenizer()) for name in names]
     width = 5 + len(names)
     start = {"table": to_jax(calls.noise(models.VOCAB, width)), "body": jnp.eye(width)}
 
@@ -153,6 +152,7 @@ def test_training_from_teachers_by_name_matches_jax_alone(client, teachers, name
                 return local_jsd(hidden @ weights["table"].T, logits[:, :-1], labels >= 0) / tokens
             states = lj.teacher_states(named, ids, mask, choice=choice)[:, :-1]
             inputs = dict(labels=labels, denominator=lossd.Denominators(tokens=tokens))
+            inputs["client"] = client
             return lj.fused_loss(
                 lossd.JSD(), hidden, weights["table"], teacher_hidden=states, **inputs
             ).loss

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import lossd
 from tests.trainers import loop, rank
 
 
@@ -19,25 +18,24 @@ def of_ranks(backend, server, teachers, tmp_path_factory):
     shared = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CI": "true"}
     shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
     shared |= {"CUDA_VISIBLE_DEVICES": ""}  # The ranks train on the CPU; the servers have the GPU.
-    with lossd.local_server(**backend, workspace="64MiB") as second:
-        with (folder / "log").open("w") as log:
-            places = [server.metrics_url(), server.address, second]
-            ranks = [
-                subprocess.Popen(
-                    [sys.executable, "-m", rank.__name__, folder, number, *places],
-                    cwd=Path(__file__).parents[2],
-                    env=os.environ | shared | {"RANK": number, "LOCAL_RANK": number},
-                    stdout=log,
-                    stderr=log,
-                )
-                for number in "01"
-            ]
-        try:
-            for process in ranks:
-                process.wait(600)
-        finally:
-            for process in ranks:
-                process.kill()
+    with (folder / "log").open("w") as log:
+        places = [server.metrics_url(), server.address, backend["device"]]
+        ranks = [
+            subprocess.Popen(
+                [sys.executable, "-m", rank.__name__, folder, number, *places],
+                cwd=Path(__file__).parents[2],
+                env=os.environ | shared | {"RANK": number, "LOCAL_RANK": number},
+                stdout=log,
+                stderr=log,
+            )
+            for number in "01"
+        ]
+    try:
+        for process in ranks:
+            process.wait(600)
+    finally:
+        for process in ranks:
+            process.kill()
     results = [torch.load(path) for path in sorted(folder.glob("?.pt"))]
 
     def of_ranks(case):
@@ -56,6 +54,13 @@ def test_losses_norms_and_weights_match(of_ranks, case):
     assert len({result["server"] for result in of_ranks(case)}) == case.servers
 
 
+@pytest.mark.parametrize("case", rank.SHARING_A_RESTART, ids=str)
+def test_they_match_though_the_server_that_they_share_restarts(of_ranks, case):
+    expected = loop.train(case, ranks=(0, 1))
+    for result in of_ranks(case):
+        loop.assert_same_run(result, expected, case)
+
+
 @pytest.mark.parametrize("case", rank.IN_PROCESS, ids=str)
 def test_they_match_in_process_too(of_ranks, case):
     expected = loop.train(case, ranks=(0, 1))
@@ -67,7 +72,8 @@ def test_they_match_in_process_too(of_ranks, case):
 def test_ranks_share_one_upload_and_one_download_a_step_and_leave_one_version(of_ranks, case):
     result = of_ranks(case)[0]
     heads = result["traffic"] / (case.vocab * (loop.WIDTH + 1) * 4)
-    assert heads.tolist() == pytest.approx([loop.STEPS, loop.STEPS], abs=0.1)
+    # The last step's weights go up too, for a forward pass that never comes.
+    assert heads.tolist() == pytest.approx([loop.STEPS + 1, loop.STEPS], abs=0.1)
     assert result["versions"] == 1
 
 

@@ -53,6 +53,20 @@ def test_they_match_on_an_engine_too(tmp_path, run):
     )
 
 
+@pytest.mark.parametrize(
+    "run", ["distillation-two-teachers", "dpo-by-name", "kto-by-name", "grpo-by-name"]
+)
+def test_and_with_teachers_by_name_no_head_goes_up(
+    server, client, teachers, tmp_path, monkeypatch, run
+):
+    monkeypatch.setenv("LOSSD_ADDRESS", server.address)
+    before = client.list_heads()
+    trl_runs.assert_same_run(
+        *trl_runs.both(run.split("-")[0], tmp_path, lossd.Engine(), **RUNS[run])
+    )
+    assert client.list_heads() == before
+
+
 @pytest.mark.parametrize("name", ["distillation", "dpo"])
 def test_under_bf16_autocast_a_step_matches_to_bf16s_precision(client, teachers, tmp_path, name):
     """One step, since rounding could change which tokens are sampled after it."""
@@ -119,26 +133,20 @@ def test_the_teacher_runs_during_the_students_forward_pass(
         trainer.train()
 
 
-@pytest.mark.parametrize("loss_scaling", [False, True])
-def test_a_step_that_a_restart_has_cut_short_is_skipped(backend, tmp_path, caplog, loss_scaling):
-    model, weights = models.build("llama"), []
-
+def test_a_restart_costs_no_step_and_a_lost_step_stops_the_trainer(backend, tmp_path):
     class Restart(transformers.TrainerCallback):
         def on_substep_end(self, args, state, control, **_):
             if state.global_step == 1:
                 server.restart()
 
-        def on_step_end(self, *_, **__):
-            weights.append(torch.nn.utils.parameters_to_vector(model.parameters()).detach())
+    def train(callbacks, **options):
+        with lossd.Client(server.address, **options) as client:
+            return trl_runs.train(client, "dpo", tmp_path, callbacks=callbacks)
 
-    with meters.Server(tmp_path / "log", **backend) as server, lossd.Client(server.address) as c:
-        keywords = dict(ref_model=models.build("capped"), client=c, callbacks=[Restart()])
-        trainer = trl_runs.build(lossd.trl, "dpo", tmp_path, model, **keywords)
-        if loss_scaling:  # As fp16=True gives on a GPU.
-            trainer.accelerator.scaler = torch.GradScaler("cpu", 4.0)
-        trainer.train()
-    assert weights[0].equal(weights[1]) and not weights[1].equal(weights[2])
-    assert "skipping step 2" in caplog.text
+    with meters.Server(tmp_path / "log", **backend) as server:
+        trl_runs.assert_same_run(train([Restart()]), train([]), bound=1e-6)
+        with pytest.raises(lossd.StepLost):
+            train([Restart()], replay=0)
 
 
 def test_a_padded_vocabulary_is_refused_unless_it_is_cut(client, teachers, tmp_path):

@@ -1,15 +1,10 @@
 #include "lossd/client/heads/transfers.h"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
-#include <optional>
-#include <span>
-#include <string_view>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "lossd/client/teachers/lookup.h"
 #include "lossd/client/tensors/views.h"
 #include "lossd/client/transport/rpc.h"
 
@@ -35,13 +30,18 @@ absl::StatusOr<bool> Claim(Connections& connections, const v1::HeadRef& ref,
       "another client's upload of the head \"%s\" outlasted the timeout", ref.name()));
 }
 
-absl::Status CheckPart(std::string_view name, const std::optional<MutableTensorView>& view,
-                       bool exists, std::span<const int64_t> shape, v1::DType dtype) {
-  if (view.has_value() != exists) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("a view for the %s is needed if the teacher has one, and only then", name));
-  }
-  return view ? CheckFloats(name, *view, shape, dtype) : absl::OkStatus();
+// For a head that the server holds, which it confirms on seeing the header.
+absl::Status MarkKept(Connections& connections, const v1::PutHeadHeader& header,
+                      const Deadline& deadline) {
+  Rpc rpc(connections, deadline);
+  v1::PutHeadResponse response;
+  const auto writer = rpc.stub().PutHead(rpc.context(), &response);
+  v1::PutHeadRequest request;
+  *request.mutable_header() = header;
+  writer->WriteLast(request, {});
+  const absl::Status status = rpc.ToStatus(writer->Finish());
+  if (!absl::IsInvalidArgument(status)) return status;  // Else it has waited for the rows.
+  return absl::AbortedError("the server lost a head as it was told to keep it");
 }
 
 }  // namespace
@@ -82,7 +82,7 @@ absl::Status PutHead(Connections& connections, const v1::PutHeadHeader& header,
   // All ranges are sent again, since a restart loses those that had arrived too.
   return connections.Retry(deadline, [&]() -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(const bool granted, Claim(connections, header.spec().ref(), deadline));
-    if (!granted && !header.keep()) return absl::OkStatus();
+    if (!granted) return header.keep() ? MarkKept(connections, header, deadline) : absl::OkStatus();
     ABSL_RETURN_IF_ERROR(OverThePool(connections, vocab, weight.bytes(), put_rows));
     return complete ? absl::OkStatus() : absl::AbortedError("the server lost part of the upload");
   });
@@ -103,44 +103,6 @@ absl::Status ReadAccumulator(Connections& connections, v1::ReadAccumulatorReques
       ABSL_RETURN_IF_ERROR(CallReader(connections, &Stub::ReadAccumulator, part, deadline,
                                       [&](const auto& piece) { return sum.Add(piece.data()); }));
       return sum.CheckComplete();
-    });
-  });
-}
-
-absl::Status ReadTeacherHead(Connections& connections, const v1::TeacherInfo& teacher,
-                             const TeacherHead& target, const Deadline& deadline) {
-  const v1::HeadSpec& head = teacher.head();
-  const std::array<int64_t, 2> shape = {head.weight().shape(0), head.weight().shape(1)};
-  ABSL_RETURN_IF_ERROR(CheckFloats("weight", target.weight, shape, head.weight().dtype()));
-  ABSL_RETURN_IF_ERROR(
-      CheckPart("bias", target.bias, head.has_bias(), {shape.data(), 1}, v1::D_TYPE_FLOAT32));
-  ABSL_RETURN_IF_ERROR(CheckPart("norm", target.norm, head.has_norm(),
-                                 std::array<int64_t, 2>{2, shape[1]}, v1::D_TYPE_FLOAT32));
-  const PackedRows weight(target.weight);
-  const PackedRows bias = target.bias ? PackedRows(*target.bias) : PackedRows();
-  const PackedRows norm = target.norm ? PackedRows(*target.norm) : PackedRows();
-  return OverThePool(connections, shape[0], weight.bytes(), [&](const v1::RowRange& rows) {
-    v1::ReadTeacherHeadRequest request;
-    *request.mutable_teacher() = RefOf(teacher.spec());
-    *request.mutable_rows() = rows;
-    request.set_piece_bytes(kDownloadPieceBytes);
-    const auto rows_of = [&](const PackedRows& tensor) {
-      const int64_t row_bytes = tensor.bytes() / shape[0];
-      return Filling(tensor, rows.begin() * row_bytes, rows.end() * row_bytes);
-    };
-    return connections.Retry(deadline, [&]() -> absl::Status {
-      const bool first = rows.begin() == 0;
-      std::array parts = {rows_of(weight), rows_of(bias),
-                          Filling(norm, 0, first ? norm.bytes() : 0)};
-      const auto take = [&](const v1::ReadTeacherHeadResponse& piece) -> absl::Status {
-        ABSL_RETURN_IF_ERROR(parts[0].Add(piece.weight()));
-        ABSL_RETURN_IF_ERROR(parts[1].Add(piece.bias()));
-        return first ? parts[2].Add(absl::Cord(piece.norm())) : absl::OkStatus();
-      };
-      absl::Status status =
-          CallReader(connections, &Stub::ReadTeacherHead, request, deadline, take);
-      for (const Filling& part : parts) status.Update(part.CheckComplete());
-      return status;
     });
   });
 }

@@ -8,7 +8,6 @@
 #include <functional>
 
 #include "absl/status/status.h"
-#include "lossd/client/teacher.h"
 #include "lossd/client/tensor.h"
 #include "lossd/client/tensors/packed_rows.h"
 #include "lossd/client/transport/connections.h"
@@ -27,9 +26,6 @@ absl::Status PutHead(Connections& connections, const v1::PutHeadHeader& header,
 // dtype and rows.
 absl::Status ReadAccumulator(Connections& connections, v1::ReadAccumulatorRequest request,
                              const MutableTensorView& target, const Deadline& deadline);
-
-absl::Status ReadTeacherHead(Connections& connections, const v1::TeacherInfo& teacher,
-                             const TeacherHead& target, const Deadline& deadline);
 
 }  // namespace lossd::client::internal
 

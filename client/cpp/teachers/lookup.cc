@@ -6,7 +6,6 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "lossd/client/transport/retry.h"
 #include "lossd/client/transport/rpc.h"
 
 namespace lossd::client::internal {
@@ -64,17 +63,6 @@ absl::Status AwaitTeachers(Connections& connections, const v1::TeacherTokens& to
     ABSL_RETURN_IF_ERROR(FindTeacher(connections, teacher, deadline.time, deadline).status());
   }
   return absl::OkStatus();
-}
-
-absl::Status AgainIfTeachersAreLost(Connections& connections, const v1::TeacherTokens& tokens,
-                                    const Deadline& deadline,
-                                    absl::FunctionRef<absl::Status()> attempt) {
-  absl::Status status = attempt();
-  for (int round = 0; IsMissing(status) && round < kMaxRestores; ++round) {
-    ABSL_RETURN_IF_ERROR(AwaitTeachers(connections, tokens, deadline));
-    status = attempt();
-  }
-  return status;
 }
 
 absl::Status WhileWaitingFor(const v1::TeacherTokens& tokens, absl::Status status) {

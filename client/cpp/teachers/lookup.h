@@ -1,7 +1,6 @@
 #ifndef LOSSD_CLIENT_TEACHERS_LOOKUP_H_
 #define LOSSD_CLIENT_TEACHERS_LOOKUP_H_
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "lossd/client/transport/connections.h"
@@ -20,11 +19,6 @@ absl::StatusOr<v1::TeacherInfo> FindTeacher(Connections& connections, const v1::
 // Until the server has them all, or the deadline.
 absl::Status AwaitTeachers(Connections& connections, const v1::TeacherTokens& tokens,
                            const Deadline& deadline);
-
-// Runs `attempt` again if the server had lost those teachers, as in a restart, once they are back.
-absl::Status AgainIfTeachersAreLost(Connections& connections, const v1::TeacherTokens& tokens,
-                                    const Deadline& deadline,
-                                    absl::FunctionRef<absl::Status()> attempt);
 
 // Adds the teachers' names to a DEADLINE_EXCEEDED.
 absl::Status WhileWaitingFor(const v1::TeacherTokens& tokens, absl::Status status);

@@ -4,6 +4,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "lossd/client/teachers/lookup.h"
 #include "lossd/client/tensors/views.h"
 #include "lossd/kernels/api/checks.h"
@@ -16,7 +17,10 @@ using Integers = std::vector<int64_t>;
 absl::StatusOr<Integers> MaskOf(const TeacherTokens& tokens, int64_t entries) {
   if (!tokens.attention_mask) return Integers(entries, 1);
   if (tokens.attention_mask->shape != tokens.input_ids.shape) {
-    return absl::InvalidArgumentError("attention_mask must have the shape of input_ids");
+    return absl::InvalidArgumentError(
+        absl::StrFormat("attention_mask has shape [%s], but input_ids [%s]",
+                        absl::StrJoin(tokens.attention_mask->shape, ", "),
+                        absl::StrJoin(tokens.input_ids.shape, ", ")));
   }
   ABSL_ASSIGN_OR_RETURN(Integers mask, CopyIntegers("attention_mask", *tokens.attention_mask));
   if (std::ranges::all_of(mask, [](int64_t bit) { return bit == 0 || bit == 1; })) return mask;
@@ -63,9 +67,10 @@ absl::StatusOr<Sequences> Sequences::Pack(const TeacherTokens& tokens) {
     for (int64_t entry = offsets[i]; entry < offsets[i + 1]; ++entry) {
       if (mask[entry] == 0) continue;
       if (ids[entry] < 0 || ids[entry] >= spec.input_vocab()) {
-        return absl::InvalidArgumentError(absl::StrFormat(
-            "input_ids has %d in sequence %d, but the teacher \"%s\" takes ids in [0, %d)",
-            ids[entry], i, spec.name(), spec.input_vocab()));
+        return absl::InvalidArgumentError(
+            absl::StrFormat("input_ids has %d at position %d of sequence %d, but the teacher "
+                            "\"%s\" takes ids in [0, %d)",
+                            ids[entry], entry - offsets[i], i, spec.name(), spec.input_vocab()));
       }
       packed.places_[entry] = {i, sequence.token_ids_size()};
       sequence.add_token_ids(static_cast<int32_t>(ids[entry]));

@@ -29,7 +29,7 @@ absl::StatusOr<std::vector<int32_t>> CheckedTokens(const StoredSequence& sequenc
         absl::StrFormat("token_ids has a token outside [0, %d)", vocab));
   }
   const std::array<int64_t, 2> shape = {std::ssize(ids), weight.shape(1)};
-  ABSL_RETURN_IF_ERROR(CheckFloats("a sequence's states", sequence.states, shape, weight.dtype()));
+  ABSL_RETURN_IF_ERROR(CheckFloats("a sequence", sequence.states, shape, weight.dtype()));
   return std::vector<int32_t>(ids.begin(), ids.end());
 }
 

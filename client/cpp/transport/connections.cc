@@ -23,6 +23,9 @@ namespace {
 // A further stream costs a round trip, which less traffic than this does not earn back.
 constexpr int64_t kMinStreamBytes = 4 << 20;
 
+// An attempt to connect gets this long, however short the connect_timeout.
+constexpr absl::Duration kLeastHandshake = absl::Seconds(2);
+
 std::shared_ptr<grpc::Channel> NewChannel(const Options& options,
                                           const ReplicaMap::value_type& replica,
                                           const Certificates& certificates) {
@@ -70,7 +73,7 @@ absl::StatusOr<Deadline> Connections::Begin(std::optional<absl::Duration> timeou
   ABSL_RETURN_IF_ERROR(CheckNotForked());
   if (closing_.stop_requested()) return absl::FailedPreconditionError("the client is closed");
   const Deadline deadline = Unlimited().Within(timeout.value_or(options_.timeout));
-  if (!reached_) ABSL_RETURN_IF_ERROR(Reach(deadline.Within(options_.connect_timeout)));
+  if (!reached_) ABSL_RETURN_IF_ERROR(Reach(deadline));
   return deadline;
 }
 
@@ -110,12 +113,14 @@ absl::Status Connections::Refresh() {
 
 absl::Status Connections::Reach(const Deadline& deadline) {
   std::string why;
-  const absl::Status reached = internal::Retry(deadline, [&]() -> absl::Status {
+  const Deadline patience = deadline.Within(options_.connect_timeout);
+  const absl::Time give_up = std::max(patience.time, deadline.Within(kLeastHandshake).time);
+  const absl::Status reached = internal::Retry(patience, [&]() -> absl::Status {
     ABSL_RETURN_IF_ERROR(Refresh());
     const auto channel = Take(1)[0];
     grpc_connectivity_state state = channel->GetState(/*try_to_connect=*/true);
     while (state != GRPC_CHANNEL_READY && state != GRPC_CHANNEL_TRANSIENT_FAILURE &&
-           channel->WaitForStateChange(state, absl::ToChronoTime(deadline.time))) {
+           channel->WaitForStateChange(state, absl::ToChronoTime(give_up))) {
       state = channel->GetState(/*try_to_connect=*/true);
     }
     if (state == GRPC_CHANNEL_READY) return absl::OkStatus();
@@ -125,7 +130,11 @@ absl::Status Connections::Reach(const Deadline& deadline) {
     why = rpc.stub().GetServerInfo(rpc.context(), {}, &unused).error_message();
     return TlsMistake(why) ? absl::DeadlineExceededError(why) : absl::UnavailableError(why);
   });
-  if (reached.ok()) reached_ = true;
+  if (reached.ok() && !reached_.exchange(true)) {
+    // So that no later call waits for a handshake.
+    for (const auto& channel : Take(options_.connections))
+      channel->GetState(/*try_to_connect=*/true);
+  }
   if (absl::IsUnavailable(reached) || absl::IsDeadlineExceeded(reached)) {
     return NoAnswer(why.empty() ? reached.message() : why);
   }

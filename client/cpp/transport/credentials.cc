@@ -123,7 +123,8 @@ std::optional<std::string_view> TlsMistake(std::string_view failure) {
     return "its certificate is for another name; check server_name ($LOSSD_SERVER_NAME)";
   }
   if (Says(failure, {"failed to create secur", "empty address list"})) {
-    return "ca_file, cert_file or key_file is damaged, or the key is not the certificate's";
+    return "ca_file, cert_file or key_file is damaged, or the key is not the certificate's; or, "
+           "without ca_file, this machine has no ca-certificates";
   }
   return std::nullopt;
 }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lossd import _core
 from lossd._base.arrays import Array, Kind, float_dtype
-from lossd._base.travel import Incoming
+from lossd._base.travel import Incoming, tensor_of
 from lossd.errors import (
     FailedPrecondition,
     InvalidArgument,
@@ -45,7 +45,7 @@ class GradientRoom:
             Incoming(kind, (head.vocab, head.hidden), name) if layout.weight else None,
             Incoming(kind, (head.vocab,), name) if layout.bias else None,
         )
-        self.weight, self.bias = (part and part.tensor for part in self._parts)
+        self.weight, self.bias = map(tensor_of, self._parts)
 
     def begin(self, aside: bool = False) -> "GradientRoom":
         for part in filter(None, self._parts):

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 DEFAULT_ADDRESS = _core.DEFAULT_ADDRESS
 
+_REPLAY = "4GiB"
 # Stored states are held until the server has confirmed them, so that they can be sent again.
 _STATES_BYTES_AT_ONCE = 64 << 20
 
@@ -83,7 +84,7 @@ class Client:
         connect_timeout: float = 2.0,
         credentials: Credentials | None = None,
         rank: int | None = None,
-        replay: int | str = "4GiB",
+        replay: int | str = _REPLAY,
     ) -> None:
         self.address = address_or_default(address)
         self.credentials = credentials or Credentials()
@@ -92,9 +93,9 @@ class Client:
             connections,
             timeout,
             connect_timeout,
-            self.credentials.native(),
+            self.credentials.with_authorities().native(),
             rank,
-            parse_bytes("replay", replay),
+            0 if replay == 0 else parse_bytes("replay", replay) or parse_bytes("replay", _REPLAY),
         )
         self.versions = Versions(self.native)
         """Of the heads that lossd.torch and lossd.jax upload."""

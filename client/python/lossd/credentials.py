@@ -5,10 +5,21 @@ import os
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+import certifi
+
 from lossd import _core
 from lossd.errors import reading_arguments
 
 File: TypeAlias = str | os.PathLike[str]
+
+# Where gRPC looks for the machine's authorities.
+_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/pki/tls/cacert.pem",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,13 @@ class Credentials:
             if getattr(self, name) is None:
                 object.__setattr__(self, name, getattr(complete, name) or None)
         object.__setattr__(self, "tls", complete.tls)
+
+    def with_authorities(self) -> "Credentials":
+        """These, but trusting certifi's authorities if TLS would otherwise have none."""
+        named = self.ca_file or os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH")
+        if not self.tls or named or any(map(os.path.isfile, _BUNDLES)):
+            return self
+        return dataclasses.replace(self, ca_file=certifi.where())
 
     @reading_arguments()
     def native(self) -> _core.Credentials:

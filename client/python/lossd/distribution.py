@@ -110,7 +110,9 @@ class Request:
 
         self.objective = objective
         self.student, self.teacher = adopted(student), None if teacher is None else adopted(teacher)
-        named = {name: given[name] for name in ("labels", "class_weights") if name in given}
+        named: dict[str, Array] = {
+            name: given[name] for name in ("labels", "class_weights") if name in given
+        }
         named |= denominator_inputs(given.get("denominator"))
         self.inputs = {name: adopted(array) for name, array in named.items()}
         check_distributions(self.student, self.teacher, self.inputs.get("labels"))

@@ -102,6 +102,9 @@ class HeadInfo:
             norm=norm if spec.HasField("norm") else None,
         )
 
+    def ref(self) -> head_pb2.HeadRef:
+        return head_pb2.HeadRef(name=self.name, version=self.version)
+
 
 class Head:
     """One version of a head, from Client.put_head or get_head. Leaving a `with` block releases it.

@@ -195,7 +195,9 @@ def denominator_inputs(given: Denominators | Any) -> dict[str, Any]:
     else:
         named = {"sole": given}
     for value in named.values():
-        count = 1 if isinstance(value, int | float) else math.prod(getattr(value, "shape", ()))
-        if count != 1:
+        if value is None or isinstance(value, int | float):
+            continue
+        shape = [len(value)] if isinstance(value, list | tuple) else getattr(value, "shape", ())
+        if (count := math.prod(shape)) != 1:
             raise InvalidArgument(f"a denominator is one number, and not {count}")
     return {f"denominator.{name}": value for name, value in named.items() if value is not None}

@@ -3,6 +3,7 @@
 #include <bit>
 #include <numeric>
 
+#include "absl/strings/escaping.h"
 #include "lossd/tests/client/cpp/fixture.h"
 
 namespace lossd::client {
@@ -22,6 +23,16 @@ class InputsTest : public ProxiedTest {
   const Expected plain_ = CrossEntropyOf(c_);
   const std::vector<int64_t> one_sequence_ = {0, c_.rows};
 };
+
+// tests/e2e/test_client.py has the same head.
+TEST_F(InputsTest, AHeadHasTheVersionThatPythonGivesIt) {
+  std::vector<float> weight(6000);
+  std::iota(weight.begin(), weight.end(), 0);
+  const auto head = client_.PutHead("same", {weight.data(), DType::kFloat32, {2000, 3}});
+  ASSERT_THAT(head, Succeeds());
+  EXPECT_EQ(absl::BytesToHexString(head->spec().ref().version()),
+            "4cb1626088d4c0f864daaeae026fe3c7");
+}
 
 TEST_F(InputsTest, Grpo) {
   const std::vector<float> old(plain_.log_probs.begin(), plain_.log_probs.end());

@@ -1,13 +1,14 @@
 """The core of the package needs no framework, and none of the parts that are built on it."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
 
 import lossd
 
-FRAMEWORKS = {"torch", "jax", "transformers", "trl", "accelerate"}
+FRAMEWORKS = {"torch", "jax", "transformers", "trl", "accelerate", "grpc"}
 BUILT_ON_THE_CORE = {"lossd.torch", "lossd.jax", "lossd.trl", "lossd.worker", "lossd.cli"}
 
 
@@ -27,8 +28,28 @@ def imported_by(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def modules():
+    root = Path(lossd.__file__).parent
+    names = (path.relative_to(root.parent).with_suffix("").parts for path in root.rglob("*.py"))
+    paths = root.rglob("*.py")
+    return {
+        ".".join(it).removesuffix(".__init__"): path for it, path in zip(names, paths, strict=True)
+    }
+
+
 def test_the_core_never_imports_what_is_built_on_it():
-    for path in Path(lossd.__file__).parent.glob("*.py"):
-        if path.name != "__main__.py":
+    for name, path in modules().items():
+        if ".".join(name.split(".")[:2]) not in BUILT_ON_THE_CORE | {"lossd.__main__"}:
             packages = {".".join(name.split(".")[:2]) for name in imported_by(path)}
-            assert not packages & BUILT_ON_THE_CORE, path.name
+            assert not packages & BUILT_ON_THE_CORE, name
+
+
+def test_no_imports_form_a_cycle():
+    known = modules()
+
+    def module_of(name):
+        return name if name in known or name == "lossd._core" else name.rpartition(".")[0]
+
+    graph = {name: set(map(module_of, imported_by(path))) for name, path in known.items()}
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("lossd.errors") < order.index("lossd.client") < order.index("lossd.torch")

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import lossd
+from lossd._served.call import Call
 from lossd.torch import token_divergence, token_logprobs
 from tests import bounds, calls, oracle
 from tests.calls import IGNORED, label, noise, random_call
@@ -58,10 +59,8 @@ def test_any_upstream_gradient(client, tensor_device, objective, dtype, through)
 @pytest.mark.parametrize(("series", "expected"), [("values", 1), ("entropy", 2)])
 @pytest.mark.served
 def test_only_the_entropy_costs_a_second_call(client, monkeypatch, objective, series, expected):
-    opened, streams = [], lossd.operation.Streams.__init__
-    monkeypatch.setattr(
-        lossd.operation.Streams, "__init__", lambda *given: opened.append(streams(*given))
-    )
+    opened, make = [], Call.__init__
+    monkeypatch.setattr(Call, "__init__", lambda *given: opened.append(make(*given)))
     out = per_token(client, objective, trainable(random_call(objective)))
     getattr(out, series).backward(noise(4, 7))
     assert len(opened) == expected

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from lossd import _upload
+from lossd._served import upload
 from tests import bounds, oracle
 from tests.calls import IGNORED
 
@@ -78,6 +78,13 @@ def loss_of(output):
 
 def record_uploads(monkeypatch):
     """A list that gains an entry for each head whose bytes are sent."""
-    uploads, send = [], _upload.send
-    monkeypatch.setattr(_upload, "send", lambda *all_: (uploads.append(all_), send(*all_))[1])
+    uploads, put = [], upload.put
+
+    def recorded(*arguments, **keywords):
+        sent = []
+        head = put(*arguments, **keywords | {"progress": sent.append})
+        uploads.extend(sent[:1])
+        return head
+
+    monkeypatch.setattr(upload, "put", recorded)
     return uploads

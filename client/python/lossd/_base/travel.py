@@ -81,3 +81,7 @@ class Incoming:
         self.tensor.settle()
         arrived, self._on_gpu = self._on_gpu, None
         return self._kind.from_host(self.host) if arrived is None else arrived
+
+
+def tensor_of(room: Incoming | None) -> _core.HostTensor | None:
+    return None if room is None else room.tensor

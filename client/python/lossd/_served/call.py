@@ -14,7 +14,7 @@ from lossd._base.arrays import Array, Kind, adopted, float_dtype, kind_of, to_ho
 from lossd._base.checks import Shape, check_inputs, check_rows
 from lossd._base.fetched import Fetched
 from lossd._base.threads import spawn
-from lossd._base.travel import Incoming, outgoing
+from lossd._base.travel import Incoming, outgoing, tensor_of
 from lossd.accumulator import Accumulator, GradientLayout, GradientRoom, HeadGradient
 from lossd.errors import FailedPrecondition, InvalidArgument, reading_arguments
 from lossd.head import Head
@@ -92,7 +92,7 @@ class Call:
         returned = self.layout if self._accumulator is None else _nothing_of(self.layout)
         self.of_head = GradientRoom(returned, wanted.weight or wanted.bias)
         outputs = {
-            "grad_input": self._grad_input and self._grad_input.tensor,
+            "grad_input": tensor_of(self._grad_input),
             "grad_weight": self.of_head.weight,
             "grad_bias": self.of_head.bias,
         }

@@ -11,7 +11,7 @@ import numpy as np
 from lossd import _core
 from lossd._base.arrays import NUMPY_DTYPES, Array, Host, Kind
 from lossd._base.threads import spawn
-from lossd._base.travel import Incoming
+from lossd._base.travel import Incoming, tensor_of
 from lossd.head import BorrowedHead, HeadInfo, norm_settings
 from lossd.v1 import teacher_pb2
 
@@ -110,7 +110,7 @@ class TeacherCopy:
         )
         for part in filter(None, parts):
             part.begin()
-        self._client.read_teacher_head(self._teacher, *(part and part.tensor for part in parts))
+        self._client.read_teacher_head(self._teacher, *map(tensor_of, parts))
         weight, bias, norm = (part and part.end() for part in parts)
         of_norm = norm_settings(self._spec.norm) if info.norm else ()
         return BorrowedHead(weight, bias, info.logit_scale, info.softcap, norm, of_norm)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lossd._base.arrays import adopted
 from lossd._served.call import OpenCall
 from lossd.client import Client
 from lossd.errors import InvalidArgument
@@ -36,7 +37,7 @@ def _for_server(client: Client, call: Call) -> tuple[Request, ServerSum | None]:
         isinstance(teacher, Head) and dtype is not None
     ):  # One that is there already keeps its dtype.
         changes["hidden"] = request.hidden.to(dtype)
-        changes["teacher_hidden"] = request.teacher_hidden.to(getattr(torch, teacher.info.dtype))
+        changes["teacher_hidden"] = adopted(request.teacher_hidden, teacher.info.dtype)
     else:
         changes["dtype"] = dtype
     if (dtype or request.hidden.dtype) == torch.float16:
@@ -154,5 +155,7 @@ def run(client: Client, call: Call) -> Outcome:
     request, summed = _for_server(client, call)
     results: list[Result] = []
     tensors = (request.hidden, call.head.weight, call.head.bias)
-    value, entropy = FusedLoss.apply(*tensors, client, request, summed, call.per_row, results)
+    value, entropy = FusedLoss.apply(  # type: ignore[no-untyped-call]
+        *tensors, client, request, summed, call.per_row, results
+    )
     return value, entropy, lambda: results[0]

@@ -145,7 +145,7 @@ class HeadAccumulator:
                 continue
             # The ranks' parts of a sum that was lost are rounded together, as that would have been.
             dtype = torch.float32 if replayed else parameter.dtype
-            own = [part[index].to(parameter.device) for part in parts if part[index] is not None]
+            own = [it.to(parameter.device) for part in parts if (it := part[index]) is not None]
             own = own or [torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)]
             gradient = sum(own[1:], own[0]).to(dtype)
             if self._ranks > 1:

@@ -141,7 +141,7 @@ class Worker:
         with transfer_bar(f"head to {server}", self._head.weight.nbytes) as bar:
             head = self._head.put(client, self._spec.name, progress=bar.update)
         spec.CopyFrom(self._spec)
-        spec.head.name, spec.head.version = head.info.name, head.info.version
+        spec.head.CopyFrom(head.info.ref())
         session = None
         try:
             session = Session(client, spec, self._batch_tokens, self._end)
