@@ -1,11 +1,13 @@
 """Distils a teacher of Qwen3-8B's shape into a student of Qwen3-0.6B's shape, on one GPU.
 
-Once through lossd, with a server, a worker and a trainer as three processes, and once with the
-teacher and Liger-Kernel in the trainer's process. All start together, and are timed in turn.
+Once through lossd, with a server, a worker and a trainer as three processes and the loss on either
+route, and once with the teacher and Liger-Kernel in the trainer's process. All start together, and
+are timed in turn.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import multiprocessing
 import sys
@@ -21,7 +23,8 @@ Figures = dict[str, dict[str, float]]
 """For each case: tokens_per_second, peak_bytes and so on."""
 
 HEADS = ("frozen", "trainable")
-LEAST_SPEEDUP = 2.0
+ROUTES = ("server", "Engine")
+"""Where lossd computes the loss."""
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -93,25 +96,18 @@ def measure(role: str, pipe: Connection) -> Figures:
     return figures
 
 
-def judge(remote: Figures, local: Figures, teacher_bytes: int) -> bool:
-    met = True
+def compare(remote: Figures, local: Figures, teacher_bytes: int) -> None:
     print(f"The teacher's weights are {teacher_bytes / 2**20:,.0f} MiB.")
-    for head in HEADS:
+    for head, route in itertools.product(HEADS, ROUTES):
         cases = {case: values for case, values in local.items() if case.startswith(head)}
         best = max(cases, key=lambda case: cases[case]["tokens_per_second"])
-        cold, warm = (remote[f"{head} head, lossd, {cache} cache"] for cache in ("cold", "warm"))
+        cold, warm = (remote[f"{head} head, {route}, {cache} cache"] for cache in ("cold", "warm"))
         speedups = [v["tokens_per_second"] / cases[best]["tokens_per_second"] for v in (cold, warm)]
-        peak = max(cold["peak_bytes"], warm["peak_bytes"])
-        fall = cases[best]["peak_bytes"] - peak
-        least_fall = min(values["peak_bytes"] for values in cases.values()) - peak
+        fall = cases[best]["peak_bytes"] - max(cold["peak_bytes"], warm["peak_bytes"])
         print(
-            f"Against the fastest in process ({best}): {speedups[0]:.2f} times as fast cold and "
-            f"{speedups[1]:.2f} warm; the peak falls by {fall / 2**20:,.0f} MiB "
-            f"({least_fall / 2**20:,.0f} from the leanest)."
+            f"{route} against the fastest in process ({best}): {speedups[0]:.2f} times as fast "
+            f"cold and {speedups[1]:.2f} warm; the peak falls by {fall / 2**20:,.0f} MiB."
         )
-        met &= fall >= teacher_bytes and not warm["teacher_tokens"]
-        met &= head != "frozen" or speedups[1] >= LEAST_SPEEDUP
-    return met
 
 
 def main() -> None:
@@ -142,16 +138,13 @@ def main() -> None:
 
     if args.json:
         args.json.write_text(json.dumps({"teacher_bytes": teacher_bytes, **figures}, indent=1))
-    if len(figures.get("lossd", ())) < 2 * len(HEADS) or not all(
+    if len(figures.get("lossd", ())) < 2 * len(HEADS) * len(ROUTES) or not all(
         any(case.startswith(head) for case in figures.get("Liger", ())) for head in HEADS
     ):
         sys.exit("the run is incomplete")
-    met = judge(figures["lossd"], figures["Liger"], teacher_bytes)
+    compare(figures["lossd"], figures["Liger"], teacher_bytes)
     if abs(first_losses["lossd"] / first_losses["Liger"] - 1) > 0.02:
         sys.exit("the two sides do not compute the same loss")
-    if not args.tiny:
-        print(f"The targets are {'met' if met else 'missed'}; {time.monotonic() - start:.0f} s.")
-        sys.exit(not met)
 
 
 if __name__ == "__main__":

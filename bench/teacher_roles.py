@@ -3,13 +3,13 @@
 import argparse
 import contextlib
 import functools
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 import lossd
 import lossd.torch
-from bench.teacher import HEADS
+from bench.teacher import HEADS, ROUTES
 
 # Hidden size, intermediate size, layers and attention heads.
 SHAPES = {"student": (1024, 3072, 28, 16), "teacher": (4096, 12288, 36, 32)}
@@ -131,35 +131,30 @@ def train_through_lossd(
         return [teacher(tokens).reshape(-1, teacher.info.head.hidden) for tokens in micro_batches]
 
     def loss(hidden: Tensor, states: Any, labels: Tensor) -> Tensor:
-        if hidden.is_cuda:
-            torch.cuda.synchronize()  # The call would too. This keeps the student out of its time.
-        start = time.perf_counter()
-        value, details = lossd.torch.fused_loss(
-            lossd.JSD(), hidden, trainer.weight, teacher_hidden=states, labels=labels, client=client
-        )
-        calls.append((time.perf_counter() - start, details.timings["compute_seconds"]))
+        value: Tensor = lossd.torch.FusedLinearJSD()(hidden, trainer.weight, states, None, labels)
         return value
-
-    calls: list[tuple[float, float]] = []
 
     trainer = Trainer(args, teach)
     teacher = client.teacher("teacher", None, wait=90)
     trainer.set_head("frozen")
     first_loss = trainer.step(loss, trainer.data(0, 1, 1)[0])
     with turn(pipe, first_loss):
-        for seed, head in enumerate(HEADS, 1):
+        for seed, (route, head) in enumerate(itertools.product(ROUTES, HEADS), 1):
             trainer.set_head(head)
-            if head == "trainable":
-                trainer.flush = lossd.torch.HeadAccumulator(trainer.weight).flush
-            for _ in range(2):  # The second uploads a trainable head's new weights.
-                trainer.step(loss, trainer.data(0, 1, 1)[0])
-            for cache in ("cold", "warm"):
-                before = teacher_tokens.value
-                calls.clear()
-                figures = trainer.timed(loss, trainer.data(seed, args.steps))
-                figures["teacher_tokens"] = teacher_tokens.value - before
-                figures["call_seconds"], figures["compute_seconds"] = np.mean(calls, 0).tolist()
-                pipe.send((f"{head} head, lossd, {cache} cache", figures))
+            if route == "Engine":
+                teacher = lossd.Engine().teacher("teacher", None, server=client)
+            with contextlib.ExitStack() as stack:
+                trainer.flush = lambda: None
+                if (route, head) == ("server", "trainable"):
+                    summed = stack.enter_context(lossd.torch.HeadAccumulator(trainer.weight))
+                    trainer.flush = summed.flush
+                for _ in range(2):  # The second uploads a trainable head's new weights.
+                    trainer.step(loss, trainer.data(0, 1)[0])
+                for cache in ("cold", "warm"):
+                    before = teacher_tokens.value
+                    figures = trainer.timed(loss, trainer.data(seed, args.steps))
+                    figures["teacher_tokens"] = teacher_tokens.value - before
+                    pipe.send((f"{head} head, {route}, {cache} cache", figures))
 
 
 def train_in_process(pipe: Connection, args: argparse.Namespace) -> None:

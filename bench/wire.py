@@ -1,5 +1,6 @@
 """lossd as a service, over loopback TCP, against bare streams and against staying in process."""
 
+import dataclasses
 import functools
 import json
 import subprocess
@@ -54,26 +55,21 @@ def transfers(bench: Bench, address: str, report: Figures) -> float:
     down, head = tensors.hidden.nbytes, tensors.weight.nbytes
     up = down + tensors.teacher[0].nbytes
     with bare.server() as bare_address:
-        for language in ("C++", "Python"):
-            if language == "Python":
-                ours = _python_transfers(bench, address, flags)
-            else:
-                ours = bench.run_program(
-                    "lossd-bench-wire", role="client", address=address, **flags
-                )
-            bare_ms = functools.partial(bare.best_ms, bench, bare_address, language)
-            for name, key, sizes in (
-                ("A", "call_ms", (up, down)),
-                ("head up", "put_ms", (head, 0)),
-                ("gradient down", "read_ms", (0, head)),
-            ):
-                figures = {"ms": ours[key], "bare_ms": bare_ms(*sizes)}
-                if sizes[0]:
-                    figures["bare_cached_ms"] = bare_ms(*sizes, cached=True)
-                if name == "A":
-                    figures["engine_ms"] = engine_ms
-                least = max(figures["bare_ms"], figures.get("engine_ms", 0))
-                _record(report, f"{name}, {language}", **figures, ratio=ours[key] / least)
+        of_languages = {
+            "C++": bench.run_program("lossd-bench-wire", role="client", address=address, **flags),
+            "Python": _python_transfers(bench, address, flags),
+        }
+        for name, key, sizes in (
+            ("A", "call_ms", (up, down)),
+            ("head up", "put_ms", (head, 0)),
+            ("gradient down", "read_ms", (0, head)),
+        ):
+            against = {"bare_ms": bare.best_ms(bench, bare_address, *sizes)}
+            if name == "A":
+                against["engine_ms"] = engine_ms
+            for language, ours in of_languages.items():
+                ratio = ours[key] / max(against.values())
+                _record(report, f"{name}, {language}", ms=ours[key], **against, ratio=ratio)
     return engine_ms
 
 
@@ -100,6 +96,28 @@ def sharing(bench: Bench, address: str, engine_ms: float, report: Figures) -> No
     share = rate / (WORKLOADS["A"].rows / engine_ms * 1000)
     name = f"C, {CLIENT_PROCESSES} processes"
     _record(report, name, rows_per_s=rate, of_engine_on_a=share, p50_ms=p50, p99_ms=p99)
+
+
+def frozen(bench: Bench, address: str, report: Figures) -> None:
+    """Frozen heads through lossd.torch on CUDA tensors, with both weights given as tensors."""
+    for name in ("A", "small"):
+        torch.compiler.reset()
+        tensors = Tensors(dataclasses.replace(WORKLOADS[name], frozen=True), bench.device)
+
+        def ms_of(loss: peers.Loss, tensors: Tensors = tensors) -> float:
+            return bench.median_ms(functools.partial(peers.step, tensors, loss))
+
+        against = {"engine_ms": ms_of(losses.on_engine(tensors))}
+        if name == "small" and bench.peers:
+            compiled = (it for peer, it in peers.pytorch(tensors).items() if "compile" in peer)
+            against = {"compiled_ms": min(map(ms_of, compiled))}
+        assert tensors.teacher is not None
+        with lossd.Client(address) as client:
+            arguments = (tensors.hidden, tensors.weight, *tensors.teacher, tensors.labels)
+            ms = ms_of(functools.partial(lossd.torch.FusedLinearJSD(client=client), *arguments))
+            for head in client.list_heads():
+                client.drop_head(head.name)
+        _record(report, f"{name}, frozen head", ms=ms, **against, ratio=ms / max(against.values()))
 
 
 def training(bench: Bench, address: str, report: Figures) -> None:
@@ -142,10 +160,11 @@ def training(bench: Bench, address: str, report: Figures) -> None:
 
 def measure(bench: Bench, report: Figures) -> None:
     print(
-        "The wire; ratio is lossd's time over Liger's, or else the larger of bare and engine",
+        "The wire; ratio is lossd's time over the largest of the others",
         flush=True,
     )
     with lossd.local_server(device="cuda") as address:
+        frozen(bench, address, report)
         training(bench, address, report)
         torch.cuda.empty_cache()
         sharing(bench, address, transfers(bench, address, report), report)

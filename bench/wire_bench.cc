@@ -18,7 +18,6 @@ ABSL_FLAG(std::string, role, "", "bare_server, bare_client or client.");
 ABSL_FLAG(std::string, address, "", "The server's, for a client.");
 ABSL_FLAG(int, connections, lossd::client::Options().connections, "For a client.");
 ABSL_FLAG(int64_t, up, 0, "The MiB that bare_client sends.");
-ABSL_FLAG(bool, cached, false, "Has bare_client send one MiB again and again, from the cache.");
 ABSL_FLAG(int64_t, down, 0, "The MiB that bare_client receives meanwhile.");
 
 namespace lossd::bench {
@@ -63,9 +62,8 @@ void SendBare(v1::LossService::Stub& stub, std::string_view bytes) {
   v1::PutHeadRequest request;
   v1::PutHeadResponse response;
   const auto writer = stub.PutHead(&context, &response);
-  const bool cached = absl::GetFlag(FLAGS_cached);
   for (size_t at = 0; at < bytes.size(); at += kMiB) {
-    request.set_weight(absl::MakeCordFromExternal(bytes.substr(cached ? 0 : at, kMiB), [] {}));
+    request.set_weight(absl::MakeCordFromExternal(bytes.substr(at, kMiB), [] {}));
     writer->Write(request);
   }
   writer->WritesDone();
