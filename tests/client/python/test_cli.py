@@ -9,7 +9,8 @@ import sys
 import pytest
 
 import lossd
-from lossd.cli import _speed, main
+from lossd.cli import main
+from lossd.cli._estimate import Rates, Route, Shapes, advice, estimate, fastest
 
 SMALL = ["--vocab=512", "--hidden=32", "--teacher-hidden=64", "--tokens=64"]
 
@@ -49,6 +50,8 @@ def test_a_command_that_needs_an_extra_names_it(arguments):
         (["drop", ""], "not 1 to 256 bytes"),
         (["drop", "\udcff"], "bytes of UTF-8"),
         (["doctor", "--teacher-parameters=7"], "write 7B"),
+        (["doctor", "--student-parameters=0.6"], "write 0.6B"),
+        (["doctor", "--dtype=int8"], "invalid choice"),
         (["doctor", "--local-tflops=nan"], "not a number above 0"),
     ],
 )
@@ -70,13 +73,19 @@ def test_doctor_passes_a_sound_server_with_numpy_alone_and_leaves_nothing(client
     done = without_extras("doctor", f"--address={client.address}", *SMALL)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("  ok\n") == 3
-    assert all(words in done.stdout for words in ("GB/s", "TFLOP/s", "Local is faster", "assumes"))
+    assert all(words in done.stdout for words in ("GB/s", "TFLOP/s in bfloat16", "assumes"))
+    assert re.findall(r"^  (\w+) .*\(student ", done.stdout, re.M) == ["server", "engine"]
+    assert re.fullmatch(r"Use the loss on .*client=lossd\..*\.", done.stdout.splitlines()[-1])
     assert not [head for head in client.list_heads() if head.name.startswith("doctor")]
 
 
-def test_doctor_finds_remote_faster_for_a_large_teacher_by_name(client, capsys):
-    main(["doctor", f"--address={client.address}", *SMALL, "--teacher-parameters=700B"])
-    assert "Remote is faster" in capsys.readouterr().out
+def test_doctor_gives_its_flags_to_the_estimate(client, capsys):
+    flags = ["--micro-batches=2", "--dtype=float32", "--trainable-head", "--local-tflops=1"]
+    flags += ["--student-parameters=5B", "--teacher-parameters=700B"]
+    main(["doctor", f"--address={client.address}", *SMALL, *flags])
+    out = capsys.readouterr().out
+    assert "TFLOP/s in float32" in out and re.search(r"^  server .*, head ", out, re.M)
+    assert re.search(r"^  trainer .*\(student 3\.8 s, .*, teacher 179\.2 s\)$", out, re.M)
 
 
 def test_doctor_fails_a_server_whose_gradient_is_a_percent_off(client, monkeypatch, capsys):
@@ -92,19 +101,80 @@ def test_doctor_fails_a_server_whose_gradient_is_a_percent_off(client, monkeypat
     assert capsys.readouterr().out.count("WRONG") == 3
 
 
+TOY = Shapes(5, 2, 100, 3, 7, "float16", True, student_parameters=60, teacher_parameters=1000)
+TOY_RATES = Rates(0.5, 2, 4, flops_per_second=10, chunk_rows=5)
+QWEN = Shapes(8192, 8, 151_936, 1024, 4096, "bfloat16", True, 440e6, 7e9)
+
+
+def steps_of(gigabits, local_tflops=400, **changes):
+    rates = Rates(2e-4, gigabits * 1e9 / 8, gigabits * 1e9 / 8, 400e12, chunk_rows=1024)
+    return estimate(dataclasses.replace(QWEN, **changes), rates, local_tflops * 1e12)
+
+
 def test_the_estimate_counts_each_transfer_and_product_once():
-    rates = _speed.Rates(0.5, up_bytes_per_second=2, down_bytes_per_second=4, flops_per_second=10)
-    shapes = _speed.Shapes(5, 2, 100, 3, 7, trainable_head=True, teacher_parameters=None)
-    remote, local = _speed.estimate(shapes, rates, local_flops_per_second=20)
-    assert local == {"loss": 1600}
-    assert remote == {
+    steps = estimate(TOY, TOY_RATES, local_flops_per_second=20)
+    assert steps[Route.SERVER] == {
+        "student": 180,
         "loss": 3200,
-        "student's states": 45,
-        "teacher's states": 70,
-        "head": 450,
+        "student's states": 30 + 15,
         "round trips": 2,
+        "head": (300 - 30) + (150 - 60),
     }
-    by_name = dataclasses.replace(shapes, trainable_head=False, teacher_parameters=1000)
-    remote, local = _speed.estimate(by_name, rates, local_flops_per_second=20)
-    assert local == {"loss": 1300, "teacher": 1000}
-    assert remote == {"loss": 2600, "student's states": 45, "round trips": 2}
+    assert steps[Route.ENGINE] == {"student": 180, "loss": 1600, "teacher's states": 0}
+    assert steps[Route.TRAINER] == {"student": 180, "loss": 1600, "teacher": 1000}
+
+    other = dataclasses.replace(TOY, trainable_head=False, dtype="float32", teacher_parameters=None)
+    assert estimate(other, TOY_RATES, local_flops_per_second=2000) == {
+        Route.SERVER: {"student": 1.8, "loss": 2600, "student's states": 90, "round trips": 2},
+        Route.ENGINE: {"student": 1.8, "loss": 13, "teacher's states": 70 - 14.8},
+    }
+
+
+def test_a_head_that_hides_behind_the_backbone_costs_nothing():
+    large = dataclasses.replace(TOY, student_parameters=600)
+    assert estimate(large, TOY_RATES, 20)[Route.SERVER]["head"] == 0
+
+
+def test_a_call_of_several_chunks_takes_its_slowest_stage_and_a_chunk_of_the_others():
+    rates = TOY_RATES._replace(chunk_rows=1)
+    assert estimate(TOY, rates, 20)[Route.SERVER]["student's states"] == pytest.approx(45 / 5)
+    step = estimate(TOY, rates._replace(flops_per_second=3200), 20)[Route.SERVER]
+    assert step["loss"] + step["student's states"] == pytest.approx(30 + 7.5 + (10 + 7.5) / 5)
+
+
+@pytest.mark.parametrize(
+    "gigabits, changes, routes",
+    [
+        (10, {}, [Route.ENGINE]),
+        (1, {"micro_batches": 1, "teacher_parameters": 70e9}, [Route.ENGINE]),
+        (1, {"trainable_head": False}, [Route.SERVER]),
+        (1, {"micro_batches": 256}, [Route.SERVER]),
+        (100, {"local_tflops": 40}, [Route.SERVER]),
+        (1, {}, [Route.TRAINER]),
+        (1, {"teacher_parameters": None}, [Route.ENGINE]),
+        (100, {"trainable_head": False}, [Route.ENGINE, Route.SERVER]),
+    ],
+    ids=[
+        "the head's trip is exposed and the teacher's states are not",
+        "a short step cannot pay for the head's trip",
+        "a frozen head leaves only the narrower states",
+        "a long step pays for the head's trip",
+        "the trainer's device is slow",
+        "running the teacher beats every transfer",
+        "the teacher's size is unknown",
+        "the link is too fast to matter",
+    ],
+)
+def test_the_route_that_it_advises(gigabits, changes, routes):
+    assert fastest(steps_of(gigabits, **changes)) == routes
+
+
+def test_the_advice_names_the_argument_and_admits_a_tie():
+    steps = {Route.SERVER: {"loss": 1, "head": 0.5}, Route.ENGINE: {"loss": 1}}
+    assert advice(steps) == (
+        "Use the loss on an Engine with the teacher by name (client=lossd.Engine()): "
+        "it is 1.50 times as fast as the next best."
+    )
+    tie = advice(steps | {Route.SERVER: {"loss": 0.97}, Route.TRAINER: {"loss": 2}})
+    assert re.fullmatch(r"Use .*lossd\.Client.* or .*by name.*: they are within 5% .*", tie)
+    assert "everything" not in tie

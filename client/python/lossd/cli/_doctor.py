@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 import lossd
-from lossd.cli import _accuracy, _common, _speed
+from lossd.cli import _accuracy, _common, _estimate, _speed
 
 _SHAPES = {
     "tokens": (8192, "live tokens in a micro-batch"),
@@ -14,6 +14,8 @@ _SHAPES = {
     "hidden": (1024, "the student's hidden size"),
     "teacher_hidden": (4096, "the teacher's hidden size"),
 }
+# Qwen3-0.6B has 420 and Qwen3-8B 414, besides the embedding and the head.
+_PARAMETERS_PER_HIDDEN_SQUARED = 400
 
 
 def _amount(text: str) -> float:
@@ -34,7 +36,7 @@ def _parameters(text: str) -> float:
 
 
 def add_commands(commands: Any) -> None:
-    summary = "check a server's results, measure it, and estimate whether it pays"
+    summary = "check a server's results, measure it, and say which route suits your shapes"
     parser = _common.add_command(commands, "doctor", _run, summary)
     for field, (default, meaning) in _SHAPES.items():
         parser.add_argument(
@@ -46,16 +48,29 @@ def add_commands(commands: Any) -> None:
         )
     parser.add_argument("--trainable-head", action="store_true", help="default: it is frozen")
     parser.add_argument(
+        "--dtype",
+        choices=_common.DTYPES,
+        default="bfloat16",
+        help="of the heads and the hidden states (default: bfloat16)",
+    )
+    parser.add_argument(
+        "--student-parameters",
+        type=_parameters,
+        metavar="N",
+        help="such as 440M, without its embedding and head "
+        f"(default: {_PARAMETERS_PER_HIDDEN_SQUARED} times the square of --hidden)",
+    )
+    parser.add_argument(
         "--teacher-parameters",
         type=_parameters,
         metavar="N",
-        help="such as 7B, for a teacher by name (default: the teacher stays with the trainer)",
+        help="such as 7B, counted likewise; adds an estimate with the teacher in the trainer",
     )
     parser.add_argument(
         "--local-tflops",
         type=_amount,
         metavar="X",
-        help="what the trainer's device sustains in bf16 (default: as the server's)",
+        help="what the trainer's device sustains in that dtype (default: as the server's)",
     )
 
 
@@ -77,39 +92,43 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
 
 
-def _print_estimate(shapes: _speed.Shapes, rates: _speed.Rates, tflops: float | None) -> None:
-    local_rate = tflops * 1e12 if tflops else rates.flops_per_second
-    estimate = _speed.estimate(shapes, rates, local_rate)
+def _print_estimate(shapes: _estimate.Shapes, rates: _estimate.Rates, tflops: float | None) -> None:
+    steps = _estimate.estimate(shapes, rates, tflops * 1e12 if tflops else rates.flops_per_second)
     print(
         f"Estimate for a step of {shapes.micro_batches} x {shapes.tokens} tokens, hidden sizes "
         f"{shapes.hidden} and {shapes.teacher_hidden}, vocabulary {shapes.vocab}, "
         f"{'trainable' if shapes.trainable_head else 'frozen'} head:"
     )
-    for place, parts in estimate._asdict().items():
-        detail = ", ".join(f"{what} {_duration(seconds)}" for what, seconds in parts.items())
-        print(f"  {place:8}{_duration(sum(parts.values())):>9}  ({detail})")
-    saving = sum(estimate.local.values()) - sum(estimate.remote.values())
-    print(f"{'Remote' if saving > 0 else 'Local'} is faster, by {_duration(abs(saving))} a step.")
+    for route, step in steps.items():
+        detail = ", ".join(f"{what} {_duration(seconds)}" for what, seconds in step.items())
+        print(f"  {route.name.lower():8}{_duration(sum(step.values())):>9}  ({detail})")
 
     device = f"{tflops:g} TFLOP/s" if tflops else "as fast as the server's (see --local-tflops)"
-    teacher = (
-        "the teacher runs in the trainer either way (see --teacher-parameters)"
-        if shapes.teacher_parameters is None
-        else "a remote teacher's states are ready in time, from the cache or a prefetch"
-    )
+    head_bytes = shapes.vocab * shapes.teacher_hidden * shapes.value_bytes
+    assumptions = [
+        f"the trainer's device is {device}, and the server is otherwise idle",
+        "all products run at that device's rate, and a transfer counts only while it is waited for",
+        f"the student has {shapes.student_parameters / 1e6:,.1f}M parameters in its backbone "
+        "(see --student-parameters)",
+        "the teacher's states are cached or its workers keep up, and are asked for a step ahead",
+        f"an Engine may read the teacher, and has room for its head of {head_bytes / 1e9:.3g} GB",
+    ]
+    if shapes.trainable_head:
+        assumptions.append("the head has a lossd.torch.HeadAccumulator")
+    if shapes.teacher_parameters is None:
+        assumptions.append("the teacher cannot run in the trainer (see --teacher-parameters)")
     print("This assumes that:")
-    for assumption in (
-        f"the trainer's device is {device}, and has room for the logits and the teacher",
-        teacher,
-        "everything is 16-bit, and all products run at the rate measured for the forward pass",
-        "transfers do not overlap the loss (in part they do), and the server is otherwise idle",
-    ):
+    for assumption in assumptions:
         print(f"  - {assumption}")
+    print(_estimate.advice(steps))
 
 
 def _run(args: argparse.Namespace) -> None:
-    fields = (*_SHAPES, "trainable_head", "teacher_parameters")
-    shapes = _speed.Shapes(**{field: getattr(args, field) for field in fields})
+    fields = (*_SHAPES, "dtype", "trainable_head", "teacher_parameters")
+    student = args.student_parameters or _PARAMETERS_PER_HIDDEN_SQUARED * args.hidden**2
+    shapes = _estimate.Shapes(
+        student_parameters=student, **{field: getattr(args, field) for field in fields}
+    )
     for client in _common.clients(args):
         info = client.server_info()
         print(_common.one_line(f"{client.server}: lossd {info.version} on {info.device}"))
@@ -120,5 +139,6 @@ def _run(args: argparse.Namespace) -> None:
             f"up {rates.up_bytes_per_second / 1e9:.3g} GB/s, "
             f"down {rates.down_bytes_per_second / 1e9:.3g} GB/s"
         )
-        print(f"Device: {rates.flops_per_second / 1e12:.3g} TFLOP/s in bfloat16, softmax included")
+        tflops = rates.flops_per_second / 1e12
+        print(f"Device: {tflops:.3g} TFLOP/s in {shapes.dtype}, softmax included")
         _print_estimate(shapes, rates, args.local_tflops)
