@@ -23,6 +23,7 @@ Figures = dict[str, dict[str, float]]
 """For each case: tokens_per_second, peak_bytes and so on."""
 
 HEADS = ("frozen", "trainable")
+CACHES = ("cold cache", "warm cache", "cold, a step ahead")
 ROUTES = ("server", "Engine")
 """Where lossd computes the loss."""
 
@@ -34,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--micro-batches", type=int, default=2, help="in a step")
     parser.add_argument("--batch", type=int, default=16, help="sequences in a micro-batch")
     parser.add_argument("--length", type=int, help="of a sequence (default: 1024)")
+    parser.add_argument("--batch-tokens", type=int, help="the worker's")
     parser.add_argument("--workspace", default="4GiB", help="the server's")
     parser.add_argument(
         "--chunks",
@@ -90,7 +92,7 @@ def measure(role: str, pipe: Connection) -> Figures:
         case, values = result
         figures[case] = values
         line = (
-            f"  {case:44}{values['tokens_per_second']:10,.0f}{values['peak_bytes'] / 2**20:10,.0f}"
+            f"  {case:48}{values['tokens_per_second']:10,.0f}{values['peak_bytes'] / 2**20:10,.0f}"
         )
         print(f"{line}{values.get('teacher_tokens', ''):>16}", flush=True)
     return figures
@@ -101,12 +103,14 @@ def compare(remote: Figures, local: Figures, teacher_bytes: int) -> None:
     for head, route in itertools.product(HEADS, ROUTES):
         cases = {case: values for case, values in local.items() if case.startswith(head)}
         best = max(cases, key=lambda case: cases[case]["tokens_per_second"])
-        cold, warm = (remote[f"{head} head, {route}, {cache} cache"] for cache in ("cold", "warm"))
-        speedups = [v["tokens_per_second"] / cases[best]["tokens_per_second"] for v in (cold, warm)]
+        cold, warm, ahead = (remote[f"{head} head, {route}, {cache}"] for cache in CACHES)
+        rate = cases[best]["tokens_per_second"]
+        speedups = [each["tokens_per_second"] / rate for each in (cold, warm, ahead)]
         fall = cases[best]["peak_bytes"] - max(cold["peak_bytes"], warm["peak_bytes"])
         print(
             f"{route} against the fastest in process ({best}): {speedups[0]:.2f} times as fast "
-            f"cold and {speedups[1]:.2f} warm; the peak falls by {fall / 2**20:,.0f} MiB."
+            f"cold, {speedups[2]:.2f} a step ahead and {speedups[1]:.2f} warm; the peak falls by "
+            f"{fall / 2**20:,.0f} MiB."
         )
 
 
@@ -133,12 +137,12 @@ def main() -> None:
                 elapsed = time.monotonic() - start
                 print(f"{role} is ready after {elapsed:.0f} s; first loss {loss:.6f}", flush=True)
         print(f"Steps of {args.micro_batches} x {args.batch} x {args.length} tokens:")
-        print(f"  {'':44}{'tokens/s':>10}{'peak MiB':>10}{'teacher tokens':>16}")
+        print(f"  {'':48}{'tokens/s':>10}{'peak MiB':>10}{'teacher tokens':>16}")
         figures = {role: measure(role, pipes[role]) for role in first_losses}
 
     if args.json:
         args.json.write_text(json.dumps({"teacher_bytes": teacher_bytes, **figures}, indent=1))
-    if len(figures.get("lossd", ())) < 2 * len(HEADS) * len(ROUTES) or not all(
+    if len(figures.get("lossd", ())) < len(CACHES) * len(HEADS) * len(ROUTES) or not all(
         any(case.startswith(head) for case in figures.get("Liger", ())) for head in HEADS
     ):
         sys.exit("the run is incomplete")

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 import lossd
 import lossd.torch
-from bench.teacher import HEADS, ROUTES
+from bench.teacher import CACHES, HEADS, ROUTES
 
 # Hidden size, intermediate size, layers and attention heads.
 SHAPES = {"student": (1024, 3072, 28, 16), "teacher": (4096, 12288, 36, 32)}
@@ -80,13 +80,18 @@ class Trainer:
         self._optimizer.zero_grad()
         return value.detach()
 
-    def timed(self, loss: Loss, steps: Tensor) -> dict[str, float]:
+    def timed(self, loss: Loss, steps: Tensor, ahead: bool = False) -> dict[str, float]:
+        """With `ahead`, the teacher gets each step's tokens at the start of the one before."""
         on_gpu = self._device.type == "cuda"
         if on_gpu:
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
-        last_loss = [self.step(loss, micro_batches) for micro_batches in steps][-1].item()
+        for number, micro_batches in enumerate(steps):
+            for early in steps[number + (number > 0) : number + 2] if ahead else ():
+                self._teach(early)
+            value = self.step(loss, micro_batches)
+        last_loss = value.item()
         return {
             "tokens_per_second": steps.numel() / (time.perf_counter() - start),
             "peak_bytes": torch.cuda.max_memory_allocated() if on_gpu else 0,
@@ -115,8 +120,7 @@ def serve_teacher(pipe: Connection, args: argparse.Namespace, address: str, toke
     tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process would leak.
     model = random_model("teacher", args)
     model.model.register_forward_pre_hook(count, with_kwargs=True)
-    batch_tokens = args.batch * args.length
-    with Worker("teacher", model, None, address=address, batch_tokens=batch_tokens) as worker:
+    with Worker("teacher", model, None, address=address, batch_tokens=args.batch_tokens) as worker:
         pipe.send(sum(weight.nbytes for weight in model.parameters()))
         worker.wait()
 
@@ -150,11 +154,13 @@ def train_through_lossd(
                     trainer.flush = summed.flush
                 for _ in range(2):  # The second uploads a trainable head's new weights.
                     trainer.step(loss, trainer.data(0, 1)[0])
-                for cache in ("cold", "warm"):
-                    before = teacher_tokens.value
-                    figures = trainer.timed(loss, trainer.data(seed, args.steps))
+                for cache in CACHES:
+                    before, ahead = teacher_tokens.value, cache.endswith("ahead")
+                    figures = trainer.timed(
+                        loss, trainer.data(seed + 100 * ahead, args.steps), ahead
+                    )
                     figures["teacher_tokens"] = teacher_tokens.value - before
-                    pipe.send((f"{head} head, {route}, {cache} cache", figures))
+                    pipe.send((f"{head} head, {route}, {cache}", figures))
 
 
 def train_in_process(pipe: Connection, args: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import subprocess
 import sys
@@ -151,7 +152,15 @@ def training(bench: Bench, address: str, report: Figures) -> None:
                 tensors.weight.grad = None
                 tensors.weight.data[0, 0] += 1  # So the next step uploads it again.
 
-        record("B, lossd.torch", bench.median_ms(micro_batch), 1)
+        def end_step_when_due() -> None:
+            if next(count) % MICRO_BATCHES == 0:
+                summed.discard()
+                micro_batch()  # The first of a step also makes its sum.
+
+        count = itertools.count()
+        optimizer_step(MICRO_BATCHES + 1)  # PyTorch pins the memory that a step's rows are kept in.
+        record("B, lossd.torch", bench.median_ms(micro_batch, end_step_when_due), 1)
+        summed.discard()
         for kind in ("trainable", "frozen"):
             tensors.weight.requires_grad_(kind == "trainable")
             ms = bench.median_ms(functools.partial(optimizer_step, MICRO_BATCHES))

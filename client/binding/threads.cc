@@ -65,17 +65,18 @@ void Post(absl::AnyInvocable<void()> task) {
 }
 
 // Python runs a signal's handler only in the main thread. While that waits in C for another, as in
-// PyTorch's backward pass on a GPU, the other must see Ctrl-C for itself.
+// PyTorch's backward pass on a GPU, the other takes Ctrl-C in its place.
 thread_local bool stands_for_main = false;
-std::atomic<int> interrupts = 0;
+std::atomic<int> standing = 0;
+std::atomic<bool> interrupted = false;
 std::atomic<void (*)(int)> pythons_handler = nullptr;
 
-void CountInterrupt(int signal) {
-  ++interrupts;
-  pythons_handler.load()(signal);
+void OnInterrupt(int signal) {
+  interrupted = true;
+  if (standing == 0 && interrupted.exchange(false)) pythons_handler.load()(signal);
 }
 
-void CountInterrupts() {
+void CatchInterrupts() {
   struct sigaction action = {};
   sigaction(SIGINT, nullptr, &action);
   const auto handler = action.sa_handler;
@@ -83,7 +84,7 @@ void CountInterrupts() {
   // Any other than the first may be one that calls ours.
   void (*first)(int) = nullptr;
   if (!pythons_handler.compare_exchange_strong(first, handler) && first != handler) return;
-  action.sa_handler = CountInterrupt;
+  action.sa_handler = OnInterrupt;
   sigaction(SIGINT, &action, nullptr);
 }
 
@@ -128,7 +129,6 @@ void RunUnlocked(absl::FunctionRef<void()> work) {
 void RunInterruptibly(absl::AnyInvocable<void()> work, const std::function<void()>& meanwhile) {
   std::stop_source stop;
   const auto done = std::make_shared<absl::Notification>();
-  const int interrupts_before = interrupts;
   // What a later exit handler asks for must still be done.
   Post([work = std::move(work), stop, done,
         exit = IsExiting() ? std::stop_token() : shared->exit.get_token()]() mutable {
@@ -139,7 +139,7 @@ void RunInterruptibly(absl::AnyInvocable<void()> work, const std::function<void(
   });
   absl::Cleanup leave_behind = [&] { stop.request_stop(); };
   while (!Unlocked([&] { return done->WaitForNotificationWithTimeout(kSignalPeriod); })) {
-    if (stands_for_main && interrupts != interrupts_before) {
+    if (stands_for_main && interrupted.exchange(false)) {
       PyErr_SetNone(PyExc_KeyboardInterrupt);
       throw nb::python_error();
     }
@@ -177,8 +177,10 @@ void BindThreads(nb::module_& module) {
   pthread_atfork(nullptr, nullptr, [] { shared = new Shared; });
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(AtExit));
   module.def("stand_for_main", [](bool on) {
-    if (on) CountInterrupts();
-    stands_for_main = on;
+    if (std::exchange(stands_for_main, on) == on) return;
+    if (on) CatchInterrupts();
+    standing += on ? 1 : -1;
+    if (!on && interrupted.exchange(false)) OnInterrupt(SIGINT);  // It came outside a wait.
   });
 }
 

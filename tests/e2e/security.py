@@ -1,7 +1,7 @@
 """Certificates and tenants for a test's own server, and a knock on each of its RPCs."""
 
 import grpc
-import trustme
+import pytest
 
 import lossd
 from lossd.v1 import service_pb2
@@ -17,7 +17,7 @@ def replace(path, contents):
 
 class Authority:
     def __init__(self, path):
-        self._ca = trustme.CA()
+        self._ca = pytest.importorskip("trustme").CA()
         self.file = replace(path, self._ca.cert_pem.bytes())
 
     def issue(self, path, *names):

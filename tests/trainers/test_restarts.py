@@ -1,8 +1,11 @@
 """A server that is killed at any point of a run, and a head's traffic behind the backbone."""
 
 import itertools
+import queue
+import random
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -67,22 +70,24 @@ def test_a_kill_at_any_point_changes_no_weight(own, tensor_device, point):
 
 def test_nor_do_kills_in_the_midst_of_calls(own):
     server, client = own
-    steps, over, restarts = (3,) * 40, threading.Event(), []
-    expected = train(client, micro_batches=steps)
+    steps, due = (3,) * 16, queue.SimpleQueue()
+    expected, delays = train(client, micro_batches=steps), random.Random(0)
 
     def harass():
-        for pause in itertools.cycle((0.21, 0.33, 0.27)):
-            if over.wait(pause):
-                return
-            restarts.append(server.restart())
+        for delay in iter(due.get, None):
+            time.sleep(delay)  # It decides only which call the kill meets.
+            server.restart()
+
+    def at(step, point):
+        if point == "step" and step % 2:
+            due.put(delays.uniform(0, 0.03))
 
     killer = threading.Thread(target=harass)
     killer.start()
     try:
-        while len(restarts) < 6:
-            assert_same(train(client, micro_batches=steps), expected)
+        assert_same(train(client, at=at, micro_batches=steps), expected)
     finally:
-        over.set()
+        due.put(None)
         killer.join()
 
 

@@ -17,16 +17,9 @@ absl::StatusOr<Reply> Send(Connections& connections, const Call& call, const Dea
     return reply.status();
   };
   absl::Status status = connections.Retry(deadline, attempt);
-  for (int restores = 0; IsMissing(status) && restores < kMaxRestores; ++restores) {
-    bool uploaded = false;
-    for (const auto& head : call.heads) {
-      ABSL_ASSIGN_OR_RETURN(const bool was_missing, head->Restore(connections, deadline));
-      uploaded |= was_missing;
-    }
+  for (Restores restores(connections); IsMissing(status) && restores.Again();) {
+    for (const auto& head : call.heads) ABSL_RETURN_IF_ERROR(head->Restore(connections, deadline));
     ABSL_RETURN_IF_ERROR(AwaitTeachers(connections, call.tokens(), deadline));
-    // If the heads are all there, another caller may just have restored them. Twice over, the
-    // failure is about something else.
-    if (!uploaded && call.tokens().teachers().empty() && restores > 0) break;
     status = connections.Retry(deadline, attempt);
   }
   ABSL_RETURN_IF_ERROR(status);

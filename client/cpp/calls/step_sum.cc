@@ -175,9 +175,9 @@ absl::Status StepSum::SendAgainAndDownload(const Step& step, const std::string& 
         "the server has lost this step's gradient, and the step cannot be sent again: ",
         step.why_not_kept));
   }
-  absl::Status status;
+  absl::Status status = absl::DataLossError("");
   // A call keeps its id, so one that the server still has adds nothing.
-  for (int round = 0; round == 0 || (absl::IsDataLoss(status) && round < kMaxRestores); ++round) {
+  for (Restores restores(*connections_); absl::IsDataLoss(status) && restores.Again();) {
     for (const auto& kept : step.kept) {
       Call call = *kept;
       call.header.mutable_contribution()->set_accumulator(name);

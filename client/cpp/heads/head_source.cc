@@ -101,7 +101,7 @@ absl::StatusOr<std::shared_ptr<HeadSource>> HeadSource::Get(
                       absl::StrJoin(held.heads(), ", ", hex)));
 }
 
-absl::StatusOr<bool> HeadSource::Restore(Connections& connections, const Deadline& deadline) {
+absl::Status HeadSource::Restore(Connections& connections, const Deadline& deadline) {
   absl::MutexLock lock(mu_);
   const v1::HeadRef& ref = spec().ref();
   v1::ListHeadsRequest request;
@@ -109,7 +109,7 @@ absl::StatusOr<bool> HeadSource::Restore(Connections& connections, const Deadlin
   ABSL_ASSIGN_OR_RETURN(const v1::ListHeadsResponse held,
                         CallUnary(connections, &Stub::ListHeads, request, deadline));
   for (const v1::HeadSpec& head : held.heads()) {
-    if (head.ref().version() == ref.version()) return false;
+    if (head.ref().version() == ref.version()) return absl::OkStatus();
   }
   if (released_) {
     return absl::FailedPreconditionError(
@@ -126,8 +126,7 @@ absl::StatusOr<bool> HeadSource::Restore(Connections& connections, const Deadlin
         "cannot be uploaded again; put it again after every change",
         ref.name()));
   }
-  ABSL_RETURN_IF_ERROR(PutHead(connections, header_, weight_, bias_, deadline));
-  return true;
+  return PutHead(connections, header_, weight_, bias_, deadline);
 }
 
 absl::Status HeadSource::Release() {

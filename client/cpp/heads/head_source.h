@@ -35,10 +35,10 @@ class HeadSource {
 
   const v1::HeadSpec& spec() const { return header_.spec(); }
 
-  // Uploads the head if the server lacks it, and says whether it did. Of the threads that miss it
+  // Uploads the head if the server lacks it. Of the threads that miss it
   // together, one uploads and the others wait. FAILED_PRECONDITION if the weight has changed, or
   // the head has been released.
-  absl::StatusOr<bool> Restore(Connections& connections, const Deadline& deadline)
+  absl::Status Restore(Connections& connections, const Deadline& deadline)
       ABSL_LOCKS_EXCLUDED(mu_);
 
   // Frees the head on the server. Once this returns, the weight's memory is never read again.

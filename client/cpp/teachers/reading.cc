@@ -49,7 +49,7 @@ absl::Status CheckPart(std::string_view name, const std::optional<MutableTensorV
 absl::Status Read(Connections& connections, const v1::TeacherTokens& tokens,
                   const Deadline& deadline, absl::FunctionRef<absl::Status()> attempt) {
   absl::Status status = connections.Retry(deadline, attempt);
-  for (int round = 0; IsMissing(status) && round < kMaxRestores; ++round) {
+  for (Restores restores(connections); IsMissing(status) && restores.Again();) {
     ABSL_RETURN_IF_ERROR(AwaitTeachers(connections, tokens, deadline));
     status = connections.Retry(deadline, attempt);
   }

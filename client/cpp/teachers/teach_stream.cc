@@ -16,6 +16,8 @@
 namespace lossd::client::internal {
 namespace {
 
+constexpr int64_t kStatesPieceBytes = 4 * kPieceBytes;
+
 absl::StatusOr<std::vector<int32_t>> CheckedTokens(const StoredSequence& sequence,
                                                    const v1::TeacherSpec& spec,
                                                    const v1::TensorSpec& weight) {
@@ -79,10 +81,10 @@ absl::Status TeachStream::WriteStates(std::span<const int32_t> token_ids,
   ABSL_RETURN_IF_ERROR(CheckFloats("states", states));
   const PackedRows packed(states);
   Lender lender;
-  for (int64_t offset = 0; offset < packed.bytes(); offset += kPieceBytes) {
+  for (int64_t offset = 0; offset < packed.bytes(); offset += kStatesPieceBytes) {
     ABSL_ASSIGN_OR_RETURN(
         const absl::Cord data,
-        packed.Read(offset, std::min(kPieceBytes, packed.bytes() - offset), lender));
+        packed.Read(offset, std::min(kStatesPieceBytes, packed.bytes() - offset), lender));
     v1::TeachRequest request;
     v1::StatesPiece& piece = *request.mutable_states();
     if (offset == 0) piece.mutable_token_ids()->Add(token_ids.begin(), token_ids.end());
@@ -107,7 +109,7 @@ absl::Status PutTeacher(Connections& connections, v1::TeacherSpec spec, HeadSour
   }
   ABSL_ASSIGN_OR_RETURN(const Deadline deadline, connections.Begin());
   return connections.Retry(deadline, [&]() -> absl::Status {
-    ABSL_RETURN_IF_ERROR(head.Restore(connections, deadline).status());
+    ABSL_RETURN_IF_ERROR(head.Restore(connections, deadline));
     ABSL_ASSIGN_OR_RETURN(const auto stream, TeachStream::Open(connections, spec, deadline));
     for (size_t i = 0; i < sequences.size(); ++i) {
       ABSL_RETURN_IF_ERROR(stream->WriteStates(tokens[i], sequences[i].states));

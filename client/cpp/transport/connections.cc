@@ -88,7 +88,9 @@ absl::Status Connections::Retry(const Deadline& deadline,
                                 absl::FunctionRef<absl::Status()> attempt) {
   const absl::Status last = internal::Retry(deadline, [&] {
     const absl::Status status = attempt();
-    if (absl::IsUnavailable(status) && !deadline.stopped()) Refresh().IgnoreError();
+    if (!absl::IsUnavailable(status) || deadline.stopped()) return status;
+    ++outages_;
+    Refresh().IgnoreError();
     return status;
   });
   return absl::IsUnavailable(last) ? NoAnswer(last.message()) : last;

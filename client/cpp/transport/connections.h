@@ -7,6 +7,7 @@
 #include <optional>
 #include <stop_token>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
@@ -54,6 +55,9 @@ class Connections {
   // DNS or the certificates have changed, so each attempt must Take its own.
   absl::Status Retry(const Deadline& deadline, absl::FunctionRef<absl::Status()> attempt);
 
+  // How many attempts have found the server gone.
+  uint64_t outages() const { return outages_; }
+
   // How many streams it pays to move that many bytes over.
   int StreamsFor(int64_t bytes) const;
 
@@ -80,7 +84,27 @@ class Connections {
   std::vector<std::shared_ptr<grpc::Channel>> channels_ ABSL_GUARDED_BY(mu_);
   std::stop_source closing_;
   std::atomic<bool> reached_ = false;
+  std::atomic<uint64_t> outages_ = 0;
   std::atomic<uint64_t> next_ = 0;
+};
+
+// Says whether to put back once more what a server has lost: after every restart, and else only a
+// few times, since what is lost again and again has another cause.
+class Restores {
+ public:
+  explicit Restores(const Connections& connections)
+      : connections_(connections), outages_(connections.outages()) {}
+
+  bool Again() {
+    const uint64_t outages = connections_.outages();
+    if (std::exchange(outages_, outages) != outages) made_ = 0;
+    return made_++ < 3;
+  }
+
+ private:
+  const Connections& connections_;
+  uint64_t outages_;
+  int made_ = 0;
 };
 
 }  // namespace lossd::client::internal

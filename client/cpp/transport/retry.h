@@ -21,9 +21,6 @@ inline constexpr std::string_view kRetryAfter = "lossd-retry-after-ms";
 // stopped.
 absl::Status Retry(const Deadline& deadline, absl::FunctionRef<absl::Status()> attempt);
 
-// How often what a server has lost is put back for one operation, since it can be lost again.
-inline constexpr int kMaxRestores = 3;
-
 // Whether the server lacks, or has another form of, something that a call named.
 inline bool IsMissing(const absl::Status& status) {
   return absl::IsNotFound(status) || absl::IsFailedPrecondition(status);

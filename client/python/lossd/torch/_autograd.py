@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -40,8 +41,11 @@ def heeding_interrupts() -> Iterator[None]:
 
     On a GPU it runs in a thread of PyTorch's, while the main thread waits and cannot see Ctrl-C.
     """
-    aside = threading.current_thread() is not threading.main_thread()
-    _core.stand_for_main(aside and signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    main = threading.main_thread()
+    frame = None if threading.current_thread() is main else sys._current_frames().get(main.ident or 0)
+    waits = frame is not None and frame.f_globals.get("__name__", "").startswith("torch.autograd")
+    del frame
+    _core.stand_for_main(waits and signal.getsignal(signal.SIGINT) is signal.default_int_handler)
     try:
         yield
     finally:
