@@ -107,7 +107,7 @@ def _print_estimate(shapes: _estimate.Shapes, rates: _estimate.Rates, tflops: fl
     head_bytes = shapes.vocab * shapes.teacher_hidden * shapes.value_bytes
     assumptions = [
         f"the trainer's device is {device}, and the server is otherwise idle",
-        "all products run at that device's rate, and a transfer counts only while it is waited for",
+        "each product runs at its device's rate, and a transfer counts only while it is waited for",
         f"the student has {shapes.student_parameters / 1e6:,.1f}M parameters in its backbone "
         "(see --student-parameters)",
         "the teacher's states are cached or its workers keep up, and are asked for a step ahead",
