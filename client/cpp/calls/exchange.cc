@@ -105,6 +105,7 @@ Exchange::Exchange(Connections& connections, const Call& call, const Deadline& d
   }
   v1::ComputeHeader& header = *streams_[0]->request().mutable_header() = call.header;
   header.set_lanes(count - 1);
+  header.set_joined_series(true);
   streams_[0]->Start();
 }
 
@@ -149,7 +150,10 @@ void Exchange::Receive(v1::ComputeResponse& response) {
   absl::MutexLock lock(mu_);
   received_bytes_[piece.output()] += static_cast<int64_t>(piece.data().size());
   if (response.has_series()) series_.push_back(std::move(*response.mutable_series()));
-  if (response.has_summary()) summary_ = std::move(*response.mutable_summary());
+  if (!response.has_summary()) return;
+  summary_ = std::move(*response.mutable_summary());
+  for (v1::Series& series : *summary_->mutable_series()) series_.push_back(std::move(series));
+  summary_->clear_series();
 }
 
 void Exchange::StartLanes(const v1::Accepted& accepted) {

@@ -38,11 +38,22 @@ void EncodeSeries(const std::map<std::string, kernels::Values>& all, bool per_se
   }
 }
 
-void EncodeOutcome(const Outcome& outcome, Responses& out) {
-  const kernels::LossResult& result = outcome.result;
-  EncodeSeries(result.per_row, /*per_sequence=*/false, out);
-  EncodeSeries(result.per_sequence, /*per_sequence=*/true, out);
-  EncodeSummary(outcome, *out.emplace_back().mutable_summary());
+void EncodeOutcome(const Outcome& outcome, bool may_join, Responses& out) {
+  Responses series;
+  EncodeSeries(outcome.result.per_row, /*per_sequence=*/false, series);
+  EncodeSeries(outcome.result.per_sequence, /*per_sequence=*/true, series);
+  int64_t bytes = 0;
+  for (const v1::ComputeResponse& each : series) bytes += std::ssize(each.series().data());
+  v1::ComputeResponse last;
+  EncodeSummary(outcome, *last.mutable_summary());
+  for (v1::ComputeResponse& each : series) {
+    if (may_join && bytes <= kPieceBytes) {
+      *last.mutable_summary()->add_series() = std::move(*each.mutable_series());
+    } else {
+      out.push_back(std::move(each));
+    }
+  }
+  out.push_back(std::move(last));
 }
 
 v1::Output EncodeGradient(Gradient gradient) {
@@ -131,6 +142,7 @@ class ComputeStream final : public ComputeHandler {
     if (!request.has_header()) {
       return absl::InvalidArgumentError("a stream's first message must be a header or a join");
     }
+    joins_series_ = request.header().joined_series();
     loss_ = LossName(request.header().objective());
     ABSL_ASSIGN_OR_RETURN(CallSpec spec,
                           DecodeHeader(request.header(), context_.state, context_.tenant));
@@ -155,7 +167,7 @@ class ComputeStream final : public ComputeHandler {
     if (progress.outcome && !std::exchange(told_outcome_, true)) {
       sending_since_ = absl::Now();
       context_.metrics.CountOutcome(loss_, *progress.outcome);
-      EncodeOutcome(*progress.outcome, queued_);
+      EncodeOutcome(*progress.outcome, joins_series_, queued_);
     }
   }
 
@@ -163,6 +175,7 @@ class ComputeStream final : public ComputeHandler {
   std::shared_ptr<Call> call_;
   std::string loss_ = "unknown";
   bool is_lane_ = false;
+  bool joins_series_ = false;
   bool told_admitted_ = false;
   bool told_outcome_ = false;
   absl::Time sending_since_;

@@ -19,7 +19,7 @@ from lossd.v1 import teacher_pb2 as lossd_dot_v1_dot_teacher__pb2
 from lossd.v1 import tensor_pb2 as lossd_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16lossd/v1/compute.proto\x12\x08lossd.v1\x1a\x1alossd/v1/accumulator.proto\x1a\x13lossd/v1/head.proto\x1a\x18lossd/v1/objective.proto\x1a\x16lossd/v1/teacher.proto\x1a\x15lossd/v1/tensor.proto\"Q\n\tInputSpec\x12\x1e\n\x05input\x18\x01 \x01(\x0e\x32\x0f.lossd.v1.Input\x12$\n\x06tensor\x18\x02 \x01(\x0b\x32\x14.lossd.v1.TensorSpec\"N\n\nOutputSpec\x12 \n\x06output\x18\x01 \x01(\x0e\x32\x10.lossd.v1.Output\x12\x1e\n\x05\x64type\x18\x02 \x01(\x0e\x32\x0f.lossd.v1.DType\"\xe9\x04\n\rComputeHeader\x12&\n\tobjective\x18\x01 \x01(\x0b\x32\x13.lossd.v1.Objective\x12\x1f\n\x04head\x18\x02 \x01(\x0b\x32\x11.lossd.v1.HeadRef\x12\'\n\x0cteacher_head\x18\x03 \x01(\x0b\x32\x11.lossd.v1.HeadRef\x12#\n\x06inputs\x18\x04 \x03(\x0b\x32\x13.lossd.v1.InputSpec\x12%\n\x07outputs\x18\x05 \x03(\x0b\x32\x14.lossd.v1.OutputSpec\x12,\n\x0c\x64\x65nominators\x18\x06 \x01(\x0b\x32\x16.lossd.v1.Denominators\x12\x19\n\x0cignore_index\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x11\n\tcut_vocab\x18\x08 \x01(\x08\x12,\n\x0c\x63ontribution\x18\t \x01(\x0b\x32\x16.lossd.v1.Contribution\x12\x1b\n\x0eupstream_scale\x18\n \x01(\x01H\x01\x88\x01\x01\x12\x16\n\x0e\x61wait_backward\x18\x0b \x01(\x08\x12\r\n\x05lanes\x18\x0c \x01(\x05\x12\x18\n\x0bpiece_bytes\x18\r \x01(\x05H\x02\x88\x01\x01\x12/\n\x0eteacher_states\x18\x0e \x01(\x0b\x32\x17.lossd.v1.TeacherStates\x12\x16\n\tprecision\x18\x0f \x01(\tH\x03\x88\x01\x01\x12\'\n\x06states\x18\x10 \x01(\x0b\x32\x17.lossd.v1.TeacherStatesB\x0f\n\r_ignore_indexB\x11\n\x0f_upstream_scaleB\x0e\n\x0c_piece_bytesB\x0c\n\n_precision\"\x17\n\x04Join\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"N\n\nInputPiece\x12\x1e\n\x05input\x18\x01 \x01(\x0e\x32\x0f.lossd.v1.Input\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x10\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\x02\x08\x01\"P\n\x08\x42\x61\x63kward\x12\x12\n\x05scale\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\nrow_scales\x18\x02 \x01(\x0cH\x01\x88\x01\x01\x42\x08\n\x06_scaleB\r\n\x0b_row_scales\"\xb2\x01\n\x0e\x43omputeRequest\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x17.lossd.v1.ComputeHeaderH\x00\x12\x1e\n\x04join\x18\x02 \x01(\x0b\x32\x0e.lossd.v1.JoinH\x00\x12%\n\x05piece\x18\x03 \x01(\x0b\x32\x14.lossd.v1.InputPieceH\x00\x12&\n\x08\x62\x61\x63kward\x18\x04 \x01(\x0b\x32\x12.lossd.v1.BackwardH\x00\x42\x06\n\x04kind\"\x1b\n\x08\x41\x63\x63\x65pted\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"Q\n\x0bOutputPiece\x12 \n\x06output\x18\x01 \x01(\x0e\x32\x10.lossd.v1.Output\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x10\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\x02\x08\x01\"Z\n\x06Series\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cper_sequence\x18\x02 \x01(\x08\x12\x1e\n\x05\x64type\x18\x03 \x01(\x0e\x32\x0f.lossd.v1.DType\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"$\n\x06Metric\x12\x0b\n\x03sum\x18\x01 \x01(\x01\x12\r\n\x05\x63ount\x18\x02 \x01(\x01\"k\n\x07Timings\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x17\n\x0freceive_seconds\x18\x02 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x03 \x01(\x01\x12\x17\n\x0fteacher_seconds\x18\x04 \x01(\x01\"\xc1\x01\n\x07Summary\x12\x0c\n\x04loss\x18\x01 \x01(\x01\x12/\n\x07metrics\x18\x02 \x03(\x0b\x32\x1e.lossd.v1.Summary.MetricsEntry\x12\x11\n\tlive_rows\x18\x03 \x01(\x03\x12\"\n\x07timings\x18\x04 \x01(\x0b\x32\x11.lossd.v1.Timings\x1a@\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.lossd.v1.Metric:\x02\x38\x01\"\xb3\x01\n\x0f\x43omputeResponse\x12&\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x12.lossd.v1.AcceptedH\x00\x12&\n\x05piece\x18\x02 \x01(\x0b\x32\x15.lossd.v1.OutputPieceH\x00\x12\"\n\x06series\x18\x03 \x01(\x0b\x32\x10.lossd.v1.SeriesH\x00\x12$\n\x07summary\x18\x04 \x01(\x0b\x32\x11.lossd.v1.SummaryH\x00\x42\x06\n\x04kind*\xf6\x03\n\x05Input\x12\x15\n\x11INPUT_UNSPECIFIED\x10\x00\x12\x10\n\x0cINPUT_HIDDEN\x10\x01\x12\x18\n\x14INPUT_TEACHER_HIDDEN\x10\x02\x12\x10\n\x0cINPUT_LABELS\x10\x03\x12\x15\n\x11INPUT_ROW_WEIGHTS\x10\x04\x12\x19\n\x15INPUT_ENTROPY_WEIGHTS\x10\x05\x12\x17\n\x13INPUT_CLASS_WEIGHTS\x10\x06\x12\x1a\n\x16INPUT_SEQUENCE_OFFSETS\x10\x07\x12\x14\n\x10INPUT_NLL_LABELS\x10\x08\x12\x1d\n\x19INPUT_REFERENCE_LOG_PROBS\x10\t\x12&\n\"INPUT_REFERENCE_SEQUENCE_LOG_PROBS\x10\n\x12\x13\n\x0fINPUT_DESIRABLE\x10\x0b\x12\x15\n\x11INPUT_KL_BASELINE\x10\x0c\x12\x14\n\x10INPUT_ADVANTAGES\x10\r\x12\x17\n\x13INPUT_OLD_LOG_PROBS\x10\x0e\x12\x19\n\x15INPUT_SAMPLING_RATIOS\x10\x0f\x12\"\n\x1eINPUT_SEQUENCE_SAMPLING_RATIOS\x10\x10\x12\x19\n\x15INPUT_TEACHER_TOP_IDS\x10\x11\x12\x1f\n\x1bINPUT_TEACHER_TOP_LOG_PROBS\x10\x12*e\n\x06Output\x12\x16\n\x12OUTPUT_UNSPECIFIED\x10\x00\x12\x15\n\x11OUTPUT_GRAD_INPUT\x10\x01\x12\x16\n\x12OUTPUT_GRAD_WEIGHT\x10\x02\x12\x14\n\x10OUTPUT_GRAD_BIAS\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16lossd/v1/compute.proto\x12\x08lossd.v1\x1a\x1alossd/v1/accumulator.proto\x1a\x13lossd/v1/head.proto\x1a\x18lossd/v1/objective.proto\x1a\x16lossd/v1/teacher.proto\x1a\x15lossd/v1/tensor.proto\"Q\n\tInputSpec\x12\x1e\n\x05input\x18\x01 \x01(\x0e\x32\x0f.lossd.v1.Input\x12$\n\x06tensor\x18\x02 \x01(\x0b\x32\x14.lossd.v1.TensorSpec\"N\n\nOutputSpec\x12 \n\x06output\x18\x01 \x01(\x0e\x32\x10.lossd.v1.Output\x12\x1e\n\x05\x64type\x18\x02 \x01(\x0e\x32\x0f.lossd.v1.DType\"\x80\x05\n\rComputeHeader\x12&\n\tobjective\x18\x01 \x01(\x0b\x32\x13.lossd.v1.Objective\x12\x1f\n\x04head\x18\x02 \x01(\x0b\x32\x11.lossd.v1.HeadRef\x12\'\n\x0cteacher_head\x18\x03 \x01(\x0b\x32\x11.lossd.v1.HeadRef\x12#\n\x06inputs\x18\x04 \x03(\x0b\x32\x13.lossd.v1.InputSpec\x12%\n\x07outputs\x18\x05 \x03(\x0b\x32\x14.lossd.v1.OutputSpec\x12,\n\x0c\x64\x65nominators\x18\x06 \x01(\x0b\x32\x16.lossd.v1.Denominators\x12\x19\n\x0cignore_index\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x11\n\tcut_vocab\x18\x08 \x01(\x08\x12,\n\x0c\x63ontribution\x18\t \x01(\x0b\x32\x16.lossd.v1.Contribution\x12\x1b\n\x0eupstream_scale\x18\n \x01(\x01H\x01\x88\x01\x01\x12\x16\n\x0e\x61wait_backward\x18\x0b \x01(\x08\x12\r\n\x05lanes\x18\x0c \x01(\x05\x12\x18\n\x0bpiece_bytes\x18\r \x01(\x05H\x02\x88\x01\x01\x12/\n\x0eteacher_states\x18\x0e \x01(\x0b\x32\x17.lossd.v1.TeacherStates\x12\x16\n\tprecision\x18\x0f \x01(\tH\x03\x88\x01\x01\x12\'\n\x06states\x18\x10 \x01(\x0b\x32\x17.lossd.v1.TeacherStates\x12\x15\n\rjoined_series\x18\x11 \x01(\x08\x42\x0f\n\r_ignore_indexB\x11\n\x0f_upstream_scaleB\x0e\n\x0c_piece_bytesB\x0c\n\n_precision\"\x17\n\x04Join\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"N\n\nInputPiece\x12\x1e\n\x05input\x18\x01 \x01(\x0e\x32\x0f.lossd.v1.Input\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x10\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\x02\x08\x01\"P\n\x08\x42\x61\x63kward\x12\x12\n\x05scale\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\nrow_scales\x18\x02 \x01(\x0cH\x01\x88\x01\x01\x42\x08\n\x06_scaleB\r\n\x0b_row_scales\"\xb2\x01\n\x0e\x43omputeRequest\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x17.lossd.v1.ComputeHeaderH\x00\x12\x1e\n\x04join\x18\x02 \x01(\x0b\x32\x0e.lossd.v1.JoinH\x00\x12%\n\x05piece\x18\x03 \x01(\x0b\x32\x14.lossd.v1.InputPieceH\x00\x12&\n\x08\x62\x61\x63kward\x18\x04 \x01(\x0b\x32\x12.lossd.v1.BackwardH\x00\x42\x06\n\x04kind\"\x1b\n\x08\x41\x63\x63\x65pted\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"Q\n\x0bOutputPiece\x12 \n\x06output\x18\x01 \x01(\x0e\x32\x10.lossd.v1.Output\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x10\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\x02\x08\x01\"Z\n\x06Series\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cper_sequence\x18\x02 \x01(\x08\x12\x1e\n\x05\x64type\x18\x03 \x01(\x0e\x32\x0f.lossd.v1.DType\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"$\n\x06Metric\x12\x0b\n\x03sum\x18\x01 \x01(\x01\x12\r\n\x05\x63ount\x18\x02 \x01(\x01\"k\n\x07Timings\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x17\n\x0freceive_seconds\x18\x02 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x03 \x01(\x01\x12\x17\n\x0fteacher_seconds\x18\x04 \x01(\x01\"\xe3\x01\n\x07Summary\x12\x0c\n\x04loss\x18\x01 \x01(\x01\x12/\n\x07metrics\x18\x02 \x03(\x0b\x32\x1e.lossd.v1.Summary.MetricsEntry\x12\x11\n\tlive_rows\x18\x03 \x01(\x03\x12\"\n\x07timings\x18\x04 \x01(\x0b\x32\x11.lossd.v1.Timings\x12 \n\x06series\x18\x05 \x03(\x0b\x32\x10.lossd.v1.Series\x1a@\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.lossd.v1.Metric:\x02\x38\x01\"\xb3\x01\n\x0f\x43omputeResponse\x12&\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x12.lossd.v1.AcceptedH\x00\x12&\n\x05piece\x18\x02 \x01(\x0b\x32\x15.lossd.v1.OutputPieceH\x00\x12\"\n\x06series\x18\x03 \x01(\x0b\x32\x10.lossd.v1.SeriesH\x00\x12$\n\x07summary\x18\x04 \x01(\x0b\x32\x11.lossd.v1.SummaryH\x00\x42\x06\n\x04kind*\xf6\x03\n\x05Input\x12\x15\n\x11INPUT_UNSPECIFIED\x10\x00\x12\x10\n\x0cINPUT_HIDDEN\x10\x01\x12\x18\n\x14INPUT_TEACHER_HIDDEN\x10\x02\x12\x10\n\x0cINPUT_LABELS\x10\x03\x12\x15\n\x11INPUT_ROW_WEIGHTS\x10\x04\x12\x19\n\x15INPUT_ENTROPY_WEIGHTS\x10\x05\x12\x17\n\x13INPUT_CLASS_WEIGHTS\x10\x06\x12\x1a\n\x16INPUT_SEQUENCE_OFFSETS\x10\x07\x12\x14\n\x10INPUT_NLL_LABELS\x10\x08\x12\x1d\n\x19INPUT_REFERENCE_LOG_PROBS\x10\t\x12&\n\"INPUT_REFERENCE_SEQUENCE_LOG_PROBS\x10\n\x12\x13\n\x0fINPUT_DESIRABLE\x10\x0b\x12\x15\n\x11INPUT_KL_BASELINE\x10\x0c\x12\x14\n\x10INPUT_ADVANTAGES\x10\r\x12\x17\n\x13INPUT_OLD_LOG_PROBS\x10\x0e\x12\x19\n\x15INPUT_SAMPLING_RATIOS\x10\x0f\x12\"\n\x1eINPUT_SEQUENCE_SAMPLING_RATIOS\x10\x10\x12\x19\n\x15INPUT_TEACHER_TOP_IDS\x10\x11\x12\x1f\n\x1bINPUT_TEACHER_TOP_LOG_PROBS\x10\x12*e\n\x06Output\x12\x16\n\x12OUTPUT_UNSPECIFIED\x10\x00\x12\x15\n\x11OUTPUT_GRAD_INPUT\x10\x01\x12\x16\n\x12OUTPUT_GRAD_WEIGHT\x10\x02\x12\x14\n\x10OUTPUT_GRAD_BIAS\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,38 +32,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OUTPUTPIECE'].fields_by_name['data']._serialized_options = b'\010\001'
   _globals['_SUMMARY_METRICSENTRY']._loaded_options = None
   _globals['_SUMMARY_METRICSENTRY']._serialized_options = b'8\001'
-  _globals['_INPUT']._serialized_start=2039
-  _globals['_INPUT']._serialized_end=2541
-  _globals['_OUTPUT']._serialized_start=2543
-  _globals['_OUTPUT']._serialized_end=2644
+  _globals['_INPUT']._serialized_start=2096
+  _globals['_INPUT']._serialized_end=2598
+  _globals['_OUTPUT']._serialized_start=2600
+  _globals['_OUTPUT']._serialized_end=2701
   _globals['_INPUTSPEC']._serialized_start=158
   _globals['_INPUTSPEC']._serialized_end=239
   _globals['_OUTPUTSPEC']._serialized_start=241
   _globals['_OUTPUTSPEC']._serialized_end=319
   _globals['_COMPUTEHEADER']._serialized_start=322
-  _globals['_COMPUTEHEADER']._serialized_end=939
-  _globals['_JOIN']._serialized_start=941
-  _globals['_JOIN']._serialized_end=964
-  _globals['_INPUTPIECE']._serialized_start=966
-  _globals['_INPUTPIECE']._serialized_end=1044
-  _globals['_BACKWARD']._serialized_start=1046
-  _globals['_BACKWARD']._serialized_end=1126
-  _globals['_COMPUTEREQUEST']._serialized_start=1129
-  _globals['_COMPUTEREQUEST']._serialized_end=1307
-  _globals['_ACCEPTED']._serialized_start=1309
-  _globals['_ACCEPTED']._serialized_end=1336
-  _globals['_OUTPUTPIECE']._serialized_start=1338
-  _globals['_OUTPUTPIECE']._serialized_end=1419
-  _globals['_SERIES']._serialized_start=1421
-  _globals['_SERIES']._serialized_end=1511
-  _globals['_METRIC']._serialized_start=1513
-  _globals['_METRIC']._serialized_end=1549
-  _globals['_TIMINGS']._serialized_start=1551
-  _globals['_TIMINGS']._serialized_end=1658
-  _globals['_SUMMARY']._serialized_start=1661
-  _globals['_SUMMARY']._serialized_end=1854
-  _globals['_SUMMARY_METRICSENTRY']._serialized_start=1790
-  _globals['_SUMMARY_METRICSENTRY']._serialized_end=1854
-  _globals['_COMPUTERESPONSE']._serialized_start=1857
-  _globals['_COMPUTERESPONSE']._serialized_end=2036
+  _globals['_COMPUTEHEADER']._serialized_end=962
+  _globals['_JOIN']._serialized_start=964
+  _globals['_JOIN']._serialized_end=987
+  _globals['_INPUTPIECE']._serialized_start=989
+  _globals['_INPUTPIECE']._serialized_end=1067
+  _globals['_BACKWARD']._serialized_start=1069
+  _globals['_BACKWARD']._serialized_end=1149
+  _globals['_COMPUTEREQUEST']._serialized_start=1152
+  _globals['_COMPUTEREQUEST']._serialized_end=1330
+  _globals['_ACCEPTED']._serialized_start=1332
+  _globals['_ACCEPTED']._serialized_end=1359
+  _globals['_OUTPUTPIECE']._serialized_start=1361
+  _globals['_OUTPUTPIECE']._serialized_end=1442
+  _globals['_SERIES']._serialized_start=1444
+  _globals['_SERIES']._serialized_end=1534
+  _globals['_METRIC']._serialized_start=1536
+  _globals['_METRIC']._serialized_end=1572
+  _globals['_TIMINGS']._serialized_start=1574
+  _globals['_TIMINGS']._serialized_end=1681
+  _globals['_SUMMARY']._serialized_start=1684
+  _globals['_SUMMARY']._serialized_end=1911
+  _globals['_SUMMARY_METRICSENTRY']._serialized_start=1847
+  _globals['_SUMMARY_METRICSENTRY']._serialized_end=1911
+  _globals['_COMPUTERESPONSE']._serialized_start=1914
+  _globals['_COMPUTERESPONSE']._serialized_end=2093
 # @@protoc_insertion_point(module_scope)

@@ -80,7 +80,7 @@ class OutputSpec(_message.Message):
     def __init__(self, output: _Optional[_Union[Output, str]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ...) -> None: ...
 
 class ComputeHeader(_message.Message):
-    __slots__ = ("objective", "head", "teacher_head", "inputs", "outputs", "denominators", "ignore_index", "cut_vocab", "contribution", "upstream_scale", "await_backward", "lanes", "piece_bytes", "teacher_states", "precision", "states")
+    __slots__ = ("objective", "head", "teacher_head", "inputs", "outputs", "denominators", "ignore_index", "cut_vocab", "contribution", "upstream_scale", "await_backward", "lanes", "piece_bytes", "teacher_states", "precision", "states", "joined_series")
     OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
     TEACHER_HEAD_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +97,7 @@ class ComputeHeader(_message.Message):
     TEACHER_STATES_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
     STATES_FIELD_NUMBER: _ClassVar[int]
+    JOINED_SERIES_FIELD_NUMBER: _ClassVar[int]
     objective: _objective_pb2.Objective
     head: _head_pb2.HeadRef
     teacher_head: _head_pb2.HeadRef
@@ -113,7 +114,8 @@ class ComputeHeader(_message.Message):
     teacher_states: _teacher_pb2.TeacherStates
     precision: str
     states: _teacher_pb2.TeacherStates
-    def __init__(self, objective: _Optional[_Union[_objective_pb2.Objective, _Mapping]] = ..., head: _Optional[_Union[_head_pb2.HeadRef, _Mapping]] = ..., teacher_head: _Optional[_Union[_head_pb2.HeadRef, _Mapping]] = ..., inputs: _Optional[_Iterable[_Union[InputSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[OutputSpec, _Mapping]]] = ..., denominators: _Optional[_Union[_objective_pb2.Denominators, _Mapping]] = ..., ignore_index: _Optional[int] = ..., cut_vocab: bool = ..., contribution: _Optional[_Union[_accumulator_pb2.Contribution, _Mapping]] = ..., upstream_scale: _Optional[float] = ..., await_backward: bool = ..., lanes: _Optional[int] = ..., piece_bytes: _Optional[int] = ..., teacher_states: _Optional[_Union[_teacher_pb2.TeacherStates, _Mapping]] = ..., precision: _Optional[str] = ..., states: _Optional[_Union[_teacher_pb2.TeacherStates, _Mapping]] = ...) -> None: ...
+    joined_series: bool
+    def __init__(self, objective: _Optional[_Union[_objective_pb2.Objective, _Mapping]] = ..., head: _Optional[_Union[_head_pb2.HeadRef, _Mapping]] = ..., teacher_head: _Optional[_Union[_head_pb2.HeadRef, _Mapping]] = ..., inputs: _Optional[_Iterable[_Union[InputSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[OutputSpec, _Mapping]]] = ..., denominators: _Optional[_Union[_objective_pb2.Denominators, _Mapping]] = ..., ignore_index: _Optional[int] = ..., cut_vocab: bool = ..., contribution: _Optional[_Union[_accumulator_pb2.Contribution, _Mapping]] = ..., upstream_scale: _Optional[float] = ..., await_backward: bool = ..., lanes: _Optional[int] = ..., piece_bytes: _Optional[int] = ..., teacher_states: _Optional[_Union[_teacher_pb2.TeacherStates, _Mapping]] = ..., precision: _Optional[str] = ..., states: _Optional[_Union[_teacher_pb2.TeacherStates, _Mapping]] = ..., joined_series: bool = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("call_id",)
@@ -200,7 +202,7 @@ class Timings(_message.Message):
     def __init__(self, queue_seconds: _Optional[float] = ..., receive_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., teacher_seconds: _Optional[float] = ...) -> None: ...
 
 class Summary(_message.Message):
-    __slots__ = ("loss", "metrics", "live_rows", "timings")
+    __slots__ = ("loss", "metrics", "live_rows", "timings", "series")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -212,11 +214,13 @@ class Summary(_message.Message):
     METRICS_FIELD_NUMBER: _ClassVar[int]
     LIVE_ROWS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    SERIES_FIELD_NUMBER: _ClassVar[int]
     loss: float
     metrics: _containers.MessageMap[str, Metric]
     live_rows: int
     timings: Timings
-    def __init__(self, loss: _Optional[float] = ..., metrics: _Optional[_Mapping[str, Metric]] = ..., live_rows: _Optional[int] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+    series: _containers.RepeatedCompositeFieldContainer[Series]
+    def __init__(self, loss: _Optional[float] = ..., metrics: _Optional[_Mapping[str, Metric]] = ..., live_rows: _Optional[int] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., series: _Optional[_Iterable[_Union[Series, _Mapping]]] = ...) -> None: ...
 
 class ComputeResponse(_message.Message):
     __slots__ = ("accepted", "piece", "series", "summary")
