@@ -5,7 +5,7 @@ import torch
 
 import lossd
 import lossd.torch
-from lossd import operation
+from lossd._served.call import Call
 from tests.calls import noise
 from tests.client.python.worker_support import random_tokens, save, tiny, tokenizer
 from tests.manual import blocks_of
@@ -21,13 +21,13 @@ BLOCKS = {
 def results(monkeypatch):
     """Those of every call to a server."""
     results = []
-    assemble = operation.assemble
+    assemble = Call.result
 
     def record(*arguments):
         results.append(assemble(*arguments))
         return results[-1]
 
-    monkeypatch.setattr(operation, "assemble", record)
+    monkeypatch.setattr(Call, "result", record)
     return results
 
 

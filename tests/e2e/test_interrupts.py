@@ -22,9 +22,18 @@ def freeze():
 TORCH = """
 import torch, lossd.torch
 weight = torch.ones(5, 2048, device=device, requires_grad=True)
-loss = lossd.torch.FusedLinearCrossEntropyLoss(client=client)(
-    weight, weight[:3].detach(), torch.arange(3, device=device)
-)
+module = lossd.torch.FusedLinearCrossEntropyLoss(client=client)
+loss = module(weight, weight[:3].detach(), torch.arange(3, device=device))
+"""
+SUMMED = f"""{TORCH}
+summed = lossd.torch.HeadAccumulator(weight)
+def step():
+    module(weight, weight[:3].detach(), torch.arange(3)).backward()
+    summed.flush()
+    torch.optim.SGD([weight], 1.0).step()
+def flush():
+    with summed:
+        summed.flush()
 """
 WAITS = {
     "call": ("", "client.compute(lossd.CrossEntropy(), **call)"),
@@ -33,6 +42,7 @@ WAITS = {
     "future": ("", "client.submit(lossd.CrossEntropy(), **call).result()"),
     "late backward": ("opened = client.forward(lossd.CrossEntropy(), **call)", "opened.backward()"),
     "teacher": ("", "client.teacher('absent', None, wait=300)"),
+    "flush": (SUMMED + "module(weight, weight[:3], torch.arange(3)).backward()", "flush()"),
     "backward": (TORCH, "loss.backward()"),
 }
 
@@ -86,3 +96,20 @@ futures = [client.submit(lossd.CrossEntropy(), **call) for _ in range(3)]
 """
     ended = run(start()[0], program)
     assert (ended.returncode, ended.stderr) == (0, "")
+
+
+def test_an_upload_under_way_holds_up_neither_a_forked_child_nor_an_exit_handler(start):
+    program = f"""import atexit
+atexit.register(lambda: print(step()))
+{START}{SUMMED}
+step()
+if not os.fork():
+    try:
+        step()
+    except lossd.FailedPrecondition:
+        os._exit(0)
+print(os.wait()[1])
+step()
+"""
+    ended = run(start()[0], program)
+    assert (ended.returncode, ended.stdout) == (0, "0\nNone\n"), ended.stderr

@@ -92,7 +92,7 @@ def test_sigterm_lets_a_step_finish_and_then_ends_the_server(start):
     server.process.send_signal(signal.SIGTERM)
     eventually(lambda: not is_serving(server.address), "health checks fail")
     with (
-        lossd.Client(server.address, connect_timeout=0) as newcomer,
+        lossd.Client(server.address, timeout=1) as newcomer,
         pytest.raises(lossd.Unavailable, match="shutting down"),
     ):
         newcomer.compute(lossd.JSD(), **job.arguments(0))

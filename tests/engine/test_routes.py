@@ -106,7 +106,7 @@ def test_a_head_on_a_server_names_that_server_and_an_engine_refuses_it(client, m
     head = client.put_head("named", call["teacher_head"].weight)
     arguments = keywords(call) | {"teacher_weight": head}
     assert lossd.torch.fused_loss(JSD(), **arguments).details.timings
-    with pytest.raises(lossd.InvalidArgument, match="is on a server"):
+    with pytest.raises(lossd.InvalidArgument, match="cannot be read from its server"):
         lossd.torch.fused_loss(JSD(), **arguments, client=lossd.Engine())
 
 

@@ -161,7 +161,7 @@ def test_a_draining_server_finishes_its_call_and_takes_no_other(start):
         server.process.send_signal(signal.SIGTERM)
         eventually(lambda: "draining" in server.log_path.read_text(), "it drains")
         with (
-            lossd.Client(server.address, connect_timeout=0) as newcomer,
+            lossd.Client(server.address, timeout=1) as newcomer,
             pytest.raises(lossd.Unavailable, match="shutting down"),
         ):
             tvd(newcomer)

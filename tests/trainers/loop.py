@@ -25,6 +25,8 @@ class Case:
     dtype: torch.dtype = torch.float32
     servers: int = 1
     vocab: int = 37
+    idles: bool = False
+    """Whether rank 1 calls no loss in the second step."""
     restarts: bool = False
     """Whether its second server is killed and started again in the midst of each step."""
 
@@ -99,6 +101,8 @@ def train(case, client=None, ranks=(0,), device="cpu", between=lambda: None):
 
     def loss_of(tokens, labels):
         def finish(hidden):
+            if case.idles and (step, rank) == (1, 1):
+                return hidden.sum() * 0
             if client is None:
                 return F.cross_entropy(head(hidden).flatten(0, 1).float(), labels.flatten())
             module = lossd.torch.FusedLinearCrossEntropyLoss(client=client)

@@ -32,6 +32,7 @@ CASES = [
     Case("fsdp-root", "weight", clip=True),
     Case("fsdp-freed", tied=True),
     Case("fsdp-freed", "layer"),
+    Case("fsdp-root", "layer", idles=True),
     Case("ddp", lora=True),
     Case("fsdp-head", lora=True),
     Case("fsdp-root", "layer", dtype=torch.bfloat16),

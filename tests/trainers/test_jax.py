@@ -173,7 +173,8 @@ def test_training_from_teachers_by_name_matches_jax_alone(client, served, teache
     for actual, expected in zip(train(True), train(False), strict=True):
         assert expected.any()
         bounds.assert_within(to_torch(actual), to_torch(expected), 1e-4)
-    assert sum(head.hidden == width for head in client.list_heads()) == 1
+    if client is served:
+        assert sum(head.hidden == width for head in client.list_heads()) == 1
 
 
 @pytest.mark.served

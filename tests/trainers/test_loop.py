@@ -35,15 +35,17 @@ def test_losses_norms_and_weights_match(client, tensor_device, case, summed):
     [
         (Case(vocab=4001, lora=True), 1, 0),
         (Case(vocab=4002), loop.STEPS, loop.STEPS * loop.MICRO_BATCHES),
-        (Case(vocab=4003, summed="layer"), loop.STEPS, loop.STEPS),
+        (Case(vocab=4003, summed="layer"), loop.STEPS + 1, loop.STEPS),  # The last go ahead too.
     ],
     ids=str,
 )
 @pytest.mark.served
 def test_how_often_the_head_and_its_gradient_cross_the_wire(server, client, case, up, down):
     names, head_bytes = ("received_bytes_total", "sent_bytes_total"), case.vocab * 17 * 4
+    client.versions.settle()
     before = [server.metric(name) for name in names]
     loop.train(case, client)
+    client.versions.settle()
     heads = [(server.metric(n) - old) / head_bytes for n, old in zip(names, before, strict=True)]
     assert heads == pytest.approx([up, down], abs=0.1)
 

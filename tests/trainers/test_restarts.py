@@ -1,17 +1,20 @@
 """A server that is killed at any point of a run, and a head's traffic behind the backbone."""
 
+import gc
 import itertools
 import queue
 import random
 import signal
 import threading
 import time
+import weakref
 
 import pytest
 import torch
 
 import lossd
 import lossd.torch
+from lossd._base.threads import spawn
 from lossd.accumulator import Accumulator
 from tests import bounds
 from tests.e2e.harness import Proxy, eventually
@@ -109,6 +112,8 @@ def test_a_flush_that_times_out_can_be_repeated(own):
             with pytest.raises(lossd.DeadlineExceeded):
                 summed.flush()
             server.process.send_signal(signal.SIGCONT)
+            with pytest.raises(lossd.FailedPrecondition, match="last flush"):
+                module(weight, hidden, labels)
             summed.flush()
     assert weight.grad.equal(expected)
 
@@ -153,3 +158,22 @@ def test_weights_that_change_again_after_the_step_are_the_ones_used(own, monkeyp
     step = torch.optim.SGD.step
     monkeypatch.setattr(torch.optim.SGD, "step", lambda self: (step(self), clip(self)))
     bounds.assert_within(train(own[1]), train(lossd.Engine()), 1e-5, "the weights")
+
+
+def test_heads_of_ever_new_shapes_do_not_pile_up(own):
+    weight, module = torch.eye(40), lossd.torch.FusedLinearCrossEntropyLoss(client=own[1])
+    for vocab in range(2, 20):
+        module(weight[:vocab], weight[:2], torch.arange(2))
+    assert len(own[1].list_heads()) == 4
+
+
+def test_work_that_fails_in_the_background_frees_its_arrays_without_the_collector():
+    held = torch.ones(1)
+    gone = weakref.ref(held)
+    gc.disable()
+    try:
+        assert spawn(lambda tensor: tensor[1], held).exception()
+        del held
+        eventually(lambda: gone() is None, "the tensor is freed")
+    finally:
+        gc.enable()

@@ -60,6 +60,7 @@ def test_and_with_teachers_by_name_no_head_goes_up(
     server, client, teachers, tmp_path, monkeypatch, run
 ):
     monkeypatch.setenv("LOSSD_ADDRESS", server.address)
+    client.versions.settle()
     before = client.list_heads()
     trl_runs.assert_same_run(
         *trl_runs.both(run.split("-")[0], tmp_path, lossd.Engine(), **RUNS[run])
@@ -98,15 +99,15 @@ def test_no_model_is_loaded_and_the_heads_gradient_comes_once_a_step(
 ):
     model = models.build("wide" if name == "dpo" else "llama")
     monkeypatch.delattr(transformers.PreTrainedModel, "from_pretrained")
-    reads, read = [], lossd.Accumulator.read
+    reads, read = [], lossd.Accumulator.peek
     monkeypatch.setattr(
-        lossd.Accumulator, "read", lambda *a, **k: (reads.append(k["expected"]), read(*a, **k))[1]
+        lossd.Accumulator, "peek", lambda *a, **k: (reads.append(k["expected"]), read(*a, **k))[1]
     )
     argument = {"teacher_model" if name == "distillation" else "ref_model": "capped"}
     trainer = trl_runs.build(lossd.trl, name, tmp_path, model, client=client, **argument)
     before = server.metric("sent_bytes_total")
     trainer.train()
-    assert reads == [2] * STEPS
+    assert reads == [2]  # The later steps' have come ahead.
     if name == "dpo":
         heads = (server.metric("sent_bytes_total") - before) / model.lm_head.weight.nbytes
         assert heads == pytest.approx(STEPS, abs=0.1)
@@ -167,7 +168,7 @@ OTHER_TOKENIZER = {"processing_class": models.tokenizer(models.WORDS[::-1])}
     ("name", "keywords", "options", "message"),
     [
         ("distillation", {"teacher_model": torch.nn.Identity()}, {}, "lossd teacher"),
-        ("distillation", {"teacher_model": "absent"}, {}, "no teacher 'absent'"),
+        ("distillation", {"teacher_model": "absent"}, {}, 'no teacher "absent"'),
         ("distillation", {"teacher_model": "capped"} | OTHER_TOKENIZER, {}, "tokenizer"),
         ("distillation", {"teacher_model": "capped"}, {"teacher_model_revision": "x"}, "revision"),
         ("dpo", {"ref_model": "capped"} | OTHER_TOKENIZER, {}, "tokenizer"),

@@ -140,7 +140,10 @@ void Operation::Leave(const absl::Status& status, const Request& request) {
   if (!request.accumulator) return;
   auto snapshots = std::exchange(snapshots_, {});
   auto again = std::make_shared<Call>(MakeCall(request));
-  bool whole = !snapshots.empty();
+  bool whole = status.ok() && !snapshots.empty();
+  for (const auto& head : again->heads) {
+    whole = whole && head->Keep(connections_->options().replay_bytes);
+  }
   for (auto& [input, rows] : again->inputs) {
     if (!whole) break;
     const auto begun = snapshots.find(input);

@@ -70,8 +70,8 @@ void StepSum::Leave(const absl::Status& status, const v1::TensorSpec& weight,
   if (!status.ok()) {
     step_.why_not_kept = "one of its calls has failed";
   } else if (step_.why_not_kept.empty() && (again == nullptr || step_.kept_bytes > most)) {
-    step_.why_not_kept =
-        absl::StrFormat("its rows take more than the %d bytes that the client keeps", most);
+    step_.why_not_kept = absl::StrFormat(
+        "its rows or a head take more than the %d bytes that the client keeps", most);
   }
   if (step_.why_not_kept.empty()) return step_.kept.push_back(std::move(again));
   step_.kept.clear();

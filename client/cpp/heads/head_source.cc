@@ -129,6 +129,15 @@ absl::Status HeadSource::Restore(Connections& connections, const Deadline& deadl
   return PutHead(connections, header_, weight_, bias_, deadline);
 }
 
+bool HeadSource::Keep(int64_t most_bytes) {
+  absl::MutexLock lock(mu_);
+  if (released_ || weight_.bytes() == 0 || weight_.has_storage()) return true;
+  if (weight_.bytes() > most_bytes) return false;
+  absl::StatusOr<PackedRows> copy = weight_.Snapshot();
+  if (copy.ok()) weight_ = *std::move(copy);
+  return copy.ok();
+}
+
 absl::Status HeadSource::Release() {
   ABSL_ASSIGN_OR_RETURN(const Deadline deadline, connections_->Begin());
   absl::MutexLock lock(mu_);

@@ -1,6 +1,7 @@
 #ifndef LOSSD_CLIENT_HEADS_HEAD_SOURCE_H_
 #define LOSSD_CLIENT_HEADS_HEAD_SOURCE_H_
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -38,8 +39,11 @@ class HeadSource {
   // Uploads the head if the server lacks it. Of the threads that miss it
   // together, one uploads and the others wait. FAILED_PRECONDITION if the weight has changed, or
   // the head has been released.
-  absl::Status Restore(Connections& connections, const Deadline& deadline)
-      ABSL_LOCKS_EXCLUDED(mu_);
+  absl::Status Restore(Connections& connections, const Deadline& deadline) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Says whether it can be restored once the caller has let go of the weight. Unless that has a
+  // Storage, this copies it, if it takes no more than `most_bytes`.
+  bool Keep(int64_t most_bytes) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Frees the head on the server. Once this returns, the weight's memory is never read again.
   absl::Status Release() ABSL_LOCKS_EXCLUDED(mu_);

@@ -64,6 +64,7 @@ class PackedRows {
   // The same rows in memory that they own and that does not change: these, or else a copy.
   absl::StatusOr<PackedRows> Snapshot() const;
 
+  bool has_storage() const { return storage_ != nullptr; }
   bool IsSnapshot() const { return storage_ != nullptr && storage_->IsSnapshot(); }
 
   // The memory that such a snapshot holds.

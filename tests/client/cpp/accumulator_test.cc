@@ -108,17 +108,33 @@ TEST_F(AccumulatorTest, LargeUploadAndReadSurviveACut) {
   c.ExpectHeadGradient(CrossEntropyOf(c));
 }
 
-TEST(AccumulatorRestartTest, RestartLosesOneStepLoudly) {
+TEST(AccumulatorRestartTest, RestartCostsNoStep) {
   Server server;
   const Client client = Connect(server.address());
   const Accumulator sum = client.NewAccumulator();
-  const Case c(client);
+  Case c(client, kLarge);
+  const Expected expected = CrossEntropyOf(c);
+  const std::vector<float> hidden = c.hidden;
   for (const bool calls_after_restart : {false, true}) {
+    std::ranges::copy(hidden, c.hidden.begin());
     ASSERT_THAT(client.Compute(c.Into(sum)), Succeeds());
     server.Restart();
     if (calls_after_restart) ASSERT_THAT(client.Compute(c.Into(sum)), Succeeds());
-    EXPECT_THAT(sum.Read(c.Sums()), FailsWith(StatusCode::kDataLoss, "lost"));
+    std::ranges::fill(c.hidden, NAN);
+    std::ranges::fill(c.weight, NAN);
+    ASSERT_THAT(sum.Read(c.Sums()), Succeeds());
+    c.ExpectHeadGradient(expected, calls_after_restart ? 2 : 1);
   }
+}
+
+TEST(AccumulatorRestartTest, AStepThatWasNotKeptIsLostLoudly) {
+  Server server;
+  const Client client = Connect(server.address(), {.replay_bytes = 0});
+  const Accumulator sum = client.NewAccumulator();
+  const Case c(client);
+  ASSERT_THAT(client.Compute(c.Into(sum)), Succeeds());
+  server.Restart();
+  EXPECT_THAT(sum.Read(c.Sums()), FailsWith(StatusCode::kDataLoss, "cannot be sent again"));
   ASSERT_THAT(client.Compute(c.Into(sum)), Succeeds());
   ASSERT_THAT(sum.Read(c.Sums()), Succeeds());
   c.ExpectHeadGradient(CrossEntropyOf(c));

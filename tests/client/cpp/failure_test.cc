@@ -47,7 +47,7 @@ TEST_F(FailureTest, ChangedWeightIsNotUploadedUnderItsOldVersion) {
   EXPECT_EQ(client_.DropHead("student").value(), 1);
   c.weight.back() += 1;
   EXPECT_THAT(client_.Compute(c.request),
-              FailsWith(StatusCode::kFailedPrecondition, "changed since PutHead"));
+              FailsWith(StatusCode::kFailedPrecondition, "changed since it was put"));
   EXPECT_TRUE(client_.ListHeads().value().empty());
 }
 

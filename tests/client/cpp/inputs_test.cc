@@ -1,6 +1,7 @@
 // Each loss's own inputs reach the server, in cases that reduce to plain cross-entropy.
 
 #include <bit>
+#include <cstring>
 #include <numeric>
 
 #include "absl/strings/escaping.h"
@@ -32,6 +33,41 @@ TEST_F(InputsTest, AHeadHasTheVersionThatPythonGivesIt) {
   ASSERT_THAT(head, Succeeds());
   EXPECT_EQ(absl::BytesToHexString(head->spec().ref().version()),
             "4cb1626088d4c0f864daaeae026fe3c7");
+}
+
+// As a GPU's tensor is: the host's bytes come only when awaited, and results go on as they arrive.
+class Relay final : public Storage {
+ public:
+  explicit Relay(std::vector<float>& far) : far_(far), near_(far.size(), NAN) {}
+
+  float* data() { return near_.data(); }
+
+  absl::Status Await(std::span<const char> bytes) override { return Copy(bytes, far_, near_); }
+  absl::Status Written(std::span<const char> bytes) override { return Copy(bytes, near_, far_); }
+
+ private:
+  absl::Status Copy(std::span<const char> bytes, const std::vector<float>& from,
+                    std::vector<float>& to) {
+    const int64_t at = bytes.data() - reinterpret_cast<const char*>(near_.data());
+    std::memcpy(reinterpret_cast<char*>(to.data()) + at,
+                reinterpret_cast<const char*>(from.data()) + at, bytes.size());
+    return absl::OkStatus();
+  }
+
+  std::vector<float>& far_;
+  std::vector<float> near_;
+};
+
+TEST_F(InputsTest, AStorageIsAskedForEveryByteThatIsSentAndToldOfEveryOneThatIsWritten) {
+  for (const double ignored : {0.0, 0.2, 0.99}) {
+    Sizes sizes = kLarge;
+    sizes.ignored = ignored;
+    Case c(client_, sizes);
+    const auto in = std::make_shared<Relay>(c.hidden), out = std::make_shared<Relay>(c.grad_input);
+    c.request.hidden = {in->data(), DType::kFloat32, {c.rows, c.width}, 0, in};
+    c.request.grad_input = {out->data(), DType::kFloat32, {c.rows, c.width}, 0, out};
+    c.ExpectAll(client_.Compute(c.request), CrossEntropyOf(c));
+  }
 }
 
 TEST_F(InputsTest, Grpo) {

@@ -121,7 +121,8 @@ TEST_F(OpenCallTest, MisuseIsRefused) {
   c.request.objective.mutable_cross_entropy()->set_z_loss(-1);
   EXPECT_THAT(client_.Forward(c.request), FailsWith(StatusCode::kInvalidArgument, "z_loss"));
   c.request.upstream_scale = 2;
-  EXPECT_THAT(client_.Forward(c.request), FailsWith(StatusCode::kInvalidArgument, "to Backward"));
+  EXPECT_THAT(client_.Forward(c.request),
+              FailsWith(StatusCode::kInvalidArgument, "to the backward pass"));
 }
 
 }  // namespace

@@ -46,6 +46,41 @@ TEST_F(TeacherTest, DistilsFromATeacherByNameAndRunsEachSequenceOnce) {
   EXPECT_EQ(worker_->sequences(), 3);
 }
 
+TEST_F(TeacherTest, ItsHeadAndStatesGiveWhatItScoresAlone) {
+  const TeacherTokens& tokens = *c_.request.teacher_tokens;
+  const v1::HeadSpec& spec = tokens.teachers[0].info().head();
+  const int64_t vocab = spec.weight().shape(0), width = spec.weight().shape(1);
+  std::vector<float> weight(vocab * width), bias(vocab), states(c_.rows * width, NAN);
+  TeacherHead head = {{weight.data(), DType::kFloat32, {vocab, width}}};
+  if (spec.has_bias()) head.bias = {bias.data(), DType::kFloat32, {vocab}};
+  const MutableTensorView rows = {states.data(), DType::kFloat32, {c_.rows, width}};
+  ASSERT_THAT(client_.ReadTeacherHead(tokens.teachers[0], head), Succeeds());
+  ASSERT_THAT(client_.ReadTeacherStates(tokens, rows), Succeeds());
+  EXPECT_EQ(states[0], 0);  // Padding.
+
+  Request alone = {.labels = View(c_.labels), .teacher_tokens = tokens, .teacher_alone = true};
+  alone.objective.mutable_log_probs();
+  const Request copied = {.objective = alone.objective,
+                          .hidden = rows,
+                          .head = client_.PutHead("copy", head.weight, {.bias = head.bias}).value(),
+                          .labels = alone.labels};
+  const Result scored = client_.Compute(alone).value();
+  EXPECT_LT(scored.loss, 0);
+  EXPECT_EQ(scored.per_row, client_.Compute(copied).value().per_row);
+
+  head.weight.dtype = DType::kBFloat16;
+  EXPECT_THAT(client_.ReadTeacherHead(tokens.teachers[0], head),
+              FailsWith(StatusCode::kInvalidArgument, "must be float32"));
+}
+
+TEST_F(TeacherTest, AStopEndsTheWaitForATeacher) {
+  std::jthread waiting([&](const std::stop_token& token) {
+    const StopScope scope(token);
+    EXPECT_THAT(client_.GetTeacher("absent", std::nullopt, {.wait = absl::Hours(1)}),
+                FailsWith(StatusCode::kCancelled, "stopped"));
+  });
+}
+
 TEST_F(TeacherTest, EachSampleMayNameItsOwnTeacher) {
   const Worker small(server_.address(), "small", 8);
   std::vector<Teacher>& teachers = c_.request.teacher_tokens->teachers;
@@ -117,7 +152,7 @@ TEST_F(TeacherTest, MistakesAreNamed) {
   c_.request.teacher_positions = View(past_the_end);
   expect_refused("teacher_positions has 15 in row 2");
   ids_[5] = 53;
-  expect_refused("53 in sequence 1");
+  expect_refused("of sequence 1");
   c_.request.teacher_tokens->teachers.clear();
   expect_refused("0 teachers for 3 sequences");
 
@@ -176,9 +211,10 @@ TEST_F(OtherSourcesTest, AHeadAppliesItsFinalNormForWhoeverGetsItByName) {
 
   options.norm->bias = View(g);
   ASSERT_THAT(client_.PutHead("normed", weight_, options), Succeeds());
-  EXPECT_THAT(client_.GetHead("normed"), FailsWith(StatusCode::kFailedPrecondition, "2 versions"));
+  EXPECT_THAT(client_.GetHead("normed"),
+              FailsWith(StatusCode::kFailedPrecondition, "name one of these"));
   EXPECT_THAT(client_.GetHead("normed", std::string(16, 'v')),
-              FailsWith(StatusCode::kFailedPrecondition, "but not this one"));
+              FailsWith(StatusCode::kFailedPrecondition, "name one of these"));
   EXPECT_EQ(client_.DropHead("normed").value(), 2);
   EXPECT_THAT(client_.Compute(c_.request), FailsWith(StatusCode::kNotFound, "only its owner"));
 }

@@ -171,7 +171,7 @@ LABELS = torch.zeros(4, 7, dtype=torch.long)
         (lt.FusedLinearKTOLoss, {}, {}, {}, "ref_input.*use_ref_model"),
         (lt.FusedLinearGRPOLoss, {"use_ref_model": False}, {}, {}, "ref_input.*use_ref_model"),
         (lt.FusedLinearDPOLoss, {}, NO_REFERENCE, {}, "no reference"),
-        (lt.FusedLinearDPOLoss, {}, {"teacher_hidden": None}, {}, "go together"),
+        (lt.FusedLinearDPOLoss, {}, {"teacher_hidden": None}, {}, "given together"),
         (lt.FusedLinearDPOLoss, {"label_smoothing": 0.1}, {}, {}, "label_smoothing"),
         (lt.FusedLinearDPOLoss, {"discopop_tau": 0.1}, {}, {}, "discopop_tau"),
         (lt.FusedLinearDPOLoss, {"alpha": 0.5}, {}, {}, "alpha.*compute_nll_loss"),

@@ -140,8 +140,6 @@ def run(model, sequences, batch_tokens=1024):
         states = outcomes[id(job)]
         if not isinstance(states, str):
             states = states[0].read(states[1], len(job.tokens))
-        if not isinstance(states, str):
-            states = torch.from_numpy(states.view(np.float32)).view(len(job.tokens), -1)
         results.append(states)
     return results
 

@@ -12,11 +12,12 @@ def spawn(work: Callable[..., Value], *arguments: object) -> Future[Value]:
     future: Future[Value] = Future()
     future.set_running_or_notify_cancel()
 
-    def run() -> None:
+    def run(held: list[Future[Value]]) -> None:
         try:
-            future.set_result(work(*arguments))
+            held[0].set_result(work(*arguments))
         except BaseException as error:
-            future.set_exception(error)
+            # Its traceback holds this frame, and in a cycle the work's arrays would linger.
+            held.pop().set_exception(error)
 
-    threading.Thread(target=run, name="lossd", daemon=True).start()
+    threading.Thread(target=run, args=([future],), name="lossd", daemon=True).start()
     return future

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lossd import _core
-from lossd._base.arrays import Array, adopted, float_dtype, to_host
+from lossd._base.arrays import Array, adopted, float_dtype, kind_of, to_host
 from lossd._base.checks import check_head
 from lossd._base.travel import Digest
 from lossd.head import BorrowedHead, Norm, norm_to_proto
@@ -26,7 +26,10 @@ class Options(NamedTuple):
 
 def describe(head: BorrowedHead, dtype: object) -> tuple[Array, Options]:
     """Its weight, cast to `dtype` if one is given, and the rest."""
-    weight, bias = adopted(head.weight), None if head.bias is None else to_host(head.bias)
+    weight, bias = adopted(head.weight), None
+    if head.bias is not None:
+        # FSDP2 frees what it has gathered by resizing the storage, which a numpy view would forbid.
+        bias = to_host(kind_of(head.bias).copy(adopted(head.bias)))
     check_head(weight, bias)
     name = float_dtype("the weight", dtype or weight.dtype)
     return adopted(weight, name), Options(

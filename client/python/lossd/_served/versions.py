@@ -4,7 +4,9 @@ No result depends on what is freed: a call whose version is gone, in any process
 from the snapshot that was taken when it was new.
 """
 
+import atexit
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,6 +20,9 @@ from lossd._base.threads import spawn
 from lossd._base.travel import Digest, digests, outgoing
 from lossd._served import upload
 from lossd.head import BorrowedHead, Head
+
+_MOST_OF_OTHER_SHAPES = 3
+"""Of the versions without an owner. Each holds a snapshot."""
 
 _Key = tuple[Digest, upload.Options]
 
@@ -49,8 +54,13 @@ class Versions:
 
     def __init__(self, client: _core.Client) -> None:
         self._client = client
+        self._named: dict[str, dict[_Key, _Version]] = {}  # Both in the order of their last use.
+        self.forget_threads()
+        _all.add(self)
+
+    def forget_threads(self) -> None:
+        """Those of a forked child's parent, and of a program that is exiting, never finish."""
         self._lock = threading.Lock()
-        self._named: dict[str, dict[_Key, _Version]] = {}  # Each in the order of their last use.
         self._ahead: futures.Future[Head] | None = None
 
     def current(self, heads: Sequence[Lent]) -> list[Head]:
@@ -98,11 +108,15 @@ class Versions:
         digest, options = key
         name = f"{lent.role}/{'x'.join(map(str, options.shape))}"
         with self._lock:
-            versions = self._named.setdefault(name, {})
+            versions = self._named[name] = self._named.pop(name, {})
             version = versions.pop(key, None)
-            for replaced in _leave(versions, lent.owner, sweep=version is None):
-                self._client.drop_head(name, versions[replaced].head.info.version)
-                del versions[replaced]
+            left = [(name, it) for it in _leave(versions, lent.owner, sweep=version is None)]
+            if version is None:
+                left += self._orphans_besides(name)[:-_MOST_OF_OTHER_SHAPES]
+            for its_name, its_key in left:
+                self._client.drop_head(its_name, self._named[its_name][its_key].head.info.version)
+                del self._named[its_name][its_key]
+            self._named = {it: held for it, held in self._named.items() if held or it == name}
             if version is None:
                 version = _Version(
                     Head(upload.put(self._client, name, snapshot(), options, digest))
@@ -113,6 +127,26 @@ class Versions:
             if lent.owner is not None:
                 version.owners.append(weakref.ref(lent.owner))
             return version.head
+
+    def _orphans_besides(self, name: str) -> list[tuple[str, _Key]]:
+        return [
+            (other, key)
+            for other, versions in self._named.items()
+            for key, version in versions.items()
+            if other != name and all(owner() is None for owner in version.owners)
+        ]
+
+
+_all: weakref.WeakSet[Versions] = weakref.WeakSet()
+
+
+def _forget_threads() -> None:
+    for versions in _all:
+        versions.forget_threads()
+
+
+os.register_at_fork(after_in_child=_forget_threads)
+atexit.register(_forget_threads)
 
 
 def _disown(version: _Version, owner: object) -> bool:

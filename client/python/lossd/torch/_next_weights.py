@@ -1,6 +1,7 @@
 """Sends a head's new weights as soon as an optimizer has made them."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -12,44 +13,55 @@ from lossd.torch._server_sum import lend
 Parameters = tuple[torch.Tensor, torch.Tensor | None]
 
 
+class _Use(NamedTuple):
+    """How a call has used the head. FSDP2 gives it casts of the parameters."""
+
+    client: Client
+    dtype: str
+    bias_dtype: torch.dtype | None
+    logit_scale: float
+    softcap: float | None
+
+
 class NextWeights:
     """They then travel behind the next forward pass. The loss still checks what it is given."""
 
     def __init__(self) -> None:
-        self._uses: dict[Client, Callable[[Parameters], None]] = {}
+        self._use: _Use | None = None
         self._awaited: Parameters | None = None
         self._unhook: Callable[[], object] = lambda: None
 
+    @property
+    def is_used(self) -> bool:
+        return self._use is not None
+
     def note(self, client: Client, head: BorrowedHead, dtype: str) -> None:
-        """How the step's calls have used the head. FSDP2 gives them casts of its parameters."""
         bias_dtype = None if head.bias is None else head.bias.dtype
-        options = (head.logit_scale, head.softcap)
-
-        def send(parameters: Parameters) -> None:
-            weight, bias = parameters
-            cast = None if bias is None or bias_dtype is None else bias.detach().to(bias_dtype)
-            client.versions.send_ahead(lend("student", BorrowedHead(weight, cast, *options), dtype))
-
-        self._uses[client] = send
+        self._use = _Use(client, dtype, bias_dtype, head.logit_scale, head.softcap)
 
     def expect(self, parameters: Parameters) -> None:
-        """The next step of an optimizer that has one of these will change them."""
+        """The next step of an optimizer that has one of these will change them.
+
+        That step then gathers a sharded head, so every rank must expect it, or none.
+        """
         self._unhook()
-        if not self._uses:
-            return
         self._awaited = parameters
-        self._unhook = register_optimizer_step_post_hook(self._stepped).remove
+        hook = torch.compiler.disable(self._stepped)
+        self._unhook = register_optimizer_step_post_hook(hook).remove
 
     def close(self) -> None:
+        """Until the next use."""
         self._unhook()
-        self._uses.clear()
+        self._use = self._awaited = None
 
     def _stepped(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if (awaited := self._awaited) is None:
+        if (use := self._use) is None or (awaited := self._awaited) is None:
             return
         held = {id(each) for group in optimizer.param_groups for each in group["params"]}
         if held.isdisjoint(map(id, awaited)):
             return
-        uses, self._uses, self._awaited = self._uses, {}, None
-        for send in uses.values():
-            send(awaited)
+        self._use = self._awaited = None
+        weight, bias = awaited
+        cast = None if bias is None or use.bias_dtype is None else bias.detach().to(use.bias_dtype)
+        head = BorrowedHead(weight, cast, use.logit_scale, use.softcap)
+        use.client.versions.send_ahead(lend("student", head, use.dtype))

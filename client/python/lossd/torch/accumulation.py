@@ -1,23 +1,27 @@
 """Sums a head's gradient in float32 over a step's micro-batches and ranks."""
 
-import contextlib
 import hashlib
 import socket
 import uuid
 from collections.abc import Callable, Container
+from concurrent import futures
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from lossd._base.threads import spawn
 from lossd.accumulator import HeadGradient
 from lossd.client import Client
-from lossd.errors import Error, InvalidArgument, StepLost
+from lossd.errors import Error, FailedPrecondition, InvalidArgument, StepLost
 from lossd.head import BorrowedHead
 from lossd.torch._device_sum import DeviceSum
 from lossd.torch._next_weights import NextWeights
 from lossd.torch._server_sum import Counts, ServerSum
 from lossd.torch._shards import is_distributed, is_sharded, own_shard
+
+# A sum that is not dropped expires, so neither a step nor Ctrl-C waits long for a frozen server.
+_DROP_SECONDS = 0.5
 
 _open: list["HeadAccumulator"] = []  # A compiler would guard a dictionary's keys.
 
@@ -82,6 +86,7 @@ class HeadAccumulator:
         self._sums: dict[str, ServerSum] = {}
         self._last_read: dict[str, Counts] = {}
         self._next_weights = NextWeights()
+        self._flushing = False
         self._on_device = DeviceSum()
         if (earlier := self._of(weight, None)) is not None:
             _open.remove(earlier)
@@ -111,14 +116,14 @@ class HeadAccumulator:
     def find_ticket(weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
         """Of the sum that a loss in process adds this head's gradient to; None for autograd."""
         self = HeadAccumulator._of(weight, bias)
-        return None if self is None else self._on_device.ticket
+        return None if self is None else self._taking()._on_device.ticket
 
     @staticmethod
     def find(head: BorrowedHead, dtype: str, client: Client) -> ServerSum | None:
         """Likewise, for a loss on that server, which has the head in that dtype."""
         if (self := HeadAccumulator._of(head.weight, head.bias)) is None:
             return None
-        self._next_weights.note(client, head, dtype)
+        self._taking()._next_weights.note(client, head, dtype)
         key = _server_key(client)
         accumulator = client.accumulator(f"{self._name}/{self._step}/{key}")
         begun = ServerSum(accumulator, self._parameters[0].dtype, self._last_read.get(key))
@@ -128,10 +133,11 @@ class HeadAccumulator:
         """Adds the step's gradient to `.grad`.
 
         Raises lossd.StepLost if a server has lost any of it that cannot be sent again, which ends
-        the step. After any other error it can be repeated.
+        the step. After any other error, repeat it or discard() the step.
         """
         if self._layer is not None and is_sharded(self._layer.weight):
             self._parameters = self._of_layer()  # Those that the optimizer has.
+        self._flushing = True
         try:
             parts, replayed = self._read_servers()
         except StepLost:
@@ -139,7 +145,8 @@ class HeadAccumulator:
             raise
         parts.append(HeadGradient(*self._end_step(drops=self._last_read)))
 
-        present = self._gather([any(part[i] is not None for part in parts) for i in range(2)])
+        has = [any(part[i] is not None for part in parts) for i in range(2)]
+        present = self._gather([*has, self._next_weights.is_used])
         for index, parameter in enumerate(self._parameters):
             if parameter is None or not any(of_rank[index] for of_rank in present):
                 continue
@@ -151,7 +158,10 @@ class HeadAccumulator:
             if self._ranks > 1:
                 dist.all_reduce(gradient.div_(self._ranks), group=self._group)
             _add_to_grad(parameter, own_shard(gradient.to(parameter.dtype), parameter))
-        self._next_weights.expect(self._parameters)
+        if all(of_rank[-1] for of_rank in present):
+            self._next_weights.expect(self._parameters)
+        else:
+            self._next_weights.close()
 
     def discard(self) -> None:
         """Forgets the step's sum, as for a step that is skipped."""
@@ -164,6 +174,13 @@ class HeadAccumulator:
             _open.remove(self)
         self._next_weights.close()
         self._end_step(drops=self._sums)
+
+    def _taking(self) -> "HeadAccumulator":
+        if self._flushing:
+            raise FailedPrecondition(
+                "the last flush() has failed; repeat it, or discard() the step, before a new loss"
+            )
+        return self
 
     def _of_layer(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         return self._layer.weight, getattr(self._layer, "bias", None)
@@ -211,11 +228,15 @@ class HeadAccumulator:
         sums, self._sums = self._sums, {}
         on_device, self._on_device = self._on_device, DeviceSum()
         self._step += 1
+        self._flushing = False
+        ending = []
         for key, each in sums.items():
             each.give_up_guess()
             each.accumulator.close()
-            with contextlib.suppress(Error):  # A sum that cannot be dropped expires.
-                (each.accumulator.discard if key in drops else each.accumulator.next_step)()
+            ending.append(
+                spawn(each.accumulator.discard if key in drops else each.accumulator.next_step)
+            )
+        futures.wait(ending, _DROP_SECONDS)
         return on_device.close()
 
     def _gather(self, value: Any) -> list[Any]:
