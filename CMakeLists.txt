@@ -9,6 +9,7 @@ option(LOSSD_BUILD_SERVER "Build lossd-server" ${PROJECT_IS_TOP_LEVEL})
 option(LOSSD_BUILD_TESTS "Build the tests, benchmarks and examples" ${PROJECT_IS_TOP_LEVEL})
 option(LOSSD_BUILD_BINDING "Build the Python package's lossd._core" OFF)
 option(LOSSD_CUDA "Build the CUDA back end if there is a toolkit" ON)
+option(LOSSD_EVERY_GPU "Compile for Ada and Blackwell too, and not only Ampere and Hopper" ON)
 set(LOSSD_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 include(cmake/settings.cmake)

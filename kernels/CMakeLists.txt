@@ -24,8 +24,12 @@ if(NOT LOSSD_CUDA OR NOT CMAKE_CUDA_COMPILER)
   return()
 endif()
 
-# Machine code for Ampere and Hopper, and PTX for every later card.
-set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
+# A card without machine code has its driver compile the PTX, which only the names without -real give.
+if(LOSSD_EVERY_GPU)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90a-real 100 120-real)
+else()
+  set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
+endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)

@@ -105,10 +105,26 @@ struct GatherArgs {
   }
 };
 
-// out[r] = the sum of weights[i] * in[i - first] over i in [starts[r], starts[r + 1]), which has
-// at most two terms. out has no gaps.
+// out = about the mean of in's rows, from a few that are evenly spread. Its error is a sixteenth of
+// their spread, which is nothing beside what CombineArgs is left with in any case.
+struct MeanRowArgs {
+  static constexpr int64_t kMostRows = 256;
+
+  Matrix in;
+  float* out = nullptr;
+
+  constexpr int64_t rows() const { return in.rows < kMostRows ? in.rows : kMostRows; }
+  constexpr int64_t Row(int64_t index) const { return index * in.rows / rows(); }
+};
+
+// out[r] = the sum of weights[i] * (in[i - first] - grad_excess[i] * mean_row) over i in
+// [starts[r], starts[r + 1]), which has at most two terms. out has no gaps.
+//
+// A row of G sums to about 0, so what a head's rows have in common cancels in G W. In the product
+// of a rounded row it does not, and it can be far larger than the rest.
 struct CombineArgs {
   const float* in = nullptr;  // As wide as out.
+  const float* mean_row = nullptr;
   int64_t first = 0;
   const int32_t* starts = nullptr;
   RowWeights weights;

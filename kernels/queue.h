@@ -65,6 +65,7 @@ class Queue {
   virtual absl::Status Report(const ReportArgs& args) = 0;
   virtual absl::Status FindPeak(const PeakArgs& args) = 0;
   virtual absl::Status Gather(const GatherArgs& args) = 0;
+  virtual absl::Status MeanRow(const MeanRowArgs& args) = 0;
   virtual absl::Status Combine(const CombineArgs& args) = 0;
   virtual absl::Status Rescale(const RescaleArgs& args) = 0;
 };
@@ -74,6 +75,8 @@ struct QueueOptions {
   CUstream_st* stream = nullptr;  // Of that device, and the caller's to keep alive.
   // Uses the kernels that run on any card, even where Hopper's would.
   bool portable_kernels = false;
+  // Hopper's kernels take no larger clusters than this, or than the device can run.
+  int most_cluster_blocks = 16;
 };
 
 // Cheap, but for a device's first. FAILED_PRECONDITION, with the reason, if the device cannot be

@@ -54,14 +54,15 @@ absl::StatusOr<int64_t> CheckShapes(const Request& request) {
     return absl::InvalidArgumentError("cut_vocab has no meaning without a teacher_head");
   }
 
-  int64_t vocab = student.vocab;
+  int64_t longest = 0;
   int64_t teacher_rows = 0;
   for (const auto& [head, hidden] : teachers) {
     if (head == nullptr) return absl::InvalidArgumentError("a teacher has no head");
     ABSL_RETURN_IF_ERROR(CheckHidden("teacher_hidden", hidden, head->spec()));
     if (hidden.rows < 0 || hidden.rows > rows) return CheckTeacherRows(hidden.rows, rows);
     teacher_rows += hidden.rows;
-    vocab = std::min(vocab, head->spec().vocab);
+    const int64_t vocab = std::min(student.vocab, head->spec().vocab);
+    longest = std::max(longest, vocab);
     if (head->spec().vocab != student.vocab && !request.cut_vocab) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "the student's vocabulary has %d entries and the teacher's %d; if they share a "
@@ -70,7 +71,7 @@ absl::StatusOr<int64_t> CheckShapes(const Request& request) {
     }
   }
   ABSL_RETURN_IF_ERROR(CheckTeacherRows(teacher_rows, rows));
-  return vocab;
+  return longest;
 }
 
 absl::Status CheckPrecision(const Request& request, const DeviceTraits& device, bool grad_bias) {

@@ -81,7 +81,8 @@ struct Fp8Operand {
 struct SplitOperands {
   Fp8Operand a;  // Only if it is to be transposed.
   Fp8Operand b;
-  bool b_is_rounded = false;  // By an earlier GEMM.
+  bool b_is_rounded = false;        // By an earlier GEMM.
+  const float* b_center = nullptr;  // A row that is first taken off each of the copy's, or null.
 };
 
 }  // namespace lossd::kernels

@@ -89,6 +89,7 @@ build() {
   need_cpp_env
   local options=(-DCMAKE_PREFIX_PATH="$cpp_env" -DCMAKE_CXX_COMPILER="$cpp_env/bin/g++"
     -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
+  options+=(-DLOSSD_EVERY_GPU="${LOSSD_EVERY_GPU:-ON}")
   # The machine may have no binutils, and CMake does not find conda's.
   options+=(-DCMAKE_AR="$(g++ -print-prog-name=ar)" -DCMAKE_RANLIB="$(g++ -print-prog-name=ranlib)")
   if find_nvcc >/dev/null; then options+=(-DCMAKE_CUDA_COMPILER="$(find_nvcc)"); fi

@@ -96,6 +96,6 @@ def cramped_client(backend, route, connect):
 @pytest.fixture(params=["cpu", "cuda"])
 def tensor_device(request):
     """Where the trainer's tensors are."""
-    if request.param == "cuda" and not torch.cuda.is_available():
+    if request.param == "cuda" and not has_gpu():
         pytest.skip("needs a GPU")
     return torch.device(request.param)

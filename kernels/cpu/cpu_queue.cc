@@ -119,13 +119,28 @@ class CpuQueue final : public Queue {
     return absl::OkStatus();
   }
 
+  absl::Status MeanRow(const MeanRowArgs& args) override {
+    const Matrix& in = args.in;
+    std::vector<float> values(in.cols);
+    std::fill_n(args.out, in.cols, 0.f);
+    const float share = 1 / static_cast<float>(args.rows());
+    for (int64_t index = 0; index < args.rows(); ++index) {
+      ToFloat(in.Rows(args.Row(index), 1).data, in.cols, in.dtype, values.data());
+      for (int64_t col = 0; col < in.cols; ++col) args.out[col] += share * values[col];
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status Combine(const CombineArgs& args) override {
     MakeRows(args.out, [&](int64_t row, std::vector<float>& values) {
       std::ranges::fill(values, 0.f);
       for (int64_t i = args.starts[row]; i < args.starts[row + 1]; ++i) {
         const float weight = args.weights[i];
         const float* in = args.in + (i - args.first) * args.out.cols;
-        for (int64_t col = 0; col < args.out.cols; ++col) values[col] += weight * in[col];
+        const float excess = args.weights.stats[i].grad_excess;
+        for (int64_t col = 0; col < args.out.cols; ++col) {
+          values[col] += weight * (in[col] - excess * args.mean_row[col]);
+        }
       }
     });
     return absl::OkStatus();

@@ -67,17 +67,30 @@ class CpuRow {
   }
 
   template <typename Fn>
-  void Write(Fn fn) {
+  float Write(Fn fn) {
     Visit<Writes::kStudent>([&](auto& column) { column.student = fn(column); });
     std::fill(student_ + count_, student_ + args_.stride, 0.f);
-    FromFloat(student_, args_.stride, args_.grad_dtype,
-              static_cast<std::byte*>(args_.grad) + row_ * args_.stride * SizeOf(args_.grad_dtype));
+    const int64_t size = SizeOf(args_.grad_dtype);
+    std::byte* const out = static_cast<std::byte*>(args_.grad) + row_ * args_.stride * size;
+    FromFloat(student_, args_.stride, args_.grad_dtype, out);
+    if (args_.grad_dtype == DType::kFloat32) return 0;
+    Lanes excess = 0.f;
+    std::array<float, kBlock> rounded;
+    for (int begin = 0; begin < args_.stride; begin += kBlock) {
+      const int count = std::min(kBlock, args_.stride - begin);
+      ToFloat(out + begin * size, count, args_.grad_dtype, rounded.data());
+      for (int at = 0; at < count; at += kLanes) {
+        excess +=
+            Lanes::load_unaligned(&rounded[at]) - Lanes::load_unaligned(student_ + begin + at);
+      }
+    }
+    return xsimd::reduce_add(excess);
   }
 
-  void WriteSplit(float scale) {
+  float WriteSplit(float scale) {
     Visit<Writes::kStudent>([&](auto& column) { column.student *= scale; });
     std::fill(student_ + count_, student_ + args_.stride, 0.f);
-    StoreSplitRow(student_, {args_.grad, args_.stride}, row_);
+    return -StoreSplitRow(student_, {args_.grad, args_.stride}, row_);
   }
 
  private:

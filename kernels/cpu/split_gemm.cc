@@ -41,18 +41,22 @@ const std::array<uint16_t, 256> kBFloat16OfFp8 = [] {
 }();
 
 // Leaves b's rows as they lie: only the GPU needs them transposed.
-void RoundOperand(const Matrix& b, const Fp8Operand& out) {
+void RoundOperand(const Matrix& b, const float* center, const Fp8Operand& out) {
   std::vector<float> values(b.cols);
+  const auto read = [&](int64_t row, std::vector<float>& into) {
+    ToFloat(b.Rows(row, 1).data, b.cols, b.dtype, into.data());
+    for (int64_t col = 0; center != nullptr && col < b.cols; ++col) into[col] -= center[col];
+  };
   float peak = 0;
   for (int64_t row = 0; row < b.rows; ++row) {
-    ToFloat(b.Rows(row, 1).data, b.cols, b.dtype, values.data());
+    read(row, values);
     for (const float value : values)
       peak = std::isnan(value) ? value : std::max(peak, std::abs(value));
   }
   const float scale = *out.scale() = peak / kLargestFp8;
 #pragma omp parallel for firstprivate(values)
   for (int64_t row = 0; row < b.rows; ++row) {
-    ToFloat(b.Rows(row, 1).data, b.cols, b.dtype, values.data());
+    read(row, values);
     std::ranges::transform(values, out.values() + row * b.cols,
                            [&](float value) { return ToFp8(scale == 0 ? 0 : value / scale); });
   }
@@ -109,21 +113,24 @@ void AddLargeEntries(const GemmArgs& args, const SplitRows& grad, float alpha) {
 
 }  // namespace
 
-void StoreSplitRow(const float* values, const SplitRows& rows, int64_t row) {
+float StoreSplitRow(const float* values, const SplitRows& rows, int64_t row) {
   uint8_t* const tail = rows.tail(row);
   int count = 0;
+  double sum = 0;
   for (int32_t column = 0; column < rows.stride; ++column) {
     const bool large = std::abs(values[column]) > kLargestFp8 && count < rows.capacity();
     if (large) rows.large(row)[count++] = {column, values[column]};
     tail[column] = ToFp8(large ? 0 : values[column]);
+    sum += large ? 0 : values[column];
   }
   *rows.count(row) = count;
+  return static_cast<float>(sum);
 }
 
 absl::Status CpuSplitGemm(const GemmArgs& args) {
   const SplitRows grad = {args.a.data, args.a.stride};
   const float alpha = args.alpha != nullptr ? *args.alpha : 1;
-  if (!args.split->b_is_rounded) RoundOperand(args.b, args.split->b);
+  if (!args.split->b_is_rounded) RoundOperand(args.b, args.split->b_center, args.split->b);
   ABSL_RETURN_IF_ERROR(MultiplyTail(args, grad, alpha));
   AddLargeEntries(args, grad, alpha);
   return absl::OkStatus();

@@ -13,8 +13,9 @@
 
 namespace lossd::kernels {
 
-// Stores one row, of rows.stride values that have been scaled already.
-void StoreSplitRow(const float* values, const SplitRows& rows, int64_t row);
+// Stores one row, of rows.stride values that have been scaled already. Returns the sum of its
+// tail before rounding.
+float StoreSplitRow(const float* values, const SplitRows& rows, int64_t row);
 
 // For a GEMM with `split`.
 absl::Status CpuSplitGemm(const GemmArgs& args);

@@ -9,7 +9,9 @@
 #include <cuda_fp8.h>
 
 #include <cstring>
+#include <type_traits>
 
+#include "lossd/kernels/losses/reductions.h"
 #include "lossd/kernels/losses/row.h"
 
 namespace lossd::kernels {
@@ -73,18 +75,15 @@ class BlockRow {
   }
 
   template <typename Fn>
-  __device__ __forceinline__ void Write(Fn fn) {
-    if (args_.grad_dtype == DType::kBFloat16) {
-      WriteAs<__nv_bfloat16>(fn);
-    } else if (args_.grad_dtype == DType::kFloat16) {
-      WriteAs<__half>(fn);
-    } else {
-      WriteAs<float>(fn);
-    }
+  __device__ __forceinline__ float Write(Fn fn) {
+    if (args_.grad_dtype == DType::kFloat32) return WriteAs<float>(fn);
+    return Total(args_.grad_dtype == DType::kBFloat16 ? WriteAs<__nv_bfloat16>(fn)
+                                                      : WriteAs<__half>(fn));
   }
 
   // The row's count must have been zeroed.
-  __device__ __forceinline__ void WriteSplit(float scale) {
+  __device__ __forceinline__ float WriteSplit(float scale) {
+    float tail = 0;
     const SplitRows rows = {args_.grad, args_.stride};
     uint8_t* const out = rows.tail(row_) + first_;
     const auto list_if_large = [&](int at, float& value) {
@@ -100,44 +99,62 @@ class BlockRow {
         list_if_large(at + 2, v.z);
         list_if_large(at + 3, v.w);
       }
+      tail += (v.x + v.y) + (v.z + v.w);
       *reinterpret_cast<uint32_t*>(out + at) = __nv_fp8x4_e4m3(v).__x;
     };
     const auto one = [&](int at, float value) {
       list_if_large(at, value);
+      tail += value;
       out[at] = __nv_fp8_e4m3(value).__x;
     };
     Walk<Writes::kNothing>([&](Column<float>& column) { column.student *= scale; }, four, one);
     for (int at = live_ + threadIdx.x; at < count_; at += kThreads) out[at] = 0;
+    return -Total(tail);
   }
 
  private:
-  static __device__ void Store(float* out, float4 values) {
+  __device__ __forceinline__ float Total(float mine) {
+    return team_.Merge(Sums<float, 1>{{mine}}).values[0];
+  }
+
+  // Each returns what rounding has added to the four.
+  static __device__ float Store(float* out, float4 values) {
     *reinterpret_cast<float4*>(out) = values;
+    return 0;
   }
 
   template <typename Pair>
-  static __device__ void StorePairs(void* out, Pair low, Pair high) {
+  static __device__ float StorePairs(void* out, Pair low, Pair high, float4 exact) {
     uint2 bits;
     memcpy(&bits.x, &low, sizeof(low));
     memcpy(&bits.y, &high, sizeof(high));
     *static_cast<uint2*>(out) = bits;
+    return (__low2float(low) - exact.x) + (__high2float(low) - exact.y) +
+           (__low2float(high) - exact.z) + (__high2float(high) - exact.w);
   }
 
-  static __device__ void Store(__nv_bfloat16* out, float4 v) {
-    StorePairs(out, __floats2bfloat162_rn(v.x, v.y), __floats2bfloat162_rn(v.z, v.w));
+  static __device__ float Store(__nv_bfloat16* out, float4 v) {
+    return StorePairs(out, __floats2bfloat162_rn(v.x, v.y), __floats2bfloat162_rn(v.z, v.w), v);
   }
 
-  static __device__ void Store(__half* out, float4 v) {
-    StorePairs(out, __floats2half2_rn(v.x, v.y), __floats2half2_rn(v.z, v.w));
+  static __device__ float Store(__half* out, float4 v) {
+    return StorePairs(out, __floats2half2_rn(v.x, v.y), __floats2half2_rn(v.z, v.w), v);
   }
 
+  // Returns what rounding has added to this thread's columns.
   template <typename T, typename Fn>
-  __device__ __forceinline__ void WriteAs(Fn fn) {
+  __device__ __forceinline__ float WriteAs(Fn fn) {
     T* const out = static_cast<T*>(args_.grad) + row_ * args_.stride + (first_ - origin_);
+    float excess = 0;
+    const auto one = [&](int at, float value) {
+      const T rounded = static_cast<T>(value);
+      out[at] = rounded;
+      excess += static_cast<float>(rounded) - value;
+    };
     Walk<Writes::kNothing>([&](Column<float>& column) { column.student = fn(column); },
-                           [&](int at, float4 values) { Store(out + at, values); },
-                           [&](int at, float value) { out[at] = static_cast<T>(value); });
+                           [&](int at, float4 values) { excess += Store(out + at, values); }, one);
     for (int at = live_ + threadIdx.x; at < count_; at += kThreads) out[at] = static_cast<T>(0.f);
+    return std::is_same_v<T, float> ? 0 : excess;
   }
 
   // Calls fn on each of this thread's columns, four at a time and then the last few singly, and

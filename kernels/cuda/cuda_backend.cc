@@ -1,7 +1,9 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <span>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -36,6 +38,7 @@ class CudaBackend final : public Backend {
     uint64_t keep = UINT64_MAX;
     ABSL_RETURN_IF_ERROR(ToStatus(
         cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep), "starting"));
+    ABSL_RETURN_IF_ERROR(TryKernels());
     size_t total = 0;
     return ToStatus(cudaMemGetInfo(&free_bytes_, &total), "starting");
   }
@@ -98,6 +101,20 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  // So that a card which this build has no code for, or a broken one, fails here and not in a call.
+  absl::Status TryKernels() {
+    ABSL_ASSIGN_OR_RETURN(const Buffer memory, Allocate(2 * sizeof(float)));
+    auto* const floats = reinterpret_cast<float*>(memory.get());
+    std::array<float, 2> values = {3, 0};
+    const std::span<std::byte> bytes = std::as_writable_bytes(std::span(values));
+    const Matrix in = {floats, DType::kFloat32, 1, 1};
+    ABSL_RETURN_IF_ERROR(queue_->Upload(floats, bytes));
+    ABSL_RETURN_IF_ERROR(queue_->Rescale({in, {floats + 1, DType::kFloat32, 1, 1}, floats}));
+    ABSL_RETURN_IF_ERROR(queue_->Download({{{floats, bytes}}}, [] { return absl::OkStatus(); }));
+    return values[1] == 9 ? absl::OkStatus()
+                          : absl::InternalError("the GPU gave a wrong result in its first kernel");
+  }
+
   // The one place where a fatal error is latched. A context that has had one fails every call.
   absl::Status Watch(absl::Status status) {
     if (status.ok()) return status;

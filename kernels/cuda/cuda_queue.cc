@@ -25,6 +25,7 @@ constexpr size_t kUploadBytes = 64 << 10;
 struct Gpu {
   int index = 0;
   cudaDeviceProp properties = {};
+  int cluster_blocks = 0;
   CudaGemm gemm;
   Stream downloads;
 };
@@ -49,6 +50,7 @@ absl::StatusOr<Gpu> OpenGpu(int index) {
         absl::StrFormat("%s has compute capability %d.%d, and lossd needs 8.0 or later",
                         properties.name, properties.major, properties.minor));
   }
+  if (properties.major == 9) gpu.cluster_blocks = LargestCluster();
   ABSL_ASSIGN_OR_RETURN(gpu.downloads, CreateStream());
   ABSL_ASSIGN_OR_RETURN(gpu.gemm, CudaGemm::Create());
   return gpu;
@@ -68,7 +70,9 @@ class CudaQueue final : public Queue {
  public:
   CudaQueue(const Gpu& gpu, const QueueOptions& options) : gpu_(gpu), stream_(options.stream) {
     const cudaDeviceProp& properties = gpu.properties;
-    const bool hopper = properties.major == 9 && !options.portable_kernels;
+    hopper_ = {properties.multiProcessorCount,
+               std::min(gpu.cluster_blocks, options.most_cluster_blocks)};
+    const bool hopper = hopper_.cluster_blocks >= 2 && !options.portable_kernels;
     traits_ = {.description = absl::StrFormat("cuda:%d (%s, %s kernels)", gpu.index,
                                               properties.name, hopper ? "Hopper" : "portable"),
                .is_cuda = true,
@@ -126,14 +130,14 @@ class CudaQueue final : public Queue {
   absl::Status ProjectAndScore(const RowFunction& function, const ProjectArgs& args) override {
     if (!traits_.is_hopper) return Queue::ProjectAndScore(function, args);
     const DeviceGuard guard(gpu_.index);
-    const std::optional<cudaError_t> fused =
-        ProjectHopper(function, args, gpu_.properties.multiProcessorCount, stream_);
+    const std::optional<cudaError_t> fused = ProjectHopper(function, args, hopper_, stream_);
     return fused ? ToStatus(*fused, "launching a kernel") : Queue::ProjectAndScore(function, args);
   }
 
   absl::Status Score(const RowFunction& function, const ScoreArgs& args) override {
-    return Launch(traits_.is_hopper && FitsCluster(args) ? ScoreHopper : ScorePortable, function,
-                  args);
+    return traits_.is_hopper && FitsCluster(args, hopper_)
+               ? Launch(ScoreHopper, function, args, hopper_)
+               : Launch(ScorePortable, function, args);
   }
 
   absl::Status Replay(const RowFunction& function, const ReplayArgs& args) override {
@@ -151,6 +155,7 @@ class CudaQueue final : public Queue {
   absl::Status Report(const ReportArgs& args) override { return Launch(kernels::Report, args); }
   absl::Status FindPeak(const PeakArgs& args) override { return Launch(kernels::FindPeak, args); }
   absl::Status Gather(const GatherArgs& args) override { return Launch(kernels::Gather, args); }
+  absl::Status MeanRow(const MeanRowArgs& args) override { return Launch(kernels::MeanRow, args); }
   absl::Status Combine(const CombineArgs& args) override { return Launch(kernels::Combine, args); }
   absl::Status Rescale(const RescaleArgs& args) override { return Launch(kernels::Rescale, args); }
 
@@ -169,6 +174,7 @@ class CudaQueue final : public Queue {
 
   const Gpu& gpu_;
   cudaStream_t stream_;
+  Hopper hopper_;
   DeviceTraits traits_;
 };
 

@@ -20,15 +20,25 @@ namespace lossd::kernels {
 // For any card from Ampere on, and any vocabulary.
 cudaError_t ScorePortable(const RowFunction& function, const ScoreArgs& args, cudaStream_t stream);
 
-// Whether a row fits the shared memory of one Hopper cluster.
-bool FitsCluster(const ScoreArgs& args);
+// What a device of compute capability 9.0 has. Cut-down cards and MIG slices have less.
+struct Hopper {
+  int multiprocessors = 0;
+  int cluster_blocks = 0;  // A power of two.
+};
 
-// For compute capability 9.0, if FitsCluster(args).
-cudaError_t ScoreHopper(const RowFunction& function, const ScoreArgs& args, cudaStream_t stream);
+// The blocks in the largest cluster that the current device runs ScoreHopper with; 0 for none.
+int LargestCluster();
 
-// For compute capability 9.0. Nothing, if it has no fused kernel for these arguments.
+// Whether a row fits the shared memory of one cluster.
+bool FitsCluster(const ScoreArgs& args, const Hopper& device);
+
+// If FitsCluster.
+cudaError_t ScoreHopper(const RowFunction& function, const ScoreArgs& args, const Hopper& device,
+                        cudaStream_t stream);
+
+// For clusters of two blocks or more. Nothing, if it has no fused kernel for these arguments.
 std::optional<cudaError_t> ProjectHopper(const RowFunction& function, const ProjectArgs& args,
-                                         int multiprocessors, cudaStream_t stream);
+                                         const Hopper& device, cudaStream_t stream);
 
 cudaError_t Replay(const RowFunction& function, const ReplayArgs& args, cudaStream_t stream);
 
@@ -46,6 +56,7 @@ cudaError_t Report(const ReportArgs& args, cudaStream_t stream);
 
 cudaError_t FindPeak(const PeakArgs& args, cudaStream_t stream);
 cudaError_t Gather(const GatherArgs& args, cudaStream_t stream);
+cudaError_t MeanRow(const MeanRowArgs& args, cudaStream_t stream);
 cudaError_t Combine(const CombineArgs& args, cudaStream_t stream);
 cudaError_t Rescale(const RescaleArgs& args, cudaStream_t stream);
 

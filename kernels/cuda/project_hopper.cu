@@ -64,8 +64,10 @@ __global__ void GuessLabelLogitKernel(Projection projection, const int32_t* labe
 }
 
 // Brings the tiles that took another base than the row's into line. Only a row whose label is far
-// less likely than its best token has any.
-__device__ void Rebase(const KeepExponentials& tiles, int64_t row, float guess, float base) {
+// less likely than its best token has any. Returns the new TileSums::stored.
+__device__ float Rebase(const KeepExponentials& tiles, int64_t row, float guess, float base) {
+  __shared__ Partial of_warps[Team::kWarps];
+  Sums<float, 1> stored = {};
   for (int tile = threadIdx.x / kWarpSize; tile < tiles.tiles; tile += Team::kWarps) {
     const float own = tiles.Base(tiles.sums[row * tiles.tiles + tile].exp.max, guess);
     const float factor = Exp(own - base, tiles.sharpness);
@@ -73,10 +75,13 @@ __device__ void Rebase(const KeepExponentials& tiles, int64_t row, float guess, 
     const int end = min((tile + 1) * kTileColumns, tiles.stride) / 2;
     for (int i = tile * kTileColumns / 2 + threadIdx.x % kWarpSize; i < end; i += kWarpSize) {
       const float2 pair = __bfloat1622float2(pairs[i]);
-      pairs[i] = __floats2bfloat162_rn(pair.x * factor, pair.y * factor);
+      const __nv_bfloat162 rounded = __floats2bfloat162_rn(pair.x * factor, pair.y * factor);
+      pairs[i] = rounded;
+      stored.values[0] += __low2float(rounded) + __high2float(rounded);
     }
   }
-  __syncthreads();  // The label's entry is not written again after this.
+  // The label's entry is not written again after the merge's barrier.
+  return Team(of_warps).Merge(stored).values[0];
 }
 
 // Completes the row's statistics, and its G.
@@ -88,7 +93,7 @@ __global__ void FinishRowKernel(Function function, const __grid_constant__ Score
   TileSums sum = MergeTiles(tiles.sums, tiles.tiles, TileSums{{tiles.sharpness}});
   const float guess = tiles.guesses[row];
   const float base = tiles.Base(sum.exp.max, guess);
-  if (tiles.grad != nullptr && base != guess) Rebase(tiles, row, guess, base);
+  if (tiles.grad != nullptr && base != guess) sum.stored = Rebase(tiles, row, guess, base);
   if (threadIdx.x != 0) return;
 
   sum.Merge({{tiles.sharpness, in.label_logit, static_cast<float>(in.label)}});
@@ -99,7 +104,9 @@ __global__ void FinishRowKernel(Function function, const __grid_constant__ Score
     // The probability that a stored 1 stands for. Only rounding, at a temperature so low that it
     // decides the result, can take it past these bounds.
     const float unit = Exp(Min(Max(softmax.LogProb(base), -60.f), 60.f));
-    tiles.grad[row * tiles.stride + in.label] = Expm1(stats.log_prob) / unit;
+    const __nv_bfloat16 at_label = Expm1(stats.log_prob) / unit;
+    tiles.grad[row * tiles.stride + in.label] = at_label;
+    stats.grad_excess = sum.stored + static_cast<float>(at_label);  // The true row sums to 0.
     stats.grad_factor = function.MissFactor(args, in, stats.log_prob) * unit;
   }
   args.stats[row] = stats;
@@ -111,7 +118,7 @@ __global__ void FinishRowKernel(Function function, const __grid_constant__ Score
 
 template <typename Function>
 std::optional<cudaError_t> Launch(const Function& function, const ProjectArgs& args,
-                                  int multiprocessors, cudaStream_t stream)
+                                  const Hopper& device, cudaStream_t stream)
   requires(!Function::kUsesTeacher)
 {
   const ScoreArgs& score = args.score;
@@ -119,7 +126,7 @@ std::optional<cudaError_t> Launch(const Function& function, const ProjectArgs& a
       score.precision != Precision::kExact || !Suits(args.student, score.student_map)) {
     return std::nullopt;
   }
-  static_assert(sizeof(TileSums) + 2 * sizeof(float) <= TileRowBytes(1));
+  static_assert(sizeof(TileSums) <= TileRowBytes(1) - TileRowBytes(0));
   auto* const guesses = reinterpret_cast<float*>(args.tiles);
   const KeepExponentials tiles = {.vocab = score.vocab,
                                   .stride = score.stride,
@@ -131,20 +138,20 @@ std::optional<cudaError_t> Launch(const Function& function, const ProjectArgs& a
                                   .grad = static_cast<__nv_bfloat16*>(score.grad),
                                   .sums = reinterpret_cast<TileSums*>(guesses + 2 * score.rows)};
   GuessLabelLogitKernel<<<score.rows, kThreads, 0, stream>>>(args.student, score.labels, guesses);
-  LaunchTileGemm(args.student, tiles, multiprocessors, stream);
+  LaunchTileGemm(args.student, tiles, device.multiprocessors, stream);
   FinishRowKernel<<<score.rows, kThreads, 0, stream>>>(function, score, tiles);
   return cudaGetLastError();
 }
 
 template <typename Function>
 std::optional<cudaError_t> Launch(const Function& function, const ProjectArgs& args,
-                                  int multiprocessors, cudaStream_t stream)
+                                  const Hopper& device, cudaStream_t stream)
   requires Function::kUsesTeacher
 {
   ScoreArgs score = args.score;
   const int64_t sums = score.rows * TilesOf(score);
   if (!Suits(args.student, score.student_map) || !Suits(args.teacher, score.teacher_map) ||
-      !FitsCluster(score)) {
+      !FitsCluster(score, device)) {
     return std::nullopt;
   }
   static_assert(sizeof(ExpSum<float>) + 2 * sizeof(KnownSoftmax) <= TileRowBytes(1));
@@ -157,21 +164,23 @@ std::optional<cudaError_t> Launch(const Function& function, const ProjectArgs& a
   auto* known = reinterpret_cast<KnownSoftmax*>(tiles.sums + sums);
   const auto project = [&](const Projection& projection, float* logits) {
     tiles.logits = logits;
-    LaunchTileGemm(projection, tiles, multiprocessors, stream);
+    LaunchTileGemm(projection, tiles, device.multiprocessors, stream);
     MergeSoftmaxKernel<<<score.rows, kThreads, 0, stream>>>(tiles, known);
     return std::exchange(known, known + score.rows);
   };
   score.teacher_softmax = project(args.teacher, score.teacher);
   score.student_softmax = project(args.student, score.student);
-  return ScoreHopper(function, score, stream);
+  return ScoreHopper(function, score, device, stream);
 }
 
 }  // namespace
 
 std::optional<cudaError_t> ProjectHopper(const RowFunction& function, const ProjectArgs& args,
-                                         int multiprocessors, cudaStream_t stream) {
-  return std::visit(
-      [&](const auto& chosen) { return Launch(chosen, args, multiprocessors, stream); }, function);
+                                         const Hopper& device, cudaStream_t stream) {
+  // A slice whose vocabulary is cut shorter than its job's has tiles that no GEMM reaches.
+  if (PaddedVocab(args.score.vocab) != args.score.stride) return std::nullopt;
+  return std::visit([&](const auto& chosen) { return Launch(chosen, args, device, stream); },
+                    function);
 }
 
 }  // namespace lossd::kernels

@@ -12,7 +12,10 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kPieceColumns = 2048;
 
-struct NoTeam {};
+// Only RowStats::grad_excess would be merged, and a head's gradient has no use for that.
+struct NoTeam {
+  __device__ Sums<float, 1> Merge(Sums<float, 1> /*mine*/) { return {}; }
+};
 
 template <typename Function>
 __global__ void __launch_bounds__(kThreads)

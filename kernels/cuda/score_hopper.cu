@@ -38,7 +38,7 @@ int SharedBytes(const ScoreArgs& args, int blocks) {
          kPartials * QuadsPerPartial(args) * 16;
 }
 
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ == 900
 
 namespace cg = cooperative_groups;
 namespace ptx = cuda::ptx;
@@ -134,7 +134,7 @@ template <typename Function>
 __global__ void __launch_bounds__(kThreads, 3)
     ScoreHopperKernel(const Function function, const __grid_constant__ ScoreArgs args,
                       int columns) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ == 900
   extern __shared__ __align__(16) float logits[];  // The student's, the teacher's, the partials.
   __shared__ Exchange exchange;
   __shared__ Arrival copied;
@@ -169,36 +169,56 @@ __global__ void __launch_bounds__(kThreads, 3)
 #endif
 }
 
+// Has `use` launch the kernel, or ask about it, with a cluster of that many blocks for each row.
 template <typename Function>
-cudaError_t Launch(const Function& function, const ScoreArgs& args, cudaStream_t stream) {
-  int blocks = 1;
-  while (blocks < kMostBlocks && SharedBytes(args, blocks) > kSharedBytesOfThree) blocks *= 2;
-
+void WithClusters(int64_t rows, int blocks, int shared_bytes, cudaStream_t stream, auto use) {
   const auto kernel = ScoreHopperKernel<Function>;
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes);
   cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
   cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension,
                                  .val = {.clusterDim = {static_cast<unsigned>(blocks), 1, 1}}};
-  const cudaLaunchConfig_t config = {
-      .gridDim = dim3(args.rows * blocks),
-      .blockDim = dim3(kThreads),
-      .dynamicSmemBytes = static_cast<size_t>(SharedBytes(args, blocks)),
-      .stream = stream,
-      .attrs = &cluster,
-      .numAttrs = 1};
-  cudaLaunchKernelEx(&config, kernel, function, args, ColumnsPerBlock(args, blocks));
-  return cudaGetLastError();
+  use(kernel, cudaLaunchConfig_t{.gridDim = dim3(rows * blocks),
+                                 .blockDim = dim3(kThreads),
+                                 .dynamicSmemBytes = static_cast<size_t>(shared_bytes),
+                                 .stream = stream,
+                                 .attrs = &cluster,
+                                 .numAttrs = 1});
 }
 
 }  // namespace
 
-bool FitsCluster(const ScoreArgs& args) {
-  return SharedBytes(args, kMostBlocks) <= kMostSharedBytes;
+int LargestCluster() {
+  for (int blocks = kMostBlocks; blocks > 0; blocks /= 2) {
+    // With the most shared memory a block fills a multiprocessor, whatever its function.
+    int clusters = 0;
+    const auto ask = [&](auto kernel, const cudaLaunchConfig_t& config) {
+      cudaOccupancyMaxActiveClusters(&clusters, kernel, &config);
+    };
+    WithClusters<LogProbRow>(1, blocks, kMostSharedBytes, nullptr, ask);
+    if (cudaGetLastError() == cudaSuccess && clusters > 0) return blocks;
+  }
+  return 0;
 }
 
-cudaError_t ScoreHopper(const RowFunction& function, const ScoreArgs& args, cudaStream_t stream) {
+bool FitsCluster(const ScoreArgs& args, const Hopper& device) {
+  return SharedBytes(args, device.cluster_blocks) <= kMostSharedBytes;
+}
+
+cudaError_t ScoreHopper(const RowFunction& function, const ScoreArgs& args, const Hopper& device,
+                        cudaStream_t stream) {
+  int blocks = 1;
+  while (blocks < device.cluster_blocks && SharedBytes(args, blocks) > kSharedBytesOfThree) {
+    blocks *= 2;
+  }
   ClearSplitRows(args, stream);
-  return std::visit([&](const auto& chosen) { return Launch(chosen, args, stream); }, function);
+  const auto score = [&]<typename Function>(const Function& chosen) {
+    const auto launch = [&](auto kernel, const cudaLaunchConfig_t& config) {
+      cudaLaunchKernelEx(&config, kernel, chosen, args, ColumnsPerBlock(args, blocks));
+    };
+    WithClusters<Function>(args.rows, blocks, SharedBytes(args, blocks), stream, launch);
+  };
+  std::visit(score, function);
+  return cudaGetLastError();
 }
 
 }  // namespace lossd::kernels

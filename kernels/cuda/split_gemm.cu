@@ -26,14 +26,23 @@ __device__ float4 LoadFour(const T* values) {
           static_cast<float>(four.w)};
 }
 
+// Likewise from column `col` of a row, less that of `center` unless it is null.
+template <typename T>
+__device__ float4 LoadCentered(const T* row, const float* center, int col) {
+  const float4 four = LoadFour(row + col);
+  if (center == nullptr) return four;
+  const float4 off = *reinterpret_cast<const float4*>(center + col);
+  return {four.x - off.x, four.y - off.y, four.z - off.z, four.w - off.w};
+}
+
 __global__ void ClearCountsKernel(SplitRows grad, int64_t rows) {
   if (const int64_t row = blockIdx.x * kThreads + threadIdx.x; row < rows) *grad.count(row) = 0;
 }
 
-// *scale = max |in| / kLargestFp8, from 0. As unsigned integers, magnitudes are in order, with NaN
-// above them all.
+// *scale = max |in - center| / kLargestFp8, from 0. As unsigned integers, magnitudes are in order,
+// with NaN above them all.
 template <typename T>
-__global__ void FindScaleKernel(Matrix in, float* scale) {
+__global__ void FindScaleKernel(Matrix in, const float* center, float* scale) {
   unsigned largest = 0;
   // A warp takes a row at a time.
   for (int64_t row = (blockIdx.x * kThreads + threadIdx.x) / 32; row < in.rows;
@@ -41,7 +50,7 @@ __global__ void FindScaleKernel(Matrix in, float* scale) {
     const T* const values = static_cast<const T*>(in.data) + row * in.pitch();
 #pragma unroll 8
     for (int col = threadIdx.x % 32 * 4; col < in.cols; col += 4 * 32) {
-      const float4 four = LoadFour(values + col);
+      const float4 four = LoadCentered(values, center, col);
       for (const float value : {four.x, four.y, four.z, four.w})
         largest = max(largest, __float_as_uint(value) & 0x7fffffffu);
     }
@@ -67,11 +76,12 @@ template <typename T>
 struct RoundingSource {
   const T* data;
   int64_t pitch;
+  const float* center;
   const float* scale;
 
   __device__ auto Reader() const {
     return [*this, factor = *scale == 0 ? 0 : 1 / *scale](int64_t row, int col) {
-      const float4 four = LoadFour(data + row * pitch + col);
+      const float4 four = LoadCentered(data + row * pitch, center, col);
       return __nv_fp8x4_e4m3(
                  float4{four.x * factor, four.y * factor, four.z * factor, four.w * factor})
           .__x;
@@ -202,9 +212,10 @@ cudaError_t PrepareSplitOperands(const GemmArgs& args, cudaStream_t stream) {
   cudaMemsetAsync(split.b.scale(), 0, sizeof(float), stream);
   return WithType(args.b.dtype, [&]<typename T>(T) {
     const T* const b = static_cast<const T*>(args.b.data);
-    FindScaleKernel<T><<<kPeakBlocks, kThreads, 0, stream>>>(args.b, split.b.scale());
-    Transpose(RoundingSource<T>{b, args.b.pitch(), split.b.scale()}, args.b, split.b.values(),
-              stream);
+    FindScaleKernel<T>
+        <<<kPeakBlocks, kThreads, 0, stream>>>(args.b, split.b_center, split.b.scale());
+    Transpose(RoundingSource<T>{b, args.b.pitch(), split.b_center, split.b.scale()}, args.b,
+              split.b.values(), stream);
   });
 }
 

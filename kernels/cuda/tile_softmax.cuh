@@ -19,6 +19,7 @@ struct TileSums {
   ExpSum<float> exp;
   float gap = 0;     // The sum of (z - max) exp((z - max) sharpness).
   float logits = 0;  // The sum of z.
+  float stored = 0;  // The sum of what is in G, as it was rounded.
 
   __device__ void Merge(const TileSums& other) {
     const float max = Max(exp.max, other.exp.max);
@@ -29,6 +30,7 @@ struct TileSums {
     };
     gap = moved(*this) + moved(other);
     logits += other.logits;
+    stored += other.stored;
     exp.Merge(other.exp);
   }
 };
@@ -43,7 +45,7 @@ __device__ __forceinline__ void Mask(RowFragment& part, float value, Test test) 
 }
 
 // Turns each entry into exp((z - max) sharpness), where max is the tile's. All four threads get the
-// result; `logits` is left 0.
+// result; `logits` and `stored` are left 0.
 __device__ __forceinline__ TileSums Exponentiate(RowFragment& part, float sharpness) {
   Largest<float> largest = {-FLT_MAX};
 #pragma unroll
@@ -135,18 +137,23 @@ struct KeepExponentials {
     }
     TileSums sum = Exponentiate(part, sharpness);
     sum.logits = MergeLanes(logits, kQuad).values[0];
+    if (grad != nullptr) {
+      sum.stored = Store(part, Exp(sum.exp.max - Base(sum.exp.max, guess), sharpness));
+    }
     if (part.live && threadIdx.x % kQuad == 0) sums[part.row * tiles + part.tile] = sum;
-    if (grad != nullptr) Store(part, Exp(sum.exp.max - Base(sum.exp.max, guess), sharpness));
   }
 
-  // Neighbouring threads trade pairs, so that a quad writes whole sectors of 32 bytes.
-  __device__ __forceinline__ void Store(const RowFragment& part, float scale) const {
+  // Neighbouring threads trade pairs, so that a quad writes whole sectors of 32 bytes. Returns
+  // their sum.
+  __device__ __forceinline__ float Store(const RowFragment& part, float scale) const {
+    Sums<float, 1> stored = {};
     const bool odd = threadIdx.x % 2 == 1;
     __nv_bfloat16* const out = grad + part.row * stride + part.first + (odd ? 6 : 0);
     const int room = part.live ? stride - part.first : 0;
     const auto pair = [&](int i) {
       const __nv_bfloat162 rounded =
           __floats2bfloat162_rn(part.z[i] * scale, part.z[i + 1] * scale);
+      stored.values[0] += __low2float(rounded) + __high2float(rounded);
       uint32_t bits;
       memcpy(&bits, &rounded, sizeof(bits));
       return bits;
@@ -160,6 +167,7 @@ struct KeepExponentials {
       if (part.Offset(i) / 64 * 64 < room)
         __stcs(reinterpret_cast<uint2*>(out + part.Offset(i)), four);
     }
+    return MergeLanes(stored, kQuad).values[0];
   }
 };
 

@@ -32,6 +32,26 @@ __global__ void GatherKernel(GatherArgs args) {
   }
 }
 
+// One block for each 32 columns. Each of its warps takes some of the rows.
+template <typename T>
+__global__ void MeanRowKernel(MeanRowArgs args) {
+  constexpr int kWarps = kThreads / 32;
+  __shared__ float of_warps[kWarps][32];
+  const int lane = threadIdx.x % 32;
+  const int64_t col = blockIdx.x * 32 + lane;
+  const T* const in = static_cast<const T*>(args.in.data) + min(col, args.in.cols - 1);
+  const float share = 1.f / args.rows();
+  float sum = 0;
+#pragma unroll 16
+  for (int index = threadIdx.x / 32; index < args.rows(); index += kWarps)
+    sum += share * static_cast<float>(in[args.Row(index) * args.in.pitch()]);
+  of_warps[threadIdx.x / 32][lane] = sum;
+  __syncthreads();  // Every warp's sum is written.
+  if (threadIdx.x >= 32 || col >= args.in.cols) return;
+  for (int warp = 1; warp < kWarps; ++warp) sum += of_warps[warp][lane];
+  args.out[col] = sum;
+}
+
 // One block per row.
 template <typename T>
 __global__ void CombineKernel(CombineArgs args) {
@@ -44,9 +64,11 @@ __global__ void CombineKernel(CombineArgs args) {
   const float* __restrict__ in = args.in + (begin - args.first) * cols;
   const float first = end > begin ? args.weights[begin] : 0;
   const float second = end > begin + 1 ? args.weights[begin + 1] : 0;
+  float excess = end > begin ? first * args.weights.stats[begin].grad_excess : 0;
+  if (end > begin + 1) excess += second * args.weights.stats[begin + 1].grad_excess;
 #pragma unroll 8
   for (int col = threadIdx.x; col < cols; col += kThreads) {
-    float sum = end > begin ? first * in[col] : 0;
+    float sum = end > begin ? first * in[col] - excess * args.mean_row[col] : 0;
     if (end > begin + 1) sum += second * in[cols + col];
     out[col] = static_cast<T>(sum);
   }
@@ -86,6 +108,12 @@ cudaError_t FindPeak(const PeakArgs& args, cudaStream_t stream) {
 cudaError_t Gather(const GatherArgs& args, cudaStream_t stream) {
   return WithType(args.out.dtype, [&](auto type) {
     GatherKernel<decltype(type)><<<args.out.rows, kThreads, 0, stream>>>(args);
+  });
+}
+
+cudaError_t MeanRow(const MeanRowArgs& args, cudaStream_t stream) {
+  return WithType(args.in.dtype, [&](auto type) {
+    MeanRowKernel<decltype(type)><<<CeilDiv(args.in.cols, 32), kThreads, 0, stream>>>(args);
   });
 }
 

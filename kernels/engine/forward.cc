@@ -81,6 +81,7 @@ absl::Status Forward(Job& job, const Schedule& schedule, Queue& queue, const For
   ABSL_RETURN_IF_ERROR(ClearGaps(shapes, queue, saved));
 
   Steps steps(queue, working.steps);
+  ABSL_RETURN_IF_ERROR(steps.Begin(job));
   Steps::Fp8Head fp8_head = {working.fp8_head};
   const bool known = shapes.wanted.upstream == Arrival::kKnown;
   HeadSum& sum = schedule.AddsDirectly(shapes) ? args.gradients->head : saved.sum;

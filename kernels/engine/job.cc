@@ -5,14 +5,16 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
 #include "lossd/kernels/fusion.h"
 #include "lossd/kernels/losses/batch_reader.h"
 
 namespace lossd::kernels {
 
-int64_t Job::MostArrayBytes(int64_t work_rows, int64_t vocab) {
+int64_t Job::MostArrayBytes(int64_t work_rows, const HeadSpec& head) {
   constexpr int64_t kArrays = sizeof(Arrays) / sizeof(void*);
-  return work_rows * (kArrays * 4 + 2 * sizeof(RowStats)) + vocab * 4 + (kArrays + 1) * kAlignment;
+  return work_rows * (kArrays * 4 + 2 * sizeof(RowStats)) + (head.vocab + head.hidden) * 4 +
+         (kArrays + 1) * kAlignment;
 }
 
 absl::StatusOr<std::unique_ptr<Job>> Job::Create(Request request, const Wanted& wanted,
@@ -34,7 +36,7 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Create(Request request, const Wanted& 
   job->starts_.resize(asked.hidden.rows + 1);
   for (const int32_t row : plan.rows.source) ++job->starts_[row + 1];
   std::partial_sum(job->starts_.begin(), job->starts_.end(), job->starts_.begin());
-  job->PlaceTeachers(spans);
+  ABSL_RETURN_IF_ERROR(job->PlaceTeachers(spans));
   job->shapes_ = {.wanted = wanted,
                   .head = asked.head->spec(),
                   .precision = asked.precision,
@@ -49,12 +51,20 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Create(Request request, const Wanted& 
   return job;
 }
 
-void Job::PlaceTeachers(const std::vector<TeacherSpan>& spans) {
+absl::Status Job::PlaceTeachers(const std::vector<TeacherSpan>& spans) {
   int64_t row = 0;
   for (const TeacherSpan& span : spans) {
     const int64_t first = std::exchange(row, row + span.hidden.rows);
-    teachers_.push_back({span, first, {starts_[first], starts_[row]}});
+    const int64_t vocab = std::min(span.head->spec().vocab, request_.head->spec().vocab);
+    teachers_.push_back({span, first, {starts_[first], starts_[row]}, vocab});
+    const std::vector<int32_t>& labels = plan_.rows.labels;
+    for (int64_t at = starts_[first]; !labels.empty() && at < starts_[row]; ++at) {
+      if (labels[at] < vocab) continue;
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "a row has the label %d, but its teacher's vocabulary is cut to %d", labels[at], vocab));
+    }
   }
+  return absl::OkStatus();
 }
 
 void Job::MeasureRows(const DeviceTraits& device) {
@@ -67,7 +77,9 @@ void Job::MeasureRows(const DeviceTraits& device) {
   bool one_side =
       needs_logits(*request_.head) || shapes_.splits() || !plan_.entropy_weights.empty();
   for (const Teacher& teacher : teachers_) {
-    one_side |= needs_logits(*teacher.head);
+    const bool shorter = teacher.vocab < shapes_.vocab;
+    if (shorter) shapes_.can_replay = false;
+    one_side |= shorter || needs_logits(*teacher.head);
     shapes_.teacher_hidden = std::max(shapes_.teacher_hidden, teacher.hidden.cols);
     shapes_.gather_row_bytes = std::max(shapes_.gather_row_bytes,
                                         gathered(teacher.hidden, *teacher.head, teacher.work_rows));
@@ -113,6 +125,7 @@ void Job::ForEachArray(Arrays& arrays, auto fill, auto reserve) const {
   plan_.weights ? fill(arrays.weights, *plan_.weights) : reserve(arrays.weights, shapes_.rows);
   reserve(arrays.stats, shapes_.rows);
   reserve(arrays.reference_stats, plan_.reference ? shapes_.rows : 0);
+  reserve(arrays.mean_row, shapes_.wanted.grad_input ? shapes_.head.hidden : 0);
 }
 
 Job::Arrays Job::LayOut(Scratch& memory) const {

@@ -35,16 +35,18 @@ class Job {
     float* weights = nullptr;
     RowStats* stats = nullptr;
     RowStats* reference_stats = nullptr;
+    float* mean_row = nullptr;  // [hidden]: the head's, with grad_input.
   };
 
   // A teacher's span, and where it lies.
   struct Teacher : TeacherSpan {
     int64_t first_input_row = 0;
     Range work_rows;
+    int64_t vocab = 0;  // What it shares with the student.
   };
 
   // A bound on array_bytes(), for that many work rows, top tokens aside.
-  static int64_t MostArrayBytes(int64_t work_rows, int64_t vocab);
+  static int64_t MostArrayBytes(int64_t work_rows, const HeadSpec& head);
 
   // Looks at the matrices' addresses, but the data need not be there yet.
   static absl::StatusOr<std::unique_ptr<Job>> Create(Request request, const Wanted& wanted,
@@ -91,7 +93,7 @@ class Job {
  private:
   explicit Job(Request request) : request_(std::move(request)) {}
 
-  void PlaceTeachers(const std::vector<TeacherSpan>& spans);
+  absl::Status PlaceTeachers(const std::vector<TeacherSpan>& spans);
   void MeasureRows(const DeviceTraits& device);
 
   // Calls fill(array, values) for those with contents, and then reserve(array, count).

@@ -39,7 +39,7 @@ struct Shapes {
   Precision precision = Precision::kExact;
   int64_t input_rows = 0;
   int64_t rows = 0;            // Those that are scored.
-  int64_t vocab = 0;           // The head's, unless it is cut.
+  int64_t vocab = 0;           // The head's, unless every teacher cuts it.
   int64_t teacher_hidden = 0;  // Of the widest teacher or reference.
   bool needs_teacher = false;  // G cannot be made again without projecting it.
   bool on_sequences = false;   // The rows' weights come from the host, once all have been scored.

@@ -77,12 +77,17 @@ absl::StatusOr<Projection> Steps::ProjectionOf(const Job& job, const Matrix& hid
   return projection;
 }
 
+absl::Status Steps::Begin(const Job& job) {
+  if (!job.shapes().wanted.grad_input) return absl::OkStatus();
+  return queue_.MeanRow(
+      {job.request().head->weight().Rows(0, job.shapes().vocab), job.arrays().mean_row});
+}
+
 absl::Status Steps::Project(const Job& job, Range rows, int64_t slice_rows, const Scored& out) {
   return ForEachSlice(job, rows, slice_rows, [&](Range slice, const Job::Teacher* teacher) {
     Scored part = out;
     part.grad = Advance(out.grad, (slice.begin - rows.begin) * job.shapes().gradient_row_bytes());
-    const bool skipped = job.plan().reference && out.reference_stats == nullptr;
-    return ProjectSlice(job, slice, skipped ? nullptr : teacher, part);
+    return ProjectSlice(job, slice, teacher, part);
   });
 }
 
@@ -90,7 +95,8 @@ absl::Status Steps::ProjectSlice(const Job& job, Range slice, const Job::Teacher
                                  const Scored& out) {
   const Shapes& shapes = job.shapes();
   const Plan& plan = job.plan();
-  const Range columns = {0, shapes.vocab};
+  const Range columns = {0, teacher != nullptr ? teacher->vocab : shapes.vocab};
+  if (plan.reference && out.reference_stats == nullptr) teacher = nullptr;
   Scratch scratch(workspace_.scratch);
   Scratch apart(workspace_.logits);
   Scratch& for_logits = workspace_.logits.empty() ? scratch : apart;
@@ -98,6 +104,7 @@ absl::Status Steps::ProjectSlice(const Job& job, Range slice, const Job::Teacher
                       .scratch = workspace_.gemm,
                       .tiles = scratch.TakeBytes(slice.size() * shapes.tile_row_bytes).data()};
   ScoreArgs& score = args.score;
+  score.vocab = static_cast<int>(columns.size());
   const int64_t logits = slice.size() * shapes.stride();
   if (shapes.logit_sides > 0) score.student = for_logits.TakeArray<float>(logits);
   if (shapes.logit_sides > 1) score.teacher = for_logits.TakeArray<float>(logits);
@@ -173,7 +180,9 @@ absl::Status Steps::Multiply(const Job& job, Range rows, std::byte* grad, Fp8Hea
                    .out = {product, DType::kFloat32, rows.size(), shapes.head.hidden},
                    .scratch = workspace_.gemm};
   if (shapes.splits()) {
-    gemm.split = {.b = head.memory, .b_is_rounded = std::exchange(head.filled, true)};
+    gemm.split = {.b = head.memory,
+                  .b_is_rounded = std::exchange(head.filled, true),
+                  .b_center = job.arrays().mean_row};
   }
   return queue_.Gemm(gemm);
 }
@@ -184,6 +193,7 @@ absl::Status Steps::Weigh(const Job& job, Range rows, const float* product,
   const int64_t end = job.InputRowsBefore(rows.end);
   if (first == end) return absl::OkStatus();
   return queue_.Combine({.in = product,
+                         .mean_row = job.arrays().mean_row,
                          .first = rows.begin,
                          .starts = job.arrays().starts + first,
                          .weights = weights,

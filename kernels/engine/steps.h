@@ -53,6 +53,9 @@ class Steps {
 
   Steps(Queue& queue, const Workspace& workspace) : queue_(queue), workspace_(workspace) {}
 
+  // Before any other step of a job, once its arrays are in place.
+  absl::Status Begin(const Job& job);
+
   // Projects and scores, `slice_rows` at a time. `rows` may be empty.
   absl::Status Project(const Job& job, Range rows, int64_t slice_rows, const Scored& out);
 

@@ -73,7 +73,7 @@ struct CrossEntropyRow {
       const auto q = Exp(softmax.LogProb(column.student));
       return of_miss * minus_one_hot(q, column) + of_q * q - of_weight * class_weight(column);
     };
-    stats.grad_factor = WriteGradient(args, in, row, softmax, stats.entropy, slope);
+    WriteGradient(args, in, row, softmax, stats, slope);
     return stats;
   }
 };

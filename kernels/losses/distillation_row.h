@@ -82,7 +82,7 @@ struct DistillationRow {
       return soft_factor * (column.teacher - q * divergence.center);
     };
     if (hard_weight == 0) {
-      stats.grad_factor = WriteGradient(args, in, row, softmax.student, stats.entropy, soft);
+      WriteGradient(args, in, row, softmax.student, stats, soft);
       return stats;
     }
     const MinusOneHot minus_one_hot(in.label, stats.log_prob);
@@ -90,7 +90,7 @@ struct DistillationRow {
       const auto q = Exp(untempered.LogProb(column.student));
       return soft(column) + hard_weight * minus_one_hot(q, column);
     };
-    stats.grad_factor = WriteGradient(args, in, row, softmax.student, stats.entropy, both);
+    WriteGradient(args, in, row, softmax.student, stats, both);
     return stats;
   }
 };

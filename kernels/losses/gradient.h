@@ -29,9 +29,9 @@ class MinusOneHot {
   float at_label_;
 };
 
-// Stores gradient(column) as a row of SplitRows, and returns its factor.
+// Stores gradient(column) as a row of SplitRows.
 template <typename Row, typename Gradient>
-LOSSD_INLINE float WriteSplit(Row& row, Gradient gradient) {
+LOSSD_INLINE void WriteSplit(Row& row, Gradient gradient, RowStats& stats) {
   const auto [squares] = Sum<1, Writes::kStudent>(row, [&](auto& column) {
     column.student = gradient(column);
     return std::array{column.student * column.student};
@@ -39,45 +39,43 @@ LOSSD_INLINE float WriteSplit(Row& row, Gradient gradient) {
   // The squares of smaller entries than this have underflowed. A NaN stays.
   constexpr float kLeastThreshold = 1e-18f;
   const float threshold = sqrtf(squares) / kNormOverThreshold + kLeastThreshold;
-  row.WriteSplit(kLargestFp8 / threshold);
-  return threshold / kLargestFp8;
+  stats.grad_excess = row.WriteSplit(kLargestFp8 / threshold);
+  stats.grad_factor = threshold / kLargestFp8;
 }
 
 // Writes the row of G, given slope(column) = d value / du and the student's softmax and entropy.
 // Adds the entropy's gradient, if that has a weight, and goes back through the head's map.
-// Returns RowStats::grad_factor.
+// Sets the stats' grad_factor and grad_excess.
 template <typename Row, typename Slope>
-LOSSD_INLINE float WriteGradient(const ScoreArgs& args, const RowInputs& in, Row& row,
-                                 const Softmax& softmax, float entropy, Slope slope) {
-  if (args.grad == nullptr) return 1;
+LOSSD_INLINE void WriteGradient(const ScoreArgs& args, const RowInputs& in, Row& row,
+                                const Softmax& softmax, RowStats& stats, Slope slope) {
+  if (args.grad == nullptr) return;
   const bool split = args.precision == Precision::kFast;
   const bool narrow_range = args.grad_dtype == DType::kFloat16;
   const bool plain = args.entropy_weights == nullptr && args.student_map.has_unit_slope();
-  if (split && plain) return WriteSplit(row, slope);
+  if (split && plain) return WriteSplit(row, slope, stats);
   if (plain && !narrow_range) {
-    row.Write(slope);
-    return 1;
+    stats.grad_excess = row.Write(slope);
+    return;
   }
 
   const auto gradient = [&](const auto& column) {
     auto sum = in.value_weight * slope(column);
     if (in.entropy_weight != 0) {
       const auto log_q = softmax.LogProb(column.student);
-      sum -= in.entropy_weight * softmax.sharpness * Exp(log_q) * (log_q + entropy);
+      sum -= in.entropy_weight * softmax.sharpness * Exp(log_q) * (log_q + stats.entropy);
     }
     return sum * args.student_map.Slope(column.student);
   };
-  if (split) return WriteSplit(row, gradient);
+  if (split) return WriteSplit(row, gradient, stats);
   float scale = 1;
-  float factor = 1;
   if (narrow_range) {
     // A power of two brings the row's largest entry near the top of fp16's range.
     const float largest = MaxAbs(row, gradient);
     if (largest <= FLT_MAX) scale = ldexpf(1, 14 - ilogbf(Max(largest, 1e-30f)));
-    factor = 1 / scale;
+    stats.grad_factor = 1 / scale;
   }
-  row.Write([&](const auto& column) { return gradient(column) * scale; });
-  return factor;
+  stats.grad_excess = row.Write([&](const auto& column) { return gradient(column) * scale; });
 }
 
 }  // namespace lossd::kernels

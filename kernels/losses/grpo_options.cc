@@ -31,6 +31,8 @@ absl::StatusOr<GrpoOptions> CheckGrpoOptions(const Grpo& given) {
                          .sequence_level = given.importance_sampling_level == "sequence",
                          .bias_correction = given.use_bias_correction_kl,
                          .beta = given.beta};
+  if (surrogate == kCispo)
+    options.epsilon_high = 5;  // It is the cap itself, not its excess over 1.
   if (type == "dr_grpo" && !given.max_completion_length) {
     return absl::InvalidArgumentError("loss_type \"dr_grpo\" needs max_completion_length");
   }

@@ -49,7 +49,7 @@ struct LogProbRow {
     const auto slope = [&](const auto& column) {
       return of_miss * minus_one_hot(Exp(softmax.LogProb(column.student)), column);
     };
-    stats.grad_factor = WriteGradient(args, in, row, softmax, stats.entropy, slope);
+    WriteGradient(args, in, row, softmax, stats, slope);
     return stats;
   }
 };

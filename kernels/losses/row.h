@@ -7,6 +7,7 @@
 // - row.Reduce<kWrites>(accumulator, fn) calls fn(accumulator, column), and merges over the row.
 // - row.Write(fn) stores fn(column) as the row of G.
 // - row.WriteSplit(scale) stores scale * column.student as a row of SplitRows.
+//   Both return RowStats::grad_excess.
 // - row.Pin<kWrites>(softmax) is told each softmax that the function has found; see tape.h.
 //
 // An accumulator is a struct of F's alone, with Merge(other) and the alias With<OtherF>.
@@ -83,6 +84,8 @@ struct RowStats {
   float prediction = 0;  // The argmax; the lowest index wins a tie.
   float teacher_prediction = 0;
   float grad_factor = 1;  // The stored row of G, times this, is the true one.
+  // How many times too often the stored row's product with the head has the head's mean row.
+  float grad_excess = 0;
 };
 
 // A row's ExpSum at the function's temperature, where the projection has found it already.

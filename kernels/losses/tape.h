@@ -56,11 +56,11 @@ struct RecordingRow {
   }
 
   template <typename Fn>
-  LOSSD_INLINE void Write(Fn fn) {
-    row.Write(fn);
+  LOSSD_INLINE float Write(Fn fn) {
+    return row.Write(fn);
   }
 
-  LOSSD_INLINE void WriteSplit(float scale) { row.WriteSplit(scale); }
+  LOSSD_INLINE float WriteSplit(float scale) { return row.WriteSplit(scale); }
 
   template <Writes>
   LOSSD_INLINE void Pin(const Softmax& /*softmax*/) {}

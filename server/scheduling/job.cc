@@ -11,7 +11,7 @@ int64_t Job::DeviceBytes(const kernels::Request& request, int64_t work_rows, boo
   const kernels::HeadSpec& head = request.head->spec();
   const kernels::Shapes shapes = {
       .head = head, .precision = request.precision, .vocab = head.vocab};
-  int64_t bytes = kernels::Job::MostArrayBytes(work_rows, head.vocab) + work_rows * 4;
+  int64_t bytes = kernels::Job::MostArrayBytes(work_rows, head) + work_rows * 4;
   if (grad_input) bytes += shapes.Fp8HeadBytes() + (on_sequences ? work_rows * head.hidden * 4 : 0);
   return bytes + 3 * kernels::kAlignment;
 }

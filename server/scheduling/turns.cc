@@ -45,6 +45,7 @@ absl::Status Turns::ScoreChunk(const std::shared_ptr<Job>& job) {
   const kernels::Wanted& wanted = job->shapes().wanted;
   const bool needs_grad = rows.size() > 0 && (wanted.grad_input || wanted.head());
   std::byte* const grad = needs_grad ? Claim(job, index) : nullptr;
+  if (index == 0) ABSL_RETURN_IF_ERROR(steps_.Begin(planned));
   ABSL_RETURN_IF_ERROR(
       steps_.Project(planned, rows, job->tiling_.slice_rows,
                      {grad, planned.arrays().stats, planned.arrays().reference_stats}));

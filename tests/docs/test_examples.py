@@ -5,6 +5,7 @@ import torch
 
 import lossd
 import lossd.torch
+from lossd._base import report
 from lossd._served.call import Call
 from tests.calls import noise
 from tests.client.python.worker_support import random_tokens, save, tiny, tokenizer
@@ -17,18 +18,21 @@ BLOCKS = {
 }
 
 
+def recorded(monkeypatch, results, owner, name):
+    make = getattr(owner, name)
+
+    def record(*arguments):
+        results.append(make(*arguments))
+        return results[-1]
+
+    monkeypatch.setattr(owner, name, record)
+    return results
+
+
 @pytest.fixture
 def results(monkeypatch):
     """Those of every call to a server."""
-    results = []
-    assemble = Call.result
-
-    def record(*arguments):
-        results.append(assemble(*arguments))
-        return results[-1]
-
-    monkeypatch.setattr(Call, "result", record)
-    return results
+    return recorded(monkeypatch, [], Call, "result")
 
 
 def test_the_pages_have_examples():
@@ -65,6 +69,7 @@ def states_before_the_norm(model, batch):
 
 
 def test_the_distillation_guide_runs_as_one_program(results, tmp_path, monkeypatch):
+    recorded(monkeypatch, results, report, "unpack")  # And those of an Engine.
     teacher = tiny(seed=1)
     mask = (torch.arange(8) < torch.tensor([[8], [5]])).long()
     batches = [{"input_ids": ids, "attention_mask": mask} for ids in random_tokens(2, 2, 8)]

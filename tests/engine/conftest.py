@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import lossd
+from tests.conftest import has_gpu
 
 
 @pytest.fixture
@@ -18,6 +19,6 @@ def engine(backend):
 
 @pytest.fixture
 def gpu():
-    if not torch.cuda.is_available():
+    if not has_gpu():
         pytest.skip("needs a GPU")
     return torch.device("cuda")

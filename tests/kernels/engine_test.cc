@@ -6,7 +6,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "absl/synchronization/notification.h"
+#include <cstdlib>
+
 #include "lossd/kernels/engine/passes.h"
 #include "lossd/tests/kernels/fixtures.h"
 
@@ -37,11 +38,18 @@ Outputs Compute(Backend& backend, const EngineOptions& options, const Objective&
           spec.has_bias ? ReadFloats(backend, target->bias()) : std::vector<float>()};
 }
 
+// Asks the driver's own tool, since lossd's failure to find one must not skip its tests.
+bool HasGpu() {
+  static const bool has = std::system("nvidia-smi -L >/dev/null 2>&1") == 0;  // NOLINT
+  return has;
+}
+
 class EngineTest : public testing::TestWithParam<BackendOptions> {
  protected:
   void SetUp() override {
     absl::StatusOr<std::unique_ptr<Backend>> opened = OpenBackend(GetParam());
-    if (!opened.ok()) GTEST_SKIP() << opened.status().message();
+    if (!opened.ok() && GetParam().device != "cpu" && !HasGpu()) GTEST_SKIP() << "needs a GPU";
+    ASSERT_TRUE(opened.ok()) << opened.status();
     backend_ = *std::move(opened);
   }
 
@@ -115,7 +123,8 @@ TEST_P(EngineTest, OtherSourcesOfTeachersAgree) {
 
 // Without a GEMM, so that racecheck sees our kernels alone.
 TEST_P(EngineTest, RowKernelsAgree) {
-  const auto score = [](Backend& backend, const RowFunction& function, int vocab, DType dtype) {
+  const auto score = [](Backend& backend, Queue& queue, const RowFunction& function, int vocab,
+                        DType dtype) {
     const int64_t stride = PaddedVocab(vocab);
     std::vector<Buffer> buffers;
     const auto noisy = [&](DType type, int64_t cols) {
@@ -131,19 +140,18 @@ TEST_P(EngineTest, RowKernelsAgree) {
     const Buffer labels = backend.Allocate(8).value();
     CHECK_OK(backend.WriteArray<int32_t>(labels.get(), std::vector{0, vocab - 1}));
     const bool with_teacher = std::visit([](auto f) { return f.kUsesTeacher; }, function);
-    CHECK_OK(backend.queue().Score(function, {.rows = 2,
-                                              .vocab = vocab,
-                                              .stride = static_cast<int>(stride),
-                                              .student = floats(stride),
-                                              .teacher = with_teacher ? floats(stride) : nullptr,
-                                              .student_map = {.scale = 3},
-                                              .labels = reinterpret_cast<int32_t*>(labels.get()),
-                                              .grad = grad.data,
-                                              .grad_dtype = dtype,
-                                              .stats = reinterpret_cast<RowStats*>(floats(8))}));
-    absl::Notification done;
-    backend.WhenDone([&](const absl::Status&) { done.Notify(); });
-    done.WaitForNotification();
+    CHECK_OK(queue.Score(function,
+                         {.rows = 2,
+                          .vocab = vocab,
+                          .stride = static_cast<int>(stride),
+                          .student = floats(stride),
+                          .teacher = with_teacher ? floats(stride) : nullptr,
+                          .student_map = {.scale = 3},
+                          .labels = reinterpret_cast<int32_t*>(labels.get()),
+                          .grad = grad.data,
+                          .grad_dtype = dtype,
+                          .stats = reinterpret_cast<RowStats*>(floats(sizeof(RowStats) / 4))}));
+    CHECK_OK(queue.Download({}, [] { return absl::OkStatus(); }));
     return ReadFloats(backend, grad);
   };
   const std::vector<RowFunction> functions = {
@@ -152,10 +160,16 @@ TEST_P(EngineTest, RowKernelsAgree) {
   for (const RowFunction& function : functions) {
     for (const int vocab : {1003, 20001, 80002}) {
       const DType dtype = vocab == 20001 ? DType::kFloat16 : DType::kFloat32;
-      EXPECT_LE(RelativeError(score(*backend_, function, vocab, dtype),
-                              score(*cpu_, function, vocab, dtype)),
-                1e-4)
-          << "function " << function.index() << ", vocab " << vocab;
+      const std::vector<float> expected = score(*cpu_, cpu_->queue(), function, vocab, dtype);
+      // As on a card or a slice that runs only smaller clusters, or none.
+      for (const int blocks : {16, 4, 2, 1}) {
+        const auto queue = OpenQueue({.cuda_device = backend_->traits().is_cuda ? 0 : -1,
+                                      .portable_kernels = GetParam().portable_kernels,
+                                      .most_cluster_blocks = blocks})
+                               .value();
+        EXPECT_LE(RelativeError(score(*backend_, *queue, function, vocab, dtype), expected), 1e-4)
+            << "function " << function.index() << ", vocab " << vocab << ", blocks " << blocks;
+      }
     }
   }
 }

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import lossd
+from tests.conftest import has_gpu
 from tests import bounds, calls, oracle
 
 VOCAB = 2**18 + 8
@@ -12,7 +13,7 @@ BOUNDS = {"exact": bounds.GRADIENT_BOUNDS[torch.bfloat16], "fast": bounds.FLAT_B
 
 @pytest.fixture(scope="module")
 def roomy_client(backend):
-    if backend["device"] != "cuda" or not torch.cuda.is_available():
+    if backend["device"] != "cuda" or not has_gpu():
         pytest.skip("needs a GPU")
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 48 << 30:

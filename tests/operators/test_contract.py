@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import lossd
+from tests.conftest import has_gpu
 from bench.operators.library import bind, call, dyt_workspace, loss_outputs
 
 
@@ -106,7 +107,7 @@ def test_results_have_the_same_bits_whatever_the_threads(tensor_device, operator
     assert results[0] == results[1]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_all_work_goes_to_the_callers_stream_so_a_graph_can_hold_it(operator):
     inputs, outputs = arguments(operator, 300, 520, "cuda")

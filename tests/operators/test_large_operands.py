@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from bench.operators.library import call, dyt_workspace
+from tests.conftest import has_gpu
 from tests.bounds import assert_within
 from tests.operators import support
 from tests.operators.support import assert_rounded, assert_scalar, leaves, run_loss
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
 
 ROWS, COLS = 16_400, 131_072
 ENDS = (slice(0, 8), slice(ROWS - 24, ROWS))  # The last 16 rows lie past 2^31.

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import lossd.torch
+from tests.conftest import has_gpu
 from tests.bounds import assert_gradient, assert_within
 from tests.manual import blocks_of
 from tests.operators import support
@@ -113,7 +114,7 @@ def test_arguments_are_ligers_with_one_more_keyword(name):
     assert parameters(ours.forward) == parameters(theirs.forward)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
 @pytest.mark.parametrize(
     ("name", "operator", "options"),
     [*(case[:3] for case in CASES), ("CrossEntropyLoss", "jsd", CROSS_ENTROPY)],

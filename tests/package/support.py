@@ -19,6 +19,7 @@ GLIBC = {"libc", "libm", "libdl", "librt", "libpthread", "libresolv"}
 def run(*command, cwd=None, status=0, **variables):
     """Its output. Nothing in its environment leads to the checkout's package or server."""
     own = {name: value for name, value in os.environ.items() if not name.startswith("LOSSD_")}
+    own["LOSSD_EVERY_GPU"] = os.environ.get("LOSSD_EVERY_GPU", "ON")  # For the compiler's cache.
     own.pop("PYTHONPATH", None)
     ended = subprocess.run(
         command,

@@ -83,9 +83,11 @@ std::optional<int64_t> VocabOf(const Request& request) {
     vocab = std::min(vocab, request.teacher_head->spec().weight().shape(0));
   }
   if (request.cut_vocab && request.teacher_tokens) {
+    int64_t longest = 0;
     for (const Teacher& teacher : request.teacher_tokens->teachers) {
-      vocab = std::min(vocab, teacher.info().head().weight().shape(0));
+      longest = std::max(longest, teacher.info().head().weight().shape(0));
     }
+    vocab = std::min(vocab, longest);
   }
   return vocab;
 }

@@ -1,11 +1,16 @@
 """Work on other threads. They are daemons, so a call left open never holds up the exit."""
 
+import atexit
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
 Value = TypeVar("Value")
+
+exiting = threading.Event()
+"""From then on the binding lets no other thread return, so an exit handler must wait for none."""
+atexit.register(exiting.set)
 
 
 def spawn(work: Callable[..., Value], *arguments: object) -> Future[Value]:
@@ -19,5 +24,8 @@ def spawn(work: Callable[..., Value], *arguments: object) -> Future[Value]:
             # Its traceback holds this frame, and in a cycle the work's arrays would linger.
             held.pop().set_exception(error)
 
-    threading.Thread(target=run, args=([future],), name="lossd", daemon=True).start()
+    if exiting.is_set():
+        run([future])
+    else:
+        threading.Thread(target=run, args=([future],), name="lossd", daemon=True).start()
     return future

@@ -1,5 +1,6 @@
 """Sends a head's new weights as soon as an optimizer has made them."""
 
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ class _Use(NamedTuple):
     """How a call has used the head. FSDP2 gives it casts of the parameters."""
 
     client: Client
+    weight: weakref.ref[torch.Tensor]
     dtype: str
     bias_dtype: torch.dtype | None
     logit_scale: float
@@ -37,7 +39,7 @@ class NextWeights:
 
     def note(self, client: Client, head: BorrowedHead, dtype: str) -> None:
         bias_dtype = None if head.bias is None else head.bias.dtype
-        self._use = _Use(client, dtype, bias_dtype, head.logit_scale, head.softcap)
+        self._use = _Use(client, weakref.ref(head.weight), dtype, bias_dtype, head.logit_scale, head.softcap)
 
     def expect(self, parameters: Parameters) -> None:
         """The next step of an optimizer that has one of these will change them.
@@ -64,4 +66,4 @@ class NextWeights:
         weight, bias = awaited
         cast = None if bias is None or use.bias_dtype is None else bias.detach().to(use.bias_dtype)
         head = BorrowedHead(weight, cast, use.logit_scale, use.softcap)
-        use.client.versions.send_ahead(lend("student", head, use.dtype))
+        use.client.versions.send_ahead(lend("student", head, use.dtype)._replace(owner=use.weight()))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from lossd._base.threads import spawn
+from lossd._base.threads import exiting, spawn
 from lossd._served.versions import Lent
 from lossd.accumulator import Accumulator, GradientRoom, HeadGradient
 from lossd.errors import StepLost
@@ -45,7 +45,7 @@ class ServerSum:
 
     def added(self) -> None:
         """After each of this rank's contributions."""
-        if self._guess is None:
+        if self._guess is None or exiting.is_set():
             return
         if self.accumulator.contributions > self._guess.own:
             self.give_up_guess()
@@ -55,7 +55,7 @@ class ServerSum:
 
     def read(self, counts: Counts) -> HeadGradient:
         """Once all ranks have added theirs. The step goes on."""
-        ahead = self._ahead if counts == self._guess else None
+        ahead = self._ahead if counts == self._guess and not exiting.is_set() else None
         self.give_up_guess()
         if ahead is not None and ahead.exception() is None:
             return ahead.result()
