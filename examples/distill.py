@@ -77,8 +77,15 @@ def read_batches(args: argparse.Namespace, tokenizer: Any) -> torch.Tensor:
     return sequences[order].view(batches, args.batch, args.length)
 
 
+def hidden_states(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """Not from the backbone alone, which would go round a wrapper such as DDP."""
+    out = model(tokens, output_hidden_states=True, logits_to_keep=1)
+    last: torch.Tensor = out.hidden_states[-1]
+    return last
+
+
 def last_layer(model: Any, tokens: torch.Tensor) -> Head:
-    hidden = model.base_model(tokens).last_hidden_state
+    hidden = hidden_states(model, tokens)
     return hidden.flatten(0, 1), model.get_output_embeddings().weight
 
 
@@ -127,7 +134,7 @@ def distil(
 
     def divergence(tokens: torch.Tensor) -> torch.Tensor:
         states = teacher(tokens)  # Returns at once; the teacher runs while the student does.
-        hidden = student.base_model(tokens).last_hidden_state
+        hidden = hidden_states(student, tokens)
         with torch.autocast(student.device.type, torch.bfloat16):
             return lossd.torch.fused_loss(
                 lossd.JSD(),

@@ -10,6 +10,8 @@ FLAT_BOUND = 5e-2
 DTYPES = list(GRADIENT_BOUNDS)
 # A 16-bit tensor with fewer entries cannot average its rounding out, and gets twice the bound.
 SMALL_TENSOR = 512
+# G may also be off by this much times the largest logit, which float32 holds no better.
+LOGIT_FLOOR = 2**-23
 # A metric may be a sum that cancels, so it is also allowed this much for each thing counted.
 METRIC_FLOOR = 1e-5
 

@@ -172,3 +172,19 @@ def test_frozen_hidden_states_still_train_the_head(client):
 def test_a_new_row_count_on_every_call(client):
     for rows in range(1, 20):
         check(client, lossd.JSD(), random_call(lossd.JSD(), torch.bfloat16, shape=(rows,)))
+
+
+def test_cispo_does_not_cap_tokens_that_are_on_policy(client):
+    call = calls.without(random_call(lossd.GRPO()), "old_log_probs")
+    out = check(client, lossd.GRPO(loss_type="cispo"), call)
+    calls.assert_identical(out, run(client, lossd.GRPO(loss_type="cispo", epsilon_high=5), call))
+    assert out.metrics["clip_ratio"] == 0
+
+
+@pytest.mark.parametrize("objective", [lossd.JSD(), lossd.KL(), lossd.KL(reverse=True)], ids=label)
+@pytest.mark.parametrize("gap", [1e-2, 1e-4, 1e-6])
+def test_near_its_teacher_a_gradient_is_as_good_as_float32_logits_allow(client, objective, gap):
+    call = of_logits([2, 0.01, 0], [2, 0.01 + gap, 0])
+    actual, expected = run(client, objective, call), oracle.evaluate(objective, **call)
+    bound, floor = bounds.GRADIENT_BOUNDS[torch.float32], 2 * bounds.LOGIT_FLOOR
+    bounds.assert_within(actual.grad_weight, expected.grad_weight, bound, floor=floor)

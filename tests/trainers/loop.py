@@ -27,6 +27,8 @@ class Case:
     vocab: int = 37
     idles: bool = False
     """Whether rank 1 calls no loss in the second step."""
+    sums: bool = False
+    """Whether FSDP2 adds the ranks' gradients, and does not average them."""
     restarts: bool = False
     """Whether its second server is killed and started again in the midst of each step."""
 
@@ -69,7 +71,12 @@ def wrapped(model, case):
     if case.wrap == "fsdp-head":
         fsdp.fully_shard(model.head, **options)
     freed = case.wrap in ("fsdp-after", "fsdp-freed")
-    return fsdp.fully_shard(model, **options, reshard_after_forward=freed)
+    fsdp.fully_shard(model, **options, reshard_after_forward=freed)
+    for unit in model.modules():
+        if case.sums and isinstance(unit, fsdp.FSDPModule):
+            unit.set_gradient_divide_factor(1)
+            unit.set_force_sum_reduction_for_comms(True)  # Gloo has no other.
+    return model
 
 
 def whole(tensor):
@@ -122,7 +129,7 @@ def train(case, client=None, ranks=(0,), device="cpu", between=lambda: None):
             for rank in ranks:
                 with outer.no_sync() if waits else contextlib.nullcontext():
                     loss = loss_of(*(t.to(device) for t in batch(case, step, micro_batch, rank)))
-                    scaler.scale(loss / (MICRO_BATCHES * len(ranks))).backward()
+                    scaler.scale(loss / MICRO_BATCHES / (1 if case.sums else len(ranks))).backward()
                 losses[rank].append(loss.item())
             if not last:
                 between()

@@ -30,6 +30,8 @@ CASES = [
         if not (tied and wrap == "fsdp-head")  # FSDP2 wants a tied weight in one unit.
     ),
     Case("fsdp-root", "weight", clip=True),
+    Case("fsdp-root", "layer", sums=True),
+    Case("fsdp-head", sums=True),
     Case("fsdp-freed", tied=True),
     Case("fsdp-freed", "layer"),
     Case("fsdp-root", "layer", idles=True),

@@ -1,10 +1,15 @@
 """The code in docs/trainers.md runs as it is written."""
 
+import os
 import re
+import subprocess
+import sys
 
 import pytest
+import torch
 
 from lossd.worker import Worker
+from tests import bounds
 from tests.manual import blocks_of
 from tests.trainers import models
 
@@ -37,3 +42,23 @@ def test_an_example_trains_from_the_teacher(server, student, tmp_path, monkeypat
     before = [server.metric(name) for name in names]
     exec(code, {"student": student})
     assert all(server.metric(name) > old for name, old in zip(names, before, strict=True))
+
+
+def test_the_loop_trains_on_two_ranks_as_on_one(server, student, tmp_path):
+    (code,) = (it for it in BLOCKS if "WORLD_SIZE" in it)
+    # Unlike Adam's, its steps show the gradient's size.
+    code = code.replace("AdamW(model.parameters(), 1e-4)", "SGD(model.parameters(), 1.0)")
+    code = code.replace("model.parameters(), 1.0)\n        optimizer", "model.parameters(), 9)\n        optimizer")
+    start = "vector = lambda: torch.nn.utils.parameters_to_vector(model.parameters()).detach()\n"
+    code = code.replace("with lossd.torch.Head", f"{start}before = vector()\nwith lossd.torch.Head")
+    script = tmp_path / "loop.py"
+    script.write_text(f"student = {student!r}\n{code}torch.save(vector() - before, f'{{ranks}}-{{rank}}')")
+    variables = {"LOSSD_ADDRESS": server.address, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    two = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    for launcher in ([], two):
+        command = [sys.executable, *launcher, script]
+        subprocess.run(command, cwd=tmp_path, env=os.environ | variables, check=True, timeout=300)
+    alone = torch.load(tmp_path / "1-0")
+    assert alone.any()
+    for rank in range(2):
+        bounds.assert_within(torch.load(tmp_path / f"2-{rank}"), alone, 1e-4)

@@ -1,5 +1,6 @@
 """A server that is killed at any point of a run, and a head's traffic behind the backbone."""
 
+import contextlib
 import gc
 import itertools
 import queue
@@ -116,6 +117,32 @@ def test_a_flush_that_times_out_can_be_repeated(own):
                 module(weight, hidden, labels)
             summed.flush()
     assert weight.grad.equal(expected)
+
+
+@pytest.mark.parametrize("through_torch", [False, True])
+def test_a_step_whose_discard_fails_does_not_join_the_next(own, through_torch):
+    server, _ = own
+    weight, hidden, labels = torch.eye(4).requires_grad_(), torch.ones(2, 4), torch.arange(2)
+    with lossd.Client(server.address, timeout=1) as client:
+        module = lossd.torch.FusedLinearCrossEntropyLoss(client=client)
+        (expected,) = torch.autograd.grad(module(weight, hidden, labels), weight)
+        summed = lossd.torch.HeadAccumulator(weight) if through_torch else client.accumulator()
+        call = dict(hidden=hidden, head=client.put_head("h", weight), labels=labels)
+
+        def add():
+            if through_torch:
+                return module(weight, hidden, labels).backward()
+            return client.compute(lossd.CrossEntropy(), **call, accumulator=summed)
+
+        add()
+        server.freeze()
+        with contextlib.suppress(lossd.DeadlineExceeded):
+            summed.discard()
+        server.process.send_signal(signal.SIGCONT)
+        add()
+        if through_torch:
+            summed.flush()
+        assert expected.equal(weight.grad if through_torch else summed.read().grad_weight)
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=str)

@@ -242,7 +242,7 @@ class Client:
     @takes_request
     def submit(self, request: Request) -> Future[Result]:
         """compute(), in the background. Leave hidden states in host memory alone until it ends."""
-        return Call(request).submit(self.native)
+        return Call(request, outlives=True).submit(self.native)
 
     @takes_request
     def forward(self, request: Request) -> OpenCall:

@@ -64,7 +64,9 @@ def test_the_same_arguments_order_and_defaults(name, method):
         parameters = inspect.signature(getattr(module, method)).parameters.values()
         return [(p.name, p.default) for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
 
-    assert listed(getattr(lossd.torch, name)) == listed(ligers(name))
+    # lossd's default for that depends on the loss's type.
+    theirs = [(it, None if it == "epsilon_high" else value) for it, value in listed(ligers(name))]
+    assert listed(getattr(lossd.torch, name)) == theirs
 
 
 @pytest.mark.parametrize(
@@ -134,6 +136,7 @@ def test_kto(client, options):
 @pytest.mark.parametrize("loss_type", GRPO_TYPES)
 def test_each_type_of_grpo(client, loss_type):
     options = {"loss_type": loss_type, "max_completion_length": 9}
+    options |= {"epsilon_high": 5.0} if loss_type == "cispo" else {}
     call = random_call(lossd.GRPO())
     compare(client, "FusedLinearGRPOLoss", options, call, num_items_in_batch=torch.tensor(50))
     ratios = (0.2 * noise(4, 7)).exp().where(call["labels"] != IGNORED, 1)
@@ -150,6 +153,9 @@ def test_each_type_of_grpo(client, loss_type):
         {"importance_sampling_level": "sequence", "epsilon_low": 0.02, "epsilon_high": 0.03},
         {"temperature": 0.7, "delta": 1.3, "use_bias_correction_kl": True, "beta": 0.5},
         {"loss_type": "cispo", "epsilon_high": 1.2},
+        {"loss_type": "cispo", "epsilon_high": 0.2, "epsilon_low": 0.1, "delta": 2.0},
+        {"loss_type": "sapo", "epsilon_low": 0.1, "epsilon_high": 0.28, "vespo_k_pos": 1.0},
+        {"loss_type": "vespo", "epsilon_high": 0.28, "sapo_temperature_pos": 2.0},
         {"loss_type": "sapo", "sapo_temperature_pos": 2.0, "sapo_temperature_neg": 0.5},
         {"loss_type": "vespo", "vespo_k_pos": 1.0, "vespo_lambda_pos": 2.0},
         {"loss_type": "vespo", "vespo_k_neg": 1.0, "vespo_lambda_neg": 0.5},
@@ -171,3 +177,16 @@ def test_grpo_counts_tokens_over_ranks(client, monkeypatch, loss_type, total):
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda count, op=None: count.add_(70))
     options, call = {"loss_type": loss_type}, random_call(lossd.GRPO())
     compare(client, "FusedLinearGRPOLoss", options, call, num_items_in_batch=total)
+
+
+@pytest.mark.filterwarnings("ignore:Both ref_per_token_logps")
+@pytest.mark.parametrize("dropped", [(), ("teacher_hidden",)], ids=str)
+def test_grpo_takes_the_references_log_probabilities_over_its_model(client, dropped):
+    call = random_call(lossd.GRPO())
+    call["reference_log_probs"] = -noise(*call["labels"].shape).abs() - 3
+    compare(client, "FusedLinearGRPOLoss", {}, calls.without(call, *dropped))
+
+
+def test_dpo_ignores_the_options_of_other_types(client):
+    options = {"loss_type": "hinge", "label_smoothing": 0.1, "discopop_tau": 0.5}
+    compare(client, "FusedLinearDPOLoss", options, random_call(lossd.DPO(), ignored=0))

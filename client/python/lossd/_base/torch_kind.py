@@ -8,6 +8,17 @@ import torch
 
 from lossd import _core
 from lossd._base.kind import NUMPY_DTYPES, Array, Host, Kind, dtype_name
+from lossd.errors import InvalidArgument
+
+
+def check_allocated(tensor: torch.Tensor) -> torch.Tensor:
+    """Reading one whose storage has been freed would end the process."""
+    if tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0:
+        raise InvalidArgument(
+            f"a tensor of shape {tuple(tensor.shape)} has no memory. FSDP frees a weight outside its "
+            "unit's forward pass: leave the head in the root unit, and call the loss inside that"
+        )
+    return tensor
 
 
 def _numpy_view(tensor: torch.Tensor) -> Host:
@@ -36,7 +47,7 @@ class TorchKind(Kind):
         return torch.cuda.Stream(self._device)
 
     def adopt(self, array: Array) -> Array:
-        return array.detach()
+        return check_allocated(array.detach())
 
     def to_host(self, array: Array) -> Host:
         return _numpy_view(array.detach().cpu())
@@ -91,7 +102,7 @@ class TorchKind(Kind):
         return int(array.data_ptr())
 
     def export(self, array: Array) -> object:
-        return torch.to_dlpack(array)  # type: ignore[attr-defined]
+        return torch.to_dlpack(check_allocated(array))  # type: ignore[attr-defined]
 
     def stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self._device.index) if self._pinned else 0

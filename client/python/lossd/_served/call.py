@@ -46,16 +46,18 @@ def _head(name: str, head: object) -> Head:
     return head
 
 
-def _rows_for(name: str, hidden: Array, head: Head, shape: Shape) -> _core.HostTensor:
+def _rows_for(name: str, hidden: Array, head: Head, shape: Shape, snapshot: bool) -> _core.HostTensor:
     own = float_dtype(name, hidden.dtype)
     # Widening loses nothing. Any other difference is the server's to refuse.
-    return outgoing(adopted(hidden, "float32" if head.info.dtype == "float32" else own), shape)
+    widened = adopted(hidden, "float32" if head.info.dtype == "float32" else own)
+    return outgoing(widened, shape, snapshot=snapshot)
 
 
 class Call:
     """Its constructor queues all the reading of the caller's device memory."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, outlives: bool = False) -> None:
+        """One that `outlives` the caller's statement copies the host's rows, which may change."""
         head, hidden = _head("head", request.head), adopted(request.hidden, request.dtype)
         kind, inputs = kind_of(hidden), {n: adopted(it) for n, it in request.inputs().items()}
         check_inputs(hidden.shape, head.info.vocab, inputs)
@@ -70,7 +72,7 @@ class Call:
         )
         fetched = Fetched.of(kind, inputs)  # First, or it would wait for the rows.
 
-        tensors = {"hidden": _rows_for("hidden", hidden, head, shape)}
+        tensors = {"hidden": _rows_for("hidden", hidden, head, shape, outlives)}
         teacher, positions = request.teacher_hidden, None
         if isinstance(teacher, TeacherStates):
             check_rows("teacher_hidden", teacher.shape, self.rows, has_width=True)
@@ -82,7 +84,7 @@ class Call:
                 _head("teacher_head", request.teacher_head),
                 (count, teacher.shape[-1]),
             )
-            tensors["teacher_hidden"] = _rows_for("teacher_hidden", teacher, of_teacher, flat)
+            tensors["teacher_hidden"] = _rows_for("teacher_hidden", teacher, of_teacher, flat, outlives)
 
         self._grad_input = Incoming(kind, shape, wanted.input) if wanted.input else None
         self._accumulator = request.accumulator
@@ -153,7 +155,7 @@ class OpenCall:
     """
 
     def __init__(self, client: _core.Client, request: Request) -> None:
-        call = Call(request)
+        call = Call(request, outlives=True)
         self._call: Call | None = call
         self._on_sequences = request.objective.on_sequences
         self._native = client.forward(call.native)

@@ -1,16 +1,30 @@
 """What the losses' autograd functions have in common."""
 
 import contextlib
+import functools
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lossd import _core
+from lossd.errors import InvalidArgument
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """once_differentiable would give gradients without a graph, whose derivative counts as 0."""
+
+    @functools.wraps(backward)
+    def checked(*arguments: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise InvalidArgument("create_graph=True cannot be used: lossd has no second derivative")
+        return backward(*arguments)
+
+    return checked
 
 
 def savable(tensor: Tensor | None, copy: bool = True) -> Tensor | None:

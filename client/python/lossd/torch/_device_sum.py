@@ -39,6 +39,10 @@ class DeviceSum:
             )
         return self
 
+    @property
+    def is_empty(self) -> bool:
+        return all(each is None for each in self._sums)
+
     @contextlib.contextmanager
     def adding(self, weight: Tensor, wanted: Sequence[bool]) -> Iterator[list[Tensor | None]]:
         """The weight's sum and the bias's, where they are wanted, for one thread at a time."""

@@ -14,7 +14,7 @@ from lossd._base.arrays import dtype_name, kind_of
 from lossd._base.checks import check_distributions
 from lossd._base.fetched import Fetched
 from lossd.engine._distribution import score
-from lossd.torch._autograd import savable
+from lossd.torch._autograd import first_order, savable
 
 Four = tuple[Tensor, Tensor, Tensor, Tensor]
 
@@ -79,6 +79,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Four) -> None:
     ctx.save_for_backward(student, savable(teacher), output[3])
 
 
+@first_order
 def _backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Any, ...]:
     student, teacher, record = ctx.saved_tensors
     grad = distribution_loss_backward(ctx.spec, student, teacher, record, upstream)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lossd._base import spec as _spec
 from lossd.torch import _fused_operators as operators
-from lossd.torch._autograd import reaches_head, savable
+from lossd.torch._autograd import first_order, reaches_head, savable
 
 _PLAIN = {Tensor, torch.nn.Parameter, type(None)}
 
@@ -58,7 +58,7 @@ class _Differentiated(torch.autograd.Function):
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(
         ctx: Any, upstream: Tensor | None, of_entropy: Tensor | None, *_: None
     ) -> tuple[Any, ...]:

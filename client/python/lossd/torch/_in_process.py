@@ -19,9 +19,10 @@ from lossd.torch._shards import gathered, whole
 from lossd.torch.accumulation import HeadAccumulator
 
 
-def _as_tensor(array: Array) -> torch.Tensor:
-    if not isinstance(array, torch.Tensor):
-        array = TorchKind(torch.device("cpu")).from_host(np.asarray(array))
+def _as_tensor(name: str, array: Array) -> torch.Tensor:
+    if not isinstance(array, torch.Tensor):  # Autograd would not notice if its rows were changed.
+        host = np.array(array) if name.endswith("hidden") else np.asarray(array)
+        array = TorchKind(torch.device("cpu")).from_host(host)
     tensor: torch.Tensor = gathered(array).detach()
     return tensor
 
@@ -31,7 +32,7 @@ def run(engine: Engine, call: Call) -> Outcome:
     hidden, objective = request.hidden, request.objective
     teachers = teachers_of(request, hidden)
     inputs = _compile.as_tensors(request.inputs() | teachers.inputs)
-    of_teachers = {name: _as_tensor(array) for name, array in teachers.arrays.items()}
+    of_teachers = {name: _as_tensor(name, array) for name, array in teachers.arrays.items()}
     if dtype is not None and of_teachers and not isinstance(request.teacher_hidden, TeacherStates):
         own = dtype if call.casts_teacher else of_teachers["teacher_weight"].dtype
         for name in ("teacher_hidden", "teacher_weight"):

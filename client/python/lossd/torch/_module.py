@@ -1,7 +1,7 @@
 """What the loss modules have in common."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias, TypedDict, TypeVar
+from typing import Any, TypeAlias, TypedDict
 
 import torch
 
@@ -12,8 +12,6 @@ from lossd.objectives import Denominators, Objective
 from lossd.routes import Route
 from lossd.torch._compile import opaque_through_a_server
 from lossd.torch.functional import FusedOutput, fused_loss, loss_alone
-
-_T = TypeVar("_T")
 
 TeacherInput: TypeAlias = torch.Tensor | TeacherStates | None
 TeacherWeight: TypeAlias = torch.Tensor | Head | BorrowedHead | None
@@ -92,16 +90,18 @@ class LossModule(torch.nn.Module):
         return {"client": self.client, **arguments}
 
 
-def unless_default(value: _T, default: _T) -> _T | None:
-    """None for an option at its default, which a variant with no use for it must still accept."""
-    return None if value == default else value
-
-
-def check_reference(use_ref_model: bool, extras: Extras, **inputs: object) -> None:
-    """Refuses a reference that would go unused, and the lack of one that was promised."""
-    precomputed = ("reference_log_probs", "reference_sequence_log_probs")
+def reference(
+    use_ref_model: bool,
+    extras: Extras,
+    hidden: TeacherInput,
+    weight: TeacherWeight,
+    bias: torch.Tensor | None,
+    log_probs: torch.Tensor | None = None,
+) -> dict[str, Any]:
+    """Its keywords. Refuses one that use_ref_model contradicts, and the lack of a promised one."""
+    inputs: dict[str, object] = {"ref_per_token_logps": log_probs, "ref_input": hidden, "ref_weight": weight}
+    inputs |= {it: extras.get(it) for it in ("reference_log_probs", "reference_sequence_log_probs")}
     given = [name for name, value in inputs.items() if value is not None]
-    given += [name for name in precomputed if extras.get(name) is not None]
     if given and not use_ref_model:
         raise InvalidArgument(f"{given[0]} is given, but use_ref_model is False")
     if use_ref_model and not given:
@@ -109,6 +109,9 @@ def check_reference(use_ref_model: bool, extras: Extras, **inputs: object) -> No
             "use_ref_model is True, but there is no reference: pass ref_input and ref_weight, or "
             "its log-probabilities"
         )
+    if log_probs is not None:  # Liger-Kernel then ignores the model.
+        return {"reference_log_probs": log_probs}
+    return {"teacher_hidden": hidden, "teacher_weight": weight, "teacher_bias": bias}
 
 
 def totals(output: FusedOutput, *names: str) -> tuple[torch.Tensor, ...]:

@@ -14,6 +14,11 @@ from lossd.torch._server_sum import lend
 Parameters = tuple[torch.Tensor, torch.Tensor | None]
 
 
+def steps_any(optimizer: torch.optim.Optimizer, parameters: Parameters) -> bool:
+    held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    return not held.isdisjoint(map(id, parameters))
+
+
 class _Use(NamedTuple):
     """How a call has used the head. FSDP2 gives it casts of the parameters."""
 
@@ -59,8 +64,7 @@ class NextWeights:
     def _stepped(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if (use := self._use) is None or (awaited := self._awaited) is None:
             return
-        held = {id(each) for group in optimizer.param_groups for each in group["params"]}
-        if held.isdisjoint(map(id, awaited)):
+        if not steps_any(optimizer, awaited):
             return
         self._use = self._awaited = None
         weight, bias = awaited

@@ -1,18 +1,21 @@
 """A fused loss on a server, as an autograd function."""
 
+import copy
 import dataclasses
 from typing import Any
 
 import torch
 
 from lossd._base.arrays import adopted
+from lossd._base.checks import SMALL_INPUTS, TOP_K
 from lossd._served.call import OpenCall
 from lossd.client import Client
 from lossd.errors import InvalidArgument
 from lossd.head import BorrowedHead, Head
+from lossd.objectives import Denominators
 from lossd.request import Request
 from lossd.result import Result
-from lossd.torch._autograd import heeding_interrupts, reaches_head, savable
+from lossd.torch._autograd import first_order, heeding_interrupts, reaches_head, savable
 from lossd.torch._call import Call, Outcome
 from lossd.torch._server_sum import ServerSum, lend
 from lossd.torch._shards import averaged, is_sharded
@@ -52,6 +55,12 @@ def _for_server(client: Client, call: Call) -> tuple[Request, ServerSum | None]:
     return dataclasses.replace(request, **changes), summed
 
 
+def _as_it_is_now(value: Any) -> Any:
+    if isinstance(value, Denominators):
+        return Denominators(**{name: _as_it_is_now(it) for name, it in vars(value).items()})
+    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+
+
 class FusedLoss(torch.autograd.Function):
     """Returns (loss, None) or (a per-row series, the entropy). `results` gets the details."""
 
@@ -69,22 +78,19 @@ class FusedLoss(torch.autograd.Function):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         opened = client.forward(request)
         results.append(result := opened.result)
-        ctx.client, ctx.opened, ctx.summed, ctx.per_row = (
-            client,
-            opened,
-            summed,
-            per_row is not None,
-        )
+        ctx.client, ctx.opened, ctx.summed = client, opened, summed
         ctx.sharded = [each if is_sharded(each) else None for each in (weight, bias)]
         ctx.set_materialize_grads(False)
         if any(ctx.needs_input_grad):
-            # The tensors are left to autograd, which may move or free them.
-            ctx.request = dataclasses.replace(request, hidden=())
-            teacher = request.teacher_hidden
+            # The hidden states are left to autograd, which may move or free them, and notices a change.
+            teacher, names = request.teacher_hidden, (*SMALL_INPUTS, *TOP_K, "denominator")
+            kept = {name: _as_it_is_now(getattr(request, name)) for name in names}
             if isinstance(teacher, torch.Tensor):
-                ctx.request.teacher_hidden, teacher = (), savable(teacher.detach())
+                kept["teacher_hidden"], teacher = (), savable(teacher.detach())
             else:
-                teacher = None
+                kept["teacher_hidden"], teacher = copy.copy(teacher), None
+            ctx.request = dataclasses.replace(request, hidden=(), **kept)
+            ctx.live = None if per_row is None else result.per_row["prediction"] >= 0
             ctx.save_for_backward(savable(hidden), teacher, result.grad_input)
         # Copies, or the context would hold its own outputs and never be freed.
         if per_row is None:
@@ -92,7 +98,7 @@ class FusedLoss(torch.autograd.Function):
         return result.per_row[per_row].clone(), result.per_row["entropy"].clone()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     @heeding_interrupts()
     def backward(
         ctx: Any, upstream: torch.Tensor | None, of_entropy: torch.Tensor | None
@@ -103,7 +109,7 @@ class FusedLoss(torch.autograd.Function):
         adds = ctx.summed is not None and reaches_head(ctx)
         as_planned = adds or ctx.summed is None
         if opened is not None and as_planned and upstream is not None and of_entropy is None:
-            gradients = _from_open_call(opened, grad_input, upstream, ctx.per_row)
+            gradients = _from_open_call(opened, grad_input, upstream, ctx.live)
         else:
             if opened is not None:
                 opened.close()
@@ -122,11 +128,12 @@ class FusedLoss(torch.autograd.Function):
 
 
 def _from_open_call(
-    opened: OpenCall, grad_input: torch.Tensor | None, upstream: torch.Tensor, per_row: bool
+    opened: OpenCall, grad_input: torch.Tensor | None, upstream: torch.Tensor, live: torch.Tensor | None
 ) -> Gradients:
-    if per_row:
+    """`live` marks the rows that are not ignored, if there is a value for each."""
+    if live is not None:
         # An ignored row's upstream gradient may be anything, even NaN.
-        factor = upstream.where(opened.result.per_row["prediction"] >= 0, 0).unsqueeze(-1)
+        factor = upstream.where(live, 0).unsqueeze(-1)
         return None if grad_input is None else grad_input * factor, *opened.backward(1.0, upstream)
     scale = upstream.item()
     if grad_input is not None and scale != 1:
@@ -143,7 +150,7 @@ def _from_new_call(
         request.entropy_weights = of_entropy
     elif upstream is None:
         return None, None, None
-    elif ctx.per_row:
+    elif ctx.live is not None:
         request.row_weights = upstream
     else:
         request.upstream_scale = upstream.item()

@@ -19,6 +19,34 @@ def gathered(tensor: Any) -> Any:
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
 
 
+def divisor(parameter: torch.Tensor, ranks: int) -> float:
+    """What the sum of the ranks' gradients is divided by. FSDP2 has no public way to ask."""
+    if is_sharded(parameter):
+        from torch.distributed._composable_state import _module_state_mapping
+
+        for state in (reference() for reference in _module_state_mapping.values()):
+            only = getattr(state, "__dict__", {}).get("_fsdp_param_group")  # In older versions.
+            for group in filter(None, getattr(state, "_fsdp_param_groups", [only])):
+                factor: float | None = getattr(group, "gradient_divide_factor", None)
+                if factor and any(it.sharded_param is parameter for it in group.fsdp_params):
+                    return factor
+    return ranks
+
+
+def is_taken_in_backward(parameter: torch.Tensor) -> bool:
+    """Whether something reduces or applies its gradient during the backward pass, from autograd.
+
+    So do DeepSpeed, Megatron, FSDP version 1 and optimizers that step in a hook.
+    """
+    marks = ("_hp_mapping", "ds_id", "main_grad", "_fsdp_flattened")
+    return any(hasattr(parameter, mark) for mark in marks) or _is_hooked(parameter)
+
+
+@torch.compiler.assume_constant_result
+def _is_hooked(parameter: torch.Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: torch.Tensor) -> Any:
@@ -37,12 +65,12 @@ def whole(tensor: torch.Tensor | None) -> Any:
 
 
 def averaged(gradient: torch.Tensor | None, parameter: Any) -> torch.Tensor | None:
-    """This rank's shard of the mean of the ranks' whole gradients. A collective over the mesh."""
+    """This rank's shard of the ranks' whole gradients, as FSDP2 reduces them. A collective."""
     if gradient is None or not is_sharded(parameter):
         return gradient
     from torch.distributed.tensor import Partial
 
-    return _shard(gradient / parameter.device_mesh.size(), Partial(), parameter)
+    return _shard(gradient / divisor(parameter, parameter.device_mesh.size()), Partial(), parameter)
 
 
 def own_shard(gradient: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:

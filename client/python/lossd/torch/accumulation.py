@@ -1,14 +1,17 @@
 """Sums a head's gradient in float32 over a step's micro-batches and ranks."""
 
+import functools
 import hashlib
 import socket
 import uuid
+import weakref
 from collections.abc import Callable, Container
 from concurrent import futures
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lossd._base.threads import spawn
 from lossd.accumulator import HeadGradient
@@ -16,14 +19,14 @@ from lossd.client import Client
 from lossd.errors import Error, FailedPrecondition, InvalidArgument, StepLost
 from lossd.head import BorrowedHead
 from lossd.torch._device_sum import DeviceSum
-from lossd.torch._next_weights import NextWeights
+from lossd.torch._next_weights import NextWeights, steps_any
 from lossd.torch._server_sum import Counts, ServerSum
-from lossd.torch._shards import is_distributed, is_sharded, own_shard
+from lossd.torch._shards import divisor, is_distributed, is_sharded, is_taken_in_backward, own_shard
 
 # A sum that is not dropped expires, so neither a step nor Ctrl-C waits long for a frozen server.
 _DROP_SECONDS = 0.5
 
-_open: list["HeadAccumulator"] = []  # A compiler would guard a dictionary's keys.
+_open: list[weakref.ref["HeadAccumulator"]] = []  # A compiler would guard a dictionary's keys.
 
 
 def _server_key(client: Client) -> str:
@@ -48,17 +51,43 @@ def _is_own(own: torch.Tensor | None, given: torch.Tensor) -> bool:
     return (own is given or isinstance(given, torch.nn.Parameter)) and id(own) == id(given)
 
 
+def _check_layer(layer: Any) -> None:
+    own = (layer.weight, getattr(layer, "bias", None))
+    others = [it for it in layer.parameters() if all(it is not each for each in own)]
+    if hasattr(layer, "base_layer") or (own[0].is_leaf and any(it.requires_grad for it in others)):
+        raise InvalidArgument(
+            f"the head is a {type(layer).__name__} with adapters or other parameters, which a loss on "
+            "its weight would ignore; with PEFT, list it in modules_to_save, not in target_modules"
+        )
+
+
+def _before_step(
+    reference: weakref.ref["HeadAccumulator"], optimizer: torch.optim.Optimizer, *_: object
+) -> None:
+    if (self := reference()) is not None and self._is_missed_by(optimizer):
+        raise FailedPrecondition(
+            "the optimizer would step without the head's gradient: call the HeadAccumulator's "
+            "flush() before unscaling, clipping and the step"
+        )
+
+
+def _end(unhook: Callable[[], object], next_weights: NextWeights) -> None:
+    unhook()
+    next_weights.close()
+
+
 class HeadAccumulator:
     """While it is open, lossd's losses add this weight's gradient to a float32 sum, not to `.grad`.
 
-    Call flush() after a step's last backward(), before unscaling, clipping or optimizer.step().
-    The gradient is then rounded once a step, not once a micro-batch. Through a server the sum is
+    Call flush() after a step's last backward(), before unscaling, clipping or optimizer.step();
+    a step without it is refused. The gradient is then rounded once a step, not once a micro-batch. Through a server the sum is
     there, so it also crosses the network only once: behind the last backward pass, from the second
     step on, and the new weights go up behind the next forward pass. A step that a server loses is
     sent again. In process the sum is on the weight's device.
 
     Under torch.distributed all ranks of `group` (default: all) must construct, flush and discard
-    it together. A server sums, one rank for each server reads, and every rank gets the mean.
+    it together. A server sums, one rank for each server reads, and every rank gets the mean. Where
+    DeepSpeed, FSDP version 1 or a hook takes gradients during the backward pass, it stands aside.
 
     In place of the weight and bias it takes the layer that has them. Use that form under FSDP2,
     which gives the layer other tensors during a forward pass.
@@ -75,6 +104,7 @@ class HeadAccumulator:
         if isinstance(weight, torch.nn.Module):
             if bias is not None:
                 raise InvalidArgument("HeadAccumulator takes a layer's bias from the layer")
+            _check_layer(weight)
             self._layer = weight
             weight, bias = self._of_layer()
         self._parameters = (weight, bias)
@@ -88,10 +118,12 @@ class HeadAccumulator:
         self._next_weights = NextWeights()
         self._flushing = False
         self._on_device = DeviceSum()
+        hook = torch.compiler.disable(functools.partial(_before_step, weakref.ref(self)))
+        unhook = register_optimizer_step_pre_hook(hook).remove
+        self._unhook = weakref.finalize(self, _end, unhook, self._next_weights)
         if (earlier := self._of(weight, None)) is not None:
-            _open.remove(earlier)
-            earlier._next_weights.close()
-        _open.append(self)
+            earlier._leave()
+        _open[:] = [*(each for each in _open if each() is not None), weakref.ref(self)]
 
     def __enter__(self) -> "HeadAccumulator":
         return self
@@ -101,10 +133,14 @@ class HeadAccumulator:
 
     @staticmethod
     def _of(weight: torch.Tensor, bias: torch.Tensor | None) -> "HeadAccumulator | None":
-        for self in _open:
+        for reference in _open:
+            if (self := reference()) is None:
+                continue
             own_weight, own_bias = self._parameters if self._layer is None else self._of_layer()
             if not _is_own(own_weight, weight):
                 continue
+            if is_taken_in_backward(weight) or (self._layer is not None and not weight.is_leaf):
+                return None
             if bias is not None and bias.requires_grad and not _is_own(own_bias, bias):
                 raise InvalidArgument(
                     "this head has a trainable bias; give it to HeadAccumulator too"
@@ -135,8 +171,7 @@ class HeadAccumulator:
         Raises lossd.StepLost if a server has lost any of it that cannot be sent again, which ends
         the step. After any other error, repeat it or discard() the step.
         """
-        if self._layer is not None and is_sharded(self._layer.weight):
-            self._parameters = self._of_layer()  # Those that the optimizer has.
+        self._follow_layer()
         self._flushing = True
         try:
             parts, replayed = self._read_servers()
@@ -155,8 +190,10 @@ class HeadAccumulator:
             own = [it.to(parameter.device) for part in parts if (it := part[index]) is not None]
             own = own or [torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)]
             gradient = sum(own[1:], own[0]).to(dtype)
+            if (factor := divisor(parameter, self._ranks)) != 1:
+                gradient.div_(factor)
             if self._ranks > 1:
-                dist.all_reduce(gradient.div_(self._ranks), group=self._group)
+                dist.all_reduce(gradient, group=self._group)
             _add_to_grad(parameter, own_shard(gradient.to(parameter.dtype), parameter))
         if all(of_rank[-1] for of_rank in present):
             self._next_weights.expect(self._parameters)
@@ -170,10 +207,23 @@ class HeadAccumulator:
 
     def close(self) -> None:
         """Forgets the sum, and lets the gradient go through autograd again."""
-        if self in _open:
-            _open.remove(self)
-        self._next_weights.close()
+        self._leave()
         self._end_step(drops=self._sums)
+
+    def _leave(self) -> None:
+        _open[:] = [each for each in _open if each() is not self]
+        self._unhook()
+
+    def _follow_layer(self) -> None:
+        if self._layer is not None and is_sharded(self._layer.weight):
+            self._parameters = self._of_layer()  # Those that the optimizer has.
+
+    def _is_missed_by(self, optimizer: torch.optim.Optimizer) -> bool:
+        served = any(each.accumulator.contributions for each in self._sums.values())
+        if not served and self._on_device.is_empty:
+            return False
+        self._follow_layer()
+        return steps_any(optimizer, self._parameters)
 
     def _taking(self) -> "HeadAccumulator":
         if self._flushing:

@@ -7,7 +7,6 @@ the FusedLinear modules never form them.
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from lossd import distribution
 from lossd.client import Client
@@ -16,6 +15,7 @@ from lossd.engine import Engine
 from lossd.errors import InvalidArgument
 from lossd.routes import Route, choose_route
 from lossd.torch import _compile
+from lossd.torch._autograd import first_order
 from lossd.torch._distribution_operators import distribution_loss
 from lossd.torch._module import LossModule
 from lossd.torch.cross_entropy import CrossEntropyOutput, row_accuracy
@@ -45,7 +45,7 @@ class _WithGradient(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         (gradient,) = ctx.saved_tensors
         # With as many axes as the gradient, a float32 factor makes the product float32.

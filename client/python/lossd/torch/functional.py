@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lossd._base.checks import check_integers, check_rows
+from lossd._base.torch_kind import check_allocated
 from lossd.engine import Engine
 from lossd.errors import InvalidArgument
 from lossd.head import BorrowedHead, Head
@@ -16,6 +17,7 @@ from lossd.teacher import TeacherStates
 from lossd.torch import _in_process, _served
 from lossd.torch._call import Call, Outcome
 from lossd.torch._compile import opaque_through_a_server
+from lossd.torch._shards import is_sharded
 
 
 class FusedOutput(NamedTuple):
@@ -41,6 +43,8 @@ def _head(
             f"a head's weight must be a tensor, not a {type(weight).__name__}; "
             "for a layer, pass its .weight and its .bias"
         )
+    if not torch.compiler.is_compiling() and not is_sharded(weight):
+        check_allocated(weight)
     return BorrowedHead(weight, bias, logit_scale, softcap)
 
 

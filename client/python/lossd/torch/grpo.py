@@ -16,9 +16,8 @@ from lossd.torch._module import (
     LossModule,
     TeacherInput,
     TeacherWeight,
-    check_reference,
+    reference,
     means,
-    unless_default,
 )
 from lossd.torch._shards import is_distributed
 
@@ -27,13 +26,20 @@ if TYPE_CHECKING:
 
 _MASKED = -100
 _COUNTED_OVER_RANKS = ("dapo", "cispo", "vespo")
+_CLIPPING = ("epsilon_low", "epsilon_high", "delta")
+_OPTIONS_OF_TYPE = {
+    "dr_grpo": (*_CLIPPING, "max_completion_length"),
+    "cispo": ("epsilon_high",),
+    "sapo": ("sapo_temperature_pos", "sapo_temperature_neg"),
+    "vespo": ("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"),
+}
 
 
 class FusedLinearGRPOLoss(LossModule):
     """The GRPO family of policy losses. compiled and chunk_size have no effect.
 
-    An option that loss_type has no use for is refused unless it is at its default. Every type
-    accepts max_completion_length and num_items_in_batch, which describe the batch.
+    An option that loss_type has no use for is ignored. epsilon_high defaults to 0.2, and to 5 in
+    cispo, where it is the cap itself.
     """
 
     def __init__(
@@ -43,7 +49,7 @@ class FusedLinearGRPOLoss(LossModule):
         use_ref_model: bool = True,
         chunk_size: int = 1,
         epsilon_low: float = 0.2,
-        epsilon_high: float = 0.2,
+        epsilon_high: float | None = None,
         loss_type: str = "dapo",
         max_completion_length: int | None = None,
         importance_sampling_level: str = "token",
@@ -93,13 +99,6 @@ class FusedLinearGRPOLoss(LossModule):
         dapo, cispo and vespo divide by a rank's share of num_items_in_batch. Given neither that
         nor a denominator they count over all ranks, so every rank must make the call.
         """
-        check_reference(
-            self.use_ref_model,
-            extras,
-            ref_per_token_logps=ref_per_token_logps,
-            ref_input=ref_input,
-            ref_weight=ref_weight,
-        )
         labels = _masked_labels(selected_token_ids, attention_mask)
         denominator = None
         if self.loss_type in _COUNTED_OVER_RANKS and (
@@ -120,32 +119,20 @@ class FusedLinearGRPOLoss(LossModule):
             old_log_probs=old_per_token_logps,
             sampling_ratios=vllm_is_ratio if of_tokens else None,
             sequence_sampling_ratios=None if of_tokens else vllm_is_ratio,
-            reference_log_probs=ref_per_token_logps,
-            teacher_hidden=ref_input,
-            teacher_weight=ref_weight,
-            teacher_bias=ref_bias,
+            **reference(self.use_ref_model, extras, ref_input, ref_weight, ref_bias, ref_per_token_logps),
         )
         names = ("kl", "clip_ratio") if self.beta != 0 else ("clip_ratio",)
         return out.loss, means(out, *names)
 
     def _objective(self) -> GRPO:
-        length = self.max_completion_length if self.loss_type == "dr_grpo" else None
+        names = _OPTIONS_OF_TYPE.get(self.loss_type, _CLIPPING)
         return GRPO(
             loss_type=self.loss_type,
             beta=self.beta,
             temperature=self.temperature,
-            epsilon_low=unless_default(self.epsilon_low, 0.2),
-            epsilon_high=unless_default(self.epsilon_high, 0.2),
-            delta=self.delta,
             importance_sampling_level=self.importance_sampling_level,
             use_bias_correction_kl=self.use_bias_correction_kl,
-            max_completion_length=length,
-            sapo_temperature_pos=unless_default(self.sapo_temperature_pos, 1.0),
-            sapo_temperature_neg=unless_default(self.sapo_temperature_neg, 1.05),
-            vespo_k_pos=unless_default(self.vespo_k_pos, 2.0),
-            vespo_lambda_pos=unless_default(self.vespo_lambda_pos, 3.0),
-            vespo_k_neg=unless_default(self.vespo_k_neg, 3.0),
-            vespo_lambda_neg=unless_default(self.vespo_lambda_neg, 2.0),
+            **{name: getattr(self, name) for name in names},
         )
 
 

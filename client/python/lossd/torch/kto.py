@@ -16,7 +16,7 @@ from lossd.torch._module import (
     LossModule,
     TeacherInput,
     TeacherWeight,
-    check_reference,
+    reference,
     totals,
 )
 
@@ -66,7 +66,6 @@ class FusedLinearKTOLoss(LossModule):
         """
         if preference_labels is None:
             raise InvalidArgument("preference_labels is required: True for a desirable sequence")
-        check_reference(self.use_ref_model, extras, ref_input=ref_input, ref_weight=ref_weight)
         objective = KTO(
             beta=self.beta,
             desirable_weight=self.desirable_weight,
@@ -83,9 +82,7 @@ class FusedLinearKTOLoss(LossModule):
             ignore_index=self.ignore_index,
             desirable=preference_labels,
             kl_baseline=kl,
-            teacher_hidden=ref_input,
-            teacher_weight=ref_weight,
-            teacher_bias=ref_bias,
+            **reference(self.use_ref_model, extras, ref_input, ref_weight, ref_bias),
         )
         sums = (
             totals(out, f"desirable_{name}", f"undesirable_{name}")

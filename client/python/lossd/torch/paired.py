@@ -19,9 +19,8 @@ from lossd.torch._module import (
     LossModule,
     TeacherInput,
     TeacherWeight,
-    check_reference,
+    reference,
     means,
-    unless_default,
 )
 
 if TYPE_CHECKING:
@@ -103,12 +102,11 @@ class FusedLinearDPOLoss(_PairedLoss):
         ref_bias: torch.Tensor | None = None,
         **extras: Unpack[Extras],
     ) -> LossAndMetrics:
-        check_reference(self.use_ref_model, extras, ref_input=ref_input, ref_weight=ref_weight)
         objective = DPO(
             beta=self.beta,
             loss_type=self.loss_type,
-            label_smoothing=self.label_smoothing,
-            discopop_tau=unless_default(self.discopop_tau, 0.05),
+            label_smoothing=self.label_smoothing if self.loss_type in ("robust", "exo_pair") else 0,
+            discopop_tau=self.discopop_tau if self.loss_type == "discopop" else None,
             average_log_prob=self.average_log_prob,
             nll_weight=self._nll_weight(),
         )
@@ -119,9 +117,7 @@ class FusedLinearDPOLoss(_PairedLoss):
             weight=lin_weight,
             bias=bias,
             labels=target,
-            teacher_hidden=ref_input,
-            teacher_weight=ref_weight,
-            teacher_bias=ref_bias,
+            **reference(self.use_ref_model, extras, ref_input, ref_weight, ref_bias),
         )
 
 
