@@ -95,7 +95,10 @@ def grpo_terms(o, rows, log_prob, reference):
     if o.importance_sampling_level == "sequence":
         lengths = rows.sum_by_sequence(torch.ones_like(a)).clamp(min=1)
         rho = exp(rows.sum_by_sequence(log_ratio) / lengths)[of]
-    low, high = option("epsilon_low", 0.2), option("epsilon_high", 5 if o.loss_type == "cispo" else 0.2)
+    low, high = (
+        option("epsilon_low", 0.2),
+        option("epsilon_high", 5 if o.loss_type == "cispo" else 0.2),
+    )
     clipped = torch.zeros_like(a, dtype=torch.bool)
 
     def by_sign(positive, name, pos, neg):

@@ -33,7 +33,9 @@ def test_a_batch_is_the_sum_of_its_sequences(client, tensor_device, taught, obje
     shared = {"cut_vocab": True, "denominator": 28}
     x, w = (it.to(tensor_device, copy=True).requires_grad_() for it in (hidden, head.weight))
     route = client if workspace == "server" else lossd.Engine(workspace)
-    loss = lossd.torch.fused_loss(objective, x, w, teacher_hidden=states, client=route, **rows, **shared).loss
+    loss = lossd.torch.fused_loss(
+        objective, x, w, teacher_hidden=states, client=route, **rows, **shared
+    ).loss
     loss.backward()
     parts = [
         oracle.evaluate(

@@ -21,7 +21,10 @@ def with_common_row(objective, dtype, vocab=2003, width=64, spread=2, **head):
     call["hidden"] = call["hidden"].to(dtype)
     if "teacher_head" in call:
         teacher = (spread * call["teacher_head"].weight).to(dtype)
-        call |= {"teacher_head": oracle.Head(teacher), "teacher_hidden": call["teacher_hidden"].to(dtype)}
+        call |= {
+            "teacher_head": oracle.Head(teacher),
+            "teacher_hidden": call["teacher_hidden"].to(dtype),
+        }
     return calls.without(call, "old_log_probs")
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import lossd
-from tests.conftest import has_gpu
 from tests import bounds, calls, oracle
+from tests.conftest import has_gpu
 
 VOCAB = 2**18 + 8
 BOUNDS = {"exact": bounds.GRADIENT_BOUNDS[torch.bfloat16], "fast": bounds.FLAT_BOUND}

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import lossd
-from tests.conftest import has_gpu
 from bench.operators.library import bind, call, dyt_workspace, loss_outputs
+from tests.conftest import has_gpu
 
 
 def arguments(operator, rows=2, cols=6, device="cpu"):

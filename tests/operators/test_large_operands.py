@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from bench.operators.library import call, dyt_workspace
-from tests.conftest import has_gpu
 from tests.bounds import assert_within
+from tests.conftest import has_gpu
 from tests.operators import support
 from tests.operators.support import assert_rounded, assert_scalar, leaves, run_loss
 

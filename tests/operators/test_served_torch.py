@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import lossd.torch
-from tests.conftest import has_gpu
 from tests.bounds import assert_gradient, assert_within
+from tests.conftest import has_gpu
 from tests.manual import blocks_of
 from tests.operators import support
 from tests.operators.support import Arena, assert_rounded, leaves

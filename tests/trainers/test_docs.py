@@ -48,13 +48,27 @@ def test_the_loop_trains_on_two_ranks_as_on_one(server, student, tmp_path):
     (code,) = (it for it in BLOCKS if "WORLD_SIZE" in it)
     # Unlike Adam's, its steps show the gradient's size.
     code = code.replace("AdamW(model.parameters(), 1e-4)", "SGD(model.parameters(), 1.0)")
-    code = code.replace("model.parameters(), 1.0)\n        optimizer", "model.parameters(), 9)\n        optimizer")
+    code = code.replace(
+        "model.parameters(), 1.0)\n        optimizer", "model.parameters(), 9)\n        optimizer"
+    )
     start = "vector = lambda: torch.nn.utils.parameters_to_vector(model.parameters()).detach()\n"
     code = code.replace("with lossd.torch.Head", f"{start}before = vector()\nwith lossd.torch.Head")
     script = tmp_path / "loop.py"
-    script.write_text(f"student = {student!r}\n{code}torch.save(vector() - before, f'{{ranks}}-{{rank}}')")
-    variables = {"LOSSD_ADDRESS": server.address, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    two = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    script.write_text(
+        f"student = {student!r}\n{code}torch.save(vector() - before, f'{{ranks}}-{{rank}}')"
+    )
+    variables = {
+        "LOSSD_ADDRESS": server.address,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    two = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
     for launcher in ([], two):
         command = [sys.executable, *launcher, script]
         subprocess.run(command, cwd=tmp_path, env=os.environ | variables, check=True, timeout=300)

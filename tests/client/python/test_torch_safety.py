@@ -24,7 +24,9 @@ def leaves(device="cpu"):
 
 
 def loss_of(client, head):
-    return lt.FusedLinearCrossEntropyLoss(client=client)(head.weight, noise(4, 8), LABELS, head.bias)
+    return lt.FusedLinearCrossEntropyLoss(client=client)(
+        head.weight, noise(4, 8), LABELS, head.bias
+    )
 
 
 @pytest.mark.parametrize("as_numpy", [False, True])
@@ -74,7 +76,9 @@ def test_an_open_call_that_is_sent_again_has_the_rows_of_its_forward_pass(backen
 def test_a_second_derivative_is_refused(client, fused):
     hidden, weight = leaves()
     if fused:
-        loss = lt.fused_loss(lossd.CrossEntropy(), hidden, weight, labels=LABELS, client=client).loss
+        loss = lt.fused_loss(
+            lossd.CrossEntropy(), hidden, weight, labels=LABELS, client=client
+        ).loss
     else:
         loss = lt.CrossEntropyLoss(client=client)(hidden, LABELS)
     with pytest.raises(lossd.InvalidArgument, match="create_graph"):
@@ -85,7 +89,10 @@ def test_a_second_derivative_is_refused(client, fused):
 def test_a_weight_whose_memory_has_been_freed_is_refused(client, autocast):
     head = torch.nn.Linear(8, 9)
     head.weight.untyped_storage().resize_(0)
-    with torch.autocast("cpu", enabled=autocast), pytest.raises(lossd.InvalidArgument, match="FSDP"):
+    with (
+        torch.autocast("cpu", enabled=autocast),
+        pytest.raises(lossd.InvalidArgument, match="FSDP"),
+    ):
         loss_of(client, head)
 
 

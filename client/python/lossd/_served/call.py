@@ -46,7 +46,9 @@ def _head(name: str, head: object) -> Head:
     return head
 
 
-def _rows_for(name: str, hidden: Array, head: Head, shape: Shape, snapshot: bool) -> _core.HostTensor:
+def _rows_for(
+    name: str, hidden: Array, head: Head, shape: Shape, snapshot: bool
+) -> _core.HostTensor:
     own = float_dtype(name, hidden.dtype)
     # Widening loses nothing. Any other difference is the server's to refuse.
     widened = adopted(hidden, "float32" if head.info.dtype == "float32" else own)
@@ -84,7 +86,9 @@ class Call:
                 _head("teacher_head", request.teacher_head),
                 (count, teacher.shape[-1]),
             )
-            tensors["teacher_hidden"] = _rows_for("teacher_hidden", teacher, of_teacher, flat, outlives)
+            tensors["teacher_hidden"] = _rows_for(
+                "teacher_hidden", teacher, of_teacher, flat, outlives
+            )
 
         self._grad_input = Incoming(kind, shape, wanted.input) if wanted.input else None
         self._accumulator = request.accumulator

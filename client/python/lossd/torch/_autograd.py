@@ -21,7 +21,9 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(backward)
     def checked(*arguments: Any) -> Any:
         if torch.is_grad_enabled():
-            raise InvalidArgument("create_graph=True cannot be used: lossd has no second derivative")
+            raise InvalidArgument(
+                "create_graph=True cannot be used: lossd has no second derivative"
+            )
         return backward(*arguments)
 
     return checked
@@ -56,7 +58,9 @@ def heeding_interrupts() -> Iterator[None]:
     On a GPU it runs in a thread of PyTorch's, while the main thread waits and cannot see Ctrl-C.
     """
     main = threading.main_thread()
-    frame = None if threading.current_thread() is main else sys._current_frames().get(main.ident or 0)
+    frame = (
+        None if threading.current_thread() is main else sys._current_frames().get(main.ident or 0)
+    )
     waits = frame is not None and frame.f_globals.get("__name__", "").startswith("torch.autograd")
     del frame
     _core.stand_for_main(waits and signal.getsignal(signal.SIGINT) is signal.default_int_handler)

@@ -99,7 +99,11 @@ def reference(
     log_probs: torch.Tensor | None = None,
 ) -> dict[str, Any]:
     """Its keywords. Refuses one that use_ref_model contradicts, and the lack of a promised one."""
-    inputs: dict[str, object] = {"ref_per_token_logps": log_probs, "ref_input": hidden, "ref_weight": weight}
+    inputs: dict[str, object] = {
+        "ref_per_token_logps": log_probs,
+        "ref_input": hidden,
+        "ref_weight": weight,
+    }
     inputs |= {it: extras.get(it) for it in ("reference_log_probs", "reference_sequence_log_probs")}
     given = [name for name, value in inputs.items() if value is not None]
     if given and not use_ref_model:

@@ -44,7 +44,9 @@ class NextWeights:
 
     def note(self, client: Client, head: BorrowedHead, dtype: str) -> None:
         bias_dtype = None if head.bias is None else head.bias.dtype
-        self._use = _Use(client, weakref.ref(head.weight), dtype, bias_dtype, head.logit_scale, head.softcap)
+        self._use = _Use(
+            client, weakref.ref(head.weight), dtype, bias_dtype, head.logit_scale, head.softcap
+        )
 
     def expect(self, parameters: Parameters) -> None:
         """The next step of an optimizer that has one of these will change them.
@@ -70,4 +72,6 @@ class NextWeights:
         weight, bias = awaited
         cast = None if bias is None or use.bias_dtype is None else bias.detach().to(use.bias_dtype)
         head = BorrowedHead(weight, cast, use.logit_scale, use.softcap)
-        use.client.versions.send_ahead(lend("student", head, use.dtype)._replace(owner=use.weight()))
+        use.client.versions.send_ahead(
+            lend("student", head, use.dtype)._replace(owner=use.weight())
+        )

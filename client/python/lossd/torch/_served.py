@@ -128,7 +128,10 @@ class FusedLoss(torch.autograd.Function):
 
 
 def _from_open_call(
-    opened: OpenCall, grad_input: torch.Tensor | None, upstream: torch.Tensor, live: torch.Tensor | None
+    opened: OpenCall,
+    grad_input: torch.Tensor | None,
+    upstream: torch.Tensor,
+    live: torch.Tensor | None,
 ) -> Gradients:
     """`live` marks the rows that are not ignored, if there is a value for each."""
     if live is not None:

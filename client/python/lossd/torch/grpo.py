@@ -16,8 +16,8 @@ from lossd.torch._module import (
     LossModule,
     TeacherInput,
     TeacherWeight,
-    reference,
     means,
+    reference,
 )
 from lossd.torch._shards import is_distributed
 
@@ -119,7 +119,9 @@ class FusedLinearGRPOLoss(LossModule):
             old_log_probs=old_per_token_logps,
             sampling_ratios=vllm_is_ratio if of_tokens else None,
             sequence_sampling_ratios=None if of_tokens else vllm_is_ratio,
-            **reference(self.use_ref_model, extras, ref_input, ref_weight, ref_bias, ref_per_token_logps),
+            **reference(
+                self.use_ref_model, extras, ref_input, ref_weight, ref_bias, ref_per_token_logps
+            ),
         )
         names = ("kl", "clip_ratio") if self.beta != 0 else ("clip_ratio",)
         return out.loss, means(out, *names)

@@ -19,8 +19,8 @@ from lossd.torch._module import (
     LossModule,
     TeacherInput,
     TeacherWeight,
-    reference,
     means,
+    reference,
 )
 
 if TYPE_CHECKING:
