@@ -67,24 +67,26 @@ class CpuRow {
   }
 
   template <typename Fn>
-  float Write(Fn fn) {
+  float Write(Fn fn, bool sums_to_zero) {
     Visit<Writes::kStudent>([&](auto& column) { column.student = fn(column); });
     std::fill(student_ + count_, student_ + args_.stride, 0.f);
     const int64_t size = SizeOf(args_.grad_dtype);
     std::byte* const out = static_cast<std::byte*>(args_.grad) + row_ * args_.stride * size;
     FromFloat(student_, args_.stride, args_.grad_dtype, out);
-    if (args_.grad_dtype == DType::kFloat32) return 0;
-    Lanes excess = 0.f;
+    const float share = sums_to_zero ? 0 : 1;
+    double excess = 0;
     std::array<float, kBlock> rounded;
     for (int begin = 0; begin < args_.stride; begin += kBlock) {
       const int count = std::min(kBlock, args_.stride - begin);
       ToFloat(out + begin * size, count, args_.grad_dtype, rounded.data());
+      Lanes block = 0.f;
       for (int at = 0; at < count; at += kLanes) {
-        excess +=
-            Lanes::load_unaligned(&rounded[at]) - Lanes::load_unaligned(student_ + begin + at);
+        block += Lanes::load_unaligned(&rounded[at]) -
+                 share * Lanes::load_unaligned(student_ + begin + at);
       }
+      excess += xsimd::reduce_add(block);
     }
-    return xsimd::reduce_add(excess);
+    return static_cast<float>(excess);
   }
 
   float WriteSplit(float scale) {

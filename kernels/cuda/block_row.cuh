@@ -9,7 +9,6 @@
 #include <cuda_fp8.h>
 
 #include <cstring>
-#include <type_traits>
 
 #include "lossd/kernels/losses/reductions.h"
 #include "lossd/kernels/losses/row.h"
@@ -75,10 +74,11 @@ class BlockRow {
   }
 
   template <typename Fn>
-  __device__ __forceinline__ float Write(Fn fn) {
-    if (args_.grad_dtype == DType::kFloat32) return WriteAs<float>(fn);
-    return Total(args_.grad_dtype == DType::kBFloat16 ? WriteAs<__nv_bfloat16>(fn)
-                                                      : WriteAs<__half>(fn));
+  __device__ __forceinline__ float Write(Fn fn, bool sums_to_zero) {
+    const float share = sums_to_zero ? 0 : 1;
+    if (args_.grad_dtype == DType::kFloat32) return Total(WriteAs<float>(fn, share));
+    return Total(args_.grad_dtype == DType::kBFloat16 ? WriteAs<__nv_bfloat16>(fn, share)
+                                                      : WriteAs<__half>(fn, share));
   }
 
   // The row's count must have been zeroed.
@@ -117,44 +117,46 @@ class BlockRow {
     return team_.Merge(Sums<float, 1>{{mine}}).values[0];
   }
 
-  // Each returns what rounding has added to the four.
-  static __device__ float Store(float* out, float4 values) {
-    *reinterpret_cast<float4*>(out) = values;
-    return 0;
+  // Each returns the four as they were rounded.
+  static __device__ float4 Store(float* out, float4 values) {
+    return *reinterpret_cast<float4*>(out) = values;
   }
 
   template <typename Pair>
-  static __device__ float StorePairs(void* out, Pair low, Pair high, float4 exact) {
+  static __device__ float4 StorePairs(void* out, Pair low, Pair high) {
     uint2 bits;
     memcpy(&bits.x, &low, sizeof(low));
     memcpy(&bits.y, &high, sizeof(high));
     *static_cast<uint2*>(out) = bits;
-    return (__low2float(low) - exact.x) + (__high2float(low) - exact.y) +
-           (__low2float(high) - exact.z) + (__high2float(high) - exact.w);
+    return {__low2float(low), __high2float(low), __low2float(high), __high2float(high)};
   }
 
-  static __device__ float Store(__nv_bfloat16* out, float4 v) {
-    return StorePairs(out, __floats2bfloat162_rn(v.x, v.y), __floats2bfloat162_rn(v.z, v.w), v);
+  static __device__ float4 Store(__nv_bfloat16* out, float4 v) {
+    return StorePairs(out, __floats2bfloat162_rn(v.x, v.y), __floats2bfloat162_rn(v.z, v.w));
   }
 
-  static __device__ float Store(__half* out, float4 v) {
-    return StorePairs(out, __floats2half2_rn(v.x, v.y), __floats2half2_rn(v.z, v.w), v);
+  static __device__ float4 Store(__half* out, float4 v) {
+    return StorePairs(out, __floats2half2_rn(v.x, v.y), __floats2half2_rn(v.z, v.w));
   }
 
-  // Returns what rounding has added to this thread's columns.
+  // Returns the sum of what this thread has stored, less that share of what it was given.
   template <typename T, typename Fn>
-  __device__ __forceinline__ float WriteAs(Fn fn) {
+  __device__ __forceinline__ float WriteAs(Fn fn, float share) {
     T* const out = static_cast<T*>(args_.grad) + row_ * args_.stride + (first_ - origin_);
     float excess = 0;
+    const auto four = [&](int at, float4 v) {
+      const float4 r = Store(out + at, v);
+      excess +=
+          (r.x - share * v.x) + (r.y - share * v.y) + (r.z - share * v.z) + (r.w - share * v.w);
+    };
     const auto one = [&](int at, float value) {
       const T rounded = static_cast<T>(value);
       out[at] = rounded;
-      excess += static_cast<float>(rounded) - value;
+      excess += static_cast<float>(rounded) - share * value;
     };
-    Walk<Writes::kNothing>([&](Column<float>& column) { column.student = fn(column); },
-                           [&](int at, float4 values) { excess += Store(out + at, values); }, one);
+    Walk<Writes::kNothing>([&](Column<float>& column) { column.student = fn(column); }, four, one);
     for (int at = live_ + threadIdx.x; at < count_; at += kThreads) out[at] = static_cast<T>(0.f);
-    return std::is_same_v<T, float> ? 0 : excess;
+    return excess;
   }
 
   // Calls fn on each of this thread's columns, four at a time and then the last few singly, and

@@ -13,6 +13,8 @@ namespace lossd::kernels {
 // beta (1 - cos(s, t)) of the logits themselves. With unit vectors s and t, 1 - cos is
 // |s - t|^2 / 2, which does not cancel. A row of zeros has cosine 0 and no gradient.
 struct CosineDistance {
+  static constexpr bool kIgnoresShift = false;
+
   float beta;
 
   template <typename Row>

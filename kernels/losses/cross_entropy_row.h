@@ -73,7 +73,7 @@ struct CrossEntropyRow {
       const auto q = Exp(softmax.LogProb(column.student));
       return of_miss * minus_one_hot(q, column) + of_q * q - of_weight * class_weight(column);
     };
-    WriteGradient(args, in, row, softmax, stats, slope);
+    WriteGradient(args, in, row, softmax, stats, /*ignores_shift=*/z_loss == 0, slope);
     return stats;
   }
 };

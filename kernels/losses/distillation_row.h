@@ -37,6 +37,8 @@ struct Term {
 // The divergence that is the sum over columns of formula(Probabilities) -> Term.
 template <typename Formula>
 struct Pointwise {
+  static constexpr bool kIgnoresShift = true;  // See WriteGradient.
+
   Formula formula;
 
   template <typename Row>
@@ -82,7 +84,7 @@ struct DistillationRow {
       return soft_factor * (column.teacher - q * divergence.center);
     };
     if (hard_weight == 0) {
-      WriteGradient(args, in, row, softmax.student, stats, soft);
+      WriteGradient(args, in, row, softmax.student, stats, Measure::kIgnoresShift, soft);
       return stats;
     }
     const MinusOneHot minus_one_hot(in.label, stats.log_prob);
@@ -90,7 +92,7 @@ struct DistillationRow {
       const auto q = Exp(untempered.LogProb(column.student));
       return soft(column) + hard_weight * minus_one_hot(q, column);
     };
-    WriteGradient(args, in, row, softmax.student, stats, both);
+    WriteGradient(args, in, row, softmax.student, stats, Measure::kIgnoresShift, both);
     return stats;
   }
 };

@@ -45,17 +45,20 @@ LOSSD_INLINE void WriteSplit(Row& row, Gradient gradient, RowStats& stats) {
 
 // Writes the row of G, given slope(column) = d value / du and the student's softmax and entropy.
 // Adds the entropy's gradient, if that has a weight, and goes back through the head's map.
-// Sets the stats' grad_factor and grad_excess.
+// Sets the stats' grad_factor and grad_excess. `ignores_shift` says that adding a number to every u
+// leaves the value as it is.
 template <typename Row, typename Slope>
 LOSSD_INLINE void WriteGradient(const ScoreArgs& args, const RowInputs& in, Row& row,
-                                const Softmax& softmax, RowStats& stats, Slope slope) {
+                                const Softmax& softmax, RowStats& stats, bool ignores_shift,
+                                Slope slope) {
   if (args.grad == nullptr) return;
+  const bool sums_to_zero = ignores_shift && args.student_map.softcap == 0;
   const bool split = args.precision == Precision::kFast;
   const bool narrow_range = args.grad_dtype == DType::kFloat16;
   const bool plain = args.entropy_weights == nullptr && args.student_map.has_unit_slope();
   if (split && plain) return WriteSplit(row, slope, stats);
   if (plain && !narrow_range) {
-    stats.grad_excess = row.Write(slope);
+    stats.grad_excess = row.Write(slope, sums_to_zero);
     return;
   }
 
@@ -75,7 +78,8 @@ LOSSD_INLINE void WriteGradient(const ScoreArgs& args, const RowInputs& in, Row&
     if (largest <= FLT_MAX) scale = ldexpf(1, 14 - ilogbf(Max(largest, 1e-30f)));
     stats.grad_factor = 1 / scale;
   }
-  stats.grad_excess = row.Write([&](const auto& column) { return gradient(column) * scale; });
+  stats.grad_excess =
+      row.Write([&](const auto& column) { return gradient(column) * scale; }, sums_to_zero);
 }
 
 }  // namespace lossd::kernels

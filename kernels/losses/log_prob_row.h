@@ -49,7 +49,7 @@ struct LogProbRow {
     const auto slope = [&](const auto& column) {
       return of_miss * minus_one_hot(Exp(softmax.LogProb(column.student)), column);
     };
-    WriteGradient(args, in, row, softmax, stats, slope);
+    WriteGradient(args, in, row, softmax, stats, /*ignores_shift=*/true, slope);
     return stats;
   }
 };

@@ -5,7 +5,7 @@
 //
 // - row.Visit<kWrites>(fn) calls fn(column), and keeps the changes that kWrites names.
 // - row.Reduce<kWrites>(accumulator, fn) calls fn(accumulator, column), and merges over the row.
-// - row.Write(fn) stores fn(column) as the row of G.
+// - row.Write(fn, sums_to_zero) stores fn(column) as the row of G, whose true sum may be known.
 // - row.WriteSplit(scale) stores scale * column.student as a row of SplitRows.
 //   Both return RowStats::grad_excess.
 // - row.Pin<kWrites>(softmax) is told each softmax that the function has found; see tape.h.

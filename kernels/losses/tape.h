@@ -56,8 +56,8 @@ struct RecordingRow {
   }
 
   template <typename Fn>
-  LOSSD_INLINE float Write(Fn fn) {
-    return row.Write(fn);
+  LOSSD_INLINE float Write(Fn fn, bool sums_to_zero) {
+    return row.Write(fn, sums_to_zero);
   }
 
   LOSSD_INLINE float WriteSplit(float scale) { return row.WriteSplit(scale); }

@@ -1,4 +1,4 @@
-"""Ways in which a gradient could be wrong or missing unnoticed. Each gives the right one or raises."""
+"""Where a gradient could be wrong or missing unnoticed, it is right, or the call raises."""
 
 import gc
 import weakref

@@ -82,7 +82,7 @@ class FusedLoss(torch.autograd.Function):
         ctx.sharded = [each if is_sharded(each) else None for each in (weight, bias)]
         ctx.set_materialize_grads(False)
         if any(ctx.needs_input_grad):
-            # The hidden states are left to autograd, which may move or free them, and notices a change.
+            # Hidden states are left to autograd, which may move them and notices a change.
             teacher, names = request.teacher_hidden, (*SMALL_INPUTS, *TOP_K, "denominator")
             kept = {name: _as_it_is_now(getattr(request, name)) for name in names}
             if isinstance(teacher, torch.Tensor):

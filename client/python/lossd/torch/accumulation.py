@@ -56,8 +56,8 @@ def _check_layer(layer: Any) -> None:
     others = [it for it in layer.parameters() if all(it is not each for each in own)]
     if hasattr(layer, "base_layer") or (own[0].is_leaf and any(it.requires_grad for it in others)):
         raise InvalidArgument(
-            f"the head is a {type(layer).__name__} with adapters or other parameters, which a loss on "
-            "its weight would ignore; with PEFT, list it in modules_to_save, not in target_modules"
+            f"the head is a {type(layer).__name__} with adapters or other parameters, which a loss "
+            "on its weight would ignore; with PEFT, put it in modules_to_save instead"
         )
 
 
@@ -79,11 +79,12 @@ def _end(unhook: Callable[[], object], next_weights: NextWeights) -> None:
 class HeadAccumulator:
     """While it is open, lossd's losses add this weight's gradient to a float32 sum, not to `.grad`.
 
-    Call flush() after a step's last backward(), before unscaling, clipping or optimizer.step();
-    a step without it is refused. The gradient is then rounded once a step, not once a micro-batch. Through a server the sum is
-    there, so it also crosses the network only once: behind the last backward pass, from the second
-    step on, and the new weights go up behind the next forward pass. A step that a server loses is
-    sent again. In process the sum is on the weight's device.
+    Call flush() after a step's last backward(), before unscaling, clipping or optimizer.step(); a
+    step without it is refused. The gradient is then rounded once a step, not once a micro-batch.
+
+    In process the sum is on the weight's device. Through a server it is there, so it crosses the
+    network only once: behind the last backward pass, from the second step on, and the new weights
+    go up behind the next forward pass. A step that a server loses is sent again.
 
     Under torch.distributed all ranks of `group` (default: all) must construct, flush and discard
     it together. A server sums, one rank for each server reads, and every rank gets the mean. Where
