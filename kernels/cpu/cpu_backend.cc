@@ -1,15 +1,14 @@
 #include "lossd/kernels/cpu/cpu_backend.h"
 
 #include <omp.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
-#include <fstream>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "lossd/kernels/api/host_limits.h"
 #include "lossd/kernels/cpu/cpu_queue.h"
 #include "lossd/kernels/usage.h"
 
@@ -69,14 +68,10 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-int64_t HostMemoryBytes() {
-  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE);
-  // Control groups, versions 2 and 1. The first holds "max" where there is no limit.
-  for (const char* path :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (int64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
-  }
-  return bytes;
+void FitThreadsToHost() {
+  thread_local bool fitted = false;
+  if (std::exchange(fitted, true) || std::getenv("OMP_NUM_THREADS") != nullptr) return;
+  omp_set_num_threads(static_cast<int>(std::min<int64_t>(omp_get_max_threads(), CpuQuota())));
 }
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenCpuBackend() {

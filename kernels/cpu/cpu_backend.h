@@ -10,8 +10,9 @@ namespace lossd::kernels {
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenCpuBackend();
 
-// The host's memory, or its control group's limit if that is lower.
-int64_t HostMemoryBytes();
+// Keeps the CPU back end's work from this thread within the process's CPU quota, which OpenMP does
+// not know of. $OMP_NUM_THREADS comes first. Only a thread's first call does anything.
+void FitThreadsToHost();
 
 }  // namespace lossd::kernels
 

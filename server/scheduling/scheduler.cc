@@ -4,6 +4,8 @@
 #include <future>
 #include <utility>
 
+#include "lossd/kernels/cpu/cpu_backend.h"
+
 namespace lossd::server {
 namespace {
 
@@ -34,6 +36,7 @@ Scheduler::~Scheduler() {
 void Scheduler::Post(absl::AnyInvocable<void() &&> change) {
   thread_.Post([this, change = std::move(change)]() mutable {
     if (stopping_) return;
+    kernels::FitThreadsToHost();
     std::exchange(change, nullptr)();
     Pump();
   });

@@ -1,12 +1,11 @@
 #include "lossd/server/state/state.h"
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "lossd/kernels/cpu/cpu_backend.h"
+#include "lossd/kernels/api/host_limits.h"
 
 namespace lossd::server {
 namespace {
@@ -85,7 +84,7 @@ State::State(Options options_in, std::unique_ptr<kernels::Backend> backend, Work
       teachers(teacher_cache),
       turns(*this->backend, std::move(workspace), options.chunk_rows,
             options.workspace_overflows ? &open_calls : nullptr),
-      workers(std::clamp<int>(static_cast<int>(std::thread::hardware_concurrency()), 4, 16)),
+      workers(std::clamp(kernels::HostCpus(), 4, 16)),
       scheduler(turns) {}
 
 Tenant& State::GetTenant(const std::string& name, int64_t quota_bytes) {

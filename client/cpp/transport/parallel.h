@@ -8,12 +8,13 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "lossd/kernels/api/host_limits.h"
 
 namespace lossd::client::internal {
 
 // How many threads it pays to have read that much memory.
 inline int ThreadsFor(int64_t bytes) {
-  const int64_t cores = std::clamp<int64_t>(std::thread::hardware_concurrency(), 1, 16);
+  const int64_t cores = std::min(kernels::HostCpus(), 16);
   return static_cast<int>(std::clamp<int64_t>(bytes >> 24, 1, cores));
 }
 
