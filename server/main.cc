@@ -23,6 +23,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
 #include "lossd/kernels/byte_size.h"
+#include "lossd/kernels/cpu/cpu_backend.h"
+#include "lossd/server/base/log.h"
 #include "lossd/server/rpc/server.h"
 #include "lossd/server/rpc/supervisor.h"
 #include "lossd/server/state/metrics.h"
@@ -119,6 +121,7 @@ absl::StatusOr<std::unique_ptr<prometheus::Exposer>> Expose(
 
 absl::Status Serve(const sigset_t& signals) {
   const Options options = OptionsFromFlags();
+  kernels::FitThreadsToHost();
   auto backend = kernels::OpenBackend(options.backend);
   if (absl::IsFailedPrecondition(backend.status()) && options.backend.device.starts_with("cuda")) {
     return absl::FailedPreconditionError(
@@ -162,7 +165,7 @@ int main(int argc, char** argv) {
     return EXIT_FAILURE;
   }
   absl::InitializeLog();
-  absl::SetStderrThreshold(absl::LogSeverityAtLeast::kInfo);
+  lossd::server::LogToStandardError();
   if (absl::GetFlag(FLAGS_log_calls)) absl::SetVLogLevel("call_report", 1);
 
   // Messages are allocated and freed by the megabyte. Left alone, malloc would hand each back to

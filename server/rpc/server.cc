@@ -14,12 +14,11 @@
 #include "grpcpp/resource_quota.h"
 #include "lossd/server/base/limits.h"
 #include "lossd/server/rpc/service.h"
-#include "lossd/server/rpc/stream.h"
+#include "lossd/server/rpc/strangers.h"
 
 namespace lossd::server {
 namespace {
 
-constexpr char kServiceName[] = "lossd.v1.LossService";
 constexpr int kProbeMessageBytes = 4 << 10;
 
 bool IsLoopback(const std::string& host) {
@@ -37,7 +36,7 @@ absl::StatusOr<std::string> HostOf(std::string_view flag, const std::string& lis
       absl::StrFormat("%s is %s, but must be HOST:PORT", flag, Quote(listen)));
 }
 
-// A gRPC server on one port, with the health service.
+// A gRPC server on one port, with gRPC's health service unless the builder has left it out.
 class Port {
  public:
   ~Port() {
@@ -56,25 +55,29 @@ class Port {
           "another with %s",
           listen, flag));
     }
-    server_->GetHealthCheckService()->SetServingStatus(kServiceName, true);
+    health_ = server_->GetHealthCheckService();
+    if (health_ != nullptr) health_->SetServingStatus(kServiceName, true);
     return absl::OkStatus();
   }
 
   int number() const { return number_; }
 
   void StopServing() {
-    if (server_) server_->GetHealthCheckService()->Shutdown();
+    if (health_ != nullptr) health_->Shutdown();
   }
 
  private:
   std::unique_ptr<grpc::Server> server_;
+  grpc::HealthCheckServiceInterface* health_ = nullptr;
   int number_ = 0;
 };
 
 class GrpcServer final : public RpcServer {
  public:
   GrpcServer(State& state, Metrics& metrics)
-      : state_(state), metrics_(metrics), service_(NewLossService(state, metrics, streams_)) {}
+      : state_(state),
+        parsing_bytes_(state.options.message_bytes() / 4),
+        service_(state, metrics, parsing_bytes_) {}
 
   absl::Status Listen(const Options& options) {
     ABSL_ASSIGN_OR_RETURN(const std::string host, HostOf("--listen", options.listen));
@@ -97,8 +100,10 @@ class GrpcServer final : public RpcServer {
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 10'000);
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-    builder.SetResourceQuota(grpc::ResourceQuota().Resize(state_.options.message_bytes()));
-    builder.RegisterService(service_.get());
+    builder.SetResourceQuota(
+        grpc::ResourceQuota().Resize(state_.options.message_bytes() - parsing_bytes_));
+    builder.RegisterService(&service_);
+    if (has_tokens) GuardStockServices(builder, state_.access, health_);
     ABSL_RETURN_IF_ERROR(port_.Listen(builder, "--listen", options.listen, credentials));
     address_ = absl::StrFormat("%s:%d", host, port_.number());
     return options.health_listen.empty() ? absl::OkStatus()
@@ -107,14 +112,12 @@ class GrpcServer final : public RpcServer {
 
   std::string address() const override { return address_; }
 
-  void Tick() override {
-    streams_.Tick();
-    metrics_.SetOpenStreams(streams_.size());
-  }
+  void Tick() override { service_.Tick(); }
 
-  int64_t open_streams() const override { return streams_.size(); }
+  int64_t open_streams() const override { return service_.open_streams(); }
 
   void StopServing() override {
+    health_.StopServing();
     port_.StopServing();
     probe_port_.StopServing();
   }
@@ -132,9 +135,9 @@ class GrpcServer final : public RpcServer {
   }
 
   State& state_;
-  Metrics& metrics_;
-  OpenStreams streams_;
-  std::unique_ptr<grpc::Service> service_;
+  const int64_t parsing_bytes_;
+  LossService service_;
+  UnreadHealth health_;
   grpc::CallbackGenericService unimplemented_;
   Port port_;
   Port probe_port_;

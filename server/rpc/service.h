@@ -2,17 +2,40 @@
 #define LOSSD_SERVER_RPC_SERVICE_H_
 
 #include <memory>
+#include <string_view>
 
-#include "grpcpp/impl/service_type.h"
+#include "lossd/server/rpc/messages/message_bytes.h"
+#include "lossd/server/rpc/raw_service.h"
 #include "lossd/server/rpc/stream.h"
 #include "lossd/server/state/metrics.h"
 #include "lossd/server/state/state.h"
 
 namespace lossd::server {
 
-// LossService: it finds each RPC's tenant and hands the RPC to its handler. The arguments outlive
-// it.
-std::unique_ptr<grpc::Service> NewLossService(State& state, Metrics& metrics, OpenStreams& streams);
+inline constexpr char kServiceName[] = "lossd.v1.LossService";
+
+// It finds each RPC's tenant, before any message is read, and hands the RPC to its handler.
+class LossService final : public RawService {
+ public:
+  // `state` and `metrics` outlive it.
+  LossService(State& state, Metrics& metrics, int64_t parsing_bytes);
+
+  // Ends the RPCs whose clients have stalled.
+  void Tick();
+
+  // Without the unary RPCs, which hold nothing.
+  int64_t open_streams() const { return streams_.size(); }
+
+ private:
+  template <typename Handler>
+  void Route(std::string_view name, std::unique_ptr<Handler> (*make)(HandlerContext));
+
+  State& state_;
+  Metrics& metrics_;
+  Parser parser_;
+  OpenStreams streams_;
+  OpenStreams unary_;  // Apart, so that a server that is full can still be asked and emptied.
+};
 
 }  // namespace lossd::server
 

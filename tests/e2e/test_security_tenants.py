@@ -17,6 +17,7 @@ from tests.e2e.batches import Job
 from tests.e2e.harness import Server, eventually, wait_until_free
 from tests.e2e.security import codes_of_every_rpc, connect, is_let_in, replace
 from tests.e2e.teachers import TOKENIZER, Model, Student, Worker, tokens
+from tests.faults.raw import SERVICE
 from tests.stock_client import EveryRow, channel_of
 
 TOKENS = {name: f"{name}-0123456789abcdef" for name in ("alice", "bob", "carol")}
@@ -85,6 +86,41 @@ def test_a_missing_or_wrong_token_is_refused_on_every_rpc(t):
     job = Job(t.alice, wide=True)
     job.check(0, job.compute(0))
     assert "0123456789" not in t.server.log_path.read_text()
+
+
+REFLECTION = [
+    f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
+    for version in ("v1", "v1alpha")
+]
+
+
+def test_a_stranger_is_answered_before_it_has_sent_any_message(t):
+    silence = queue.SimpleQueue()
+    with grpc.insecure_channel(t.server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        paths = [f"/{SERVICE.full_name}/{name}" for name in SERVICE.methods_by_name] + REFLECTION
+        paths.append("/grpc.health.v1.Health/Check")
+        try:
+            *refused, health = (
+                channel.stream_stream(path)(iter(silence.get, None), timeout=30) for path in paths
+            )
+            assert list(map(code_of, refused)) == [StatusCode.UNAUTHENTICATED] * len(refused)
+            assert list(health) == [b"\x08\x01"]  # SERVING
+        finally:
+            for _ in paths:
+                silence.put(None)
+
+
+def test_reflection_serves_a_tenant_and_health_tells_anybody_of_a_drain(t):
+    list_services = b"\x3a\x00"
+    for path in REFLECTION:
+        (listed,) = channel_of(t.alice).stream_stream(path)(iter([list_services]), timeout=30)
+        assert SERVICE.full_name.encode() in listed
+    Job(t.alice).compute(0, accumulator=t.alice.accumulator())  # It holds up the exit.
+    with grpc.insecure_channel(t.server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        check = channel.unary_unary("/grpc.health.v1.Health/Check")
+        assert check(b"", timeout=30) == b"\x08\x01"
+        t.server.process.terminate()
+        eventually(lambda: check(b"", timeout=30) == b"\x08\x02", "health checks fail")
 
 
 def test_files_saved_on_windows_work_and_a_token_file_may_change(tmp_path, monkeypatch):
