@@ -9,11 +9,24 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator
+from typing import IO
 
 from lossd.errors import NotFound, Unavailable
 
 _READY = "listening on "
 _LOG_LINE = re.compile(r"^[IWE]\d{4} .*\n", re.MULTILINE)
+
+# The servers' standard inputs. Each server ends when the last copy of its pipe is closed.
+_lifelines: set[IO[str]] = set()
+
+
+def _close_lifelines() -> None:
+    """In a forked child, such as a DataLoader's, which may outlive the program."""
+    while _lifelines:
+        _lifelines.pop().close()
+
+
+os.register_at_fork(after_in_child=_close_lifelines)
 
 
 def find_server() -> str:
@@ -50,7 +63,7 @@ def local_server(**flags: object) -> Iterator[str]:
     """Runs lossd-server on a free loopback port and gives its address.
 
     Keywords are the server's flags, as in local_server(device="cpu", workspace="1GiB"). The server
-    ends with the block, or with this process.
+    ends with the block, or with this process, and a Ctrl-C that the program catches leaves it be.
     """
     flags = {"listen": "127.0.0.1:0", "metrics_listen": "", "exit_with_stdin": True, **flags}
     command = [find_server(), *(f"--{name}={value}" for name, value in flags.items())]
@@ -63,10 +76,12 @@ def local_server(**flags: object) -> Iterator[str]:
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
+            start_new_session=True,  # A terminal signals the whole of its foreground group.
         ) as server,
     ):
+        assert server.stdin is not None and server.stdout is not None
         try:
-            assert server.stdout is not None
+            _lifelines.add(server.stdin)
             line = server.stdout.readline()
             if not line.startswith(_READY):
                 server.wait()
@@ -77,4 +92,5 @@ def local_server(**flags: object) -> Iterator[str]:
                 )
             yield line.removeprefix(_READY).strip()
         finally:
+            _lifelines.discard(server.stdin)
             server.kill()  # It stores nothing, and nobody is left to wait for.
