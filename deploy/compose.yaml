@@ -43,6 +43,8 @@ services:
       - --ready-file=/tmp/ready
     environment:
       LOSSD_TOKEN_FILE: /etc/lossd/token
+      # Its link to the server is Compose's own bridge, which never leaves this machine.
+      LOSSD_ENCRYPTED_LINK: "1"
       HF_TOKEN_PATH: /etc/lossd/hub-token
     depends_on: [server]
     healthcheck:

@@ -68,19 +68,21 @@ void BindOptions(nb::module_& module) {
   nb::class_<Credentials>(module, "Credentials")
       .def(
           "__init__",
-          [](Credentials* self, std::map<std::string, std::string> text, std::optional<bool> tls) {
+          [](Credentials* self, std::map<std::string, std::string> text, std::optional<bool> tls,
+             std::optional<bool> encrypted_link) {
             new (self) Credentials(Value(client::internal::CompleteCredentials(
                 {text["token"], text["token_file"], text["ca_file"], text["cert_file"],
-                 text["key_file"], text["server_name"], tls})));
+                 text["key_file"], text["server_name"], tls, encrypted_link})));
           },
-          "text"_a, "tls"_a.none())
+          "text"_a, "tls"_a.none(), "encrypted_link"_a.none())
       .def_ro("token", &Credentials::token)
       .def_ro("token_file", &Credentials::token_file)
       .def_ro("ca_file", &Credentials::ca_file)
       .def_ro("cert_file", &Credentials::cert_file)
       .def_ro("key_file", &Credentials::key_file)
       .def_ro("server_name", &Credentials::server_name)
-      .def_ro("tls", &Credentials::tls);
+      .def_ro("tls", &Credentials::tls)
+      .def_ro("encrypted_link", &Credentials::encrypted_link);
   module.attr("DEFAULT_ADDRESS") = client::kDefaultAddress;
   module.def("replicas", [](const std::string& address) {
     return Blocking([address] { return client::Replicas(address); });

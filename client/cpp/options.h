@@ -23,6 +23,9 @@ struct Credentials {
   std::string key_file;
   std::string server_name;  // The name in the server's certificate. Default: the address's host.
   std::optional<bool> tls;  // Default: whether a CA or a certificate is given.
+  // Says that something else encrypts the link, such as a service mesh. Unless it is set, a token
+  // goes without TLS only to loopback or a Unix socket.
+  std::optional<bool> encrypted_link;
 };
 
 struct Options {

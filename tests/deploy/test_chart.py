@@ -34,6 +34,7 @@ def selects(labels, workload):
         ({"security": {"allowUnauthenticated": True}}, "contradicts"),
         ({"security": {"allowUnauthenticated": "false"}}, "allowUnauthenticated.*boolean"),
         ({"security": {"clientCaSecret": "ca"}}, "needs worker.certSecret"),
+        ({"security": {"tlsSecret": ""}}, "token in the clear"),
         ({"security": {"tenantSecret": "misspelt"}}, "tenantSecret"),
         ({"worker": {"tokenSecret": ""}}, "needs worker.tokenSecret"),
         ({"server": {"flags": {"allow_unauthenticated": True}}}, "allow_unauthenticated"),
@@ -140,3 +141,13 @@ def test_a_worker_is_given_neither_the_servers_key_nor_the_tenants():
     secrets = [source["secret"] for source in volumes[-1]["projected"]["sources"]]
     given = {(secret["name"], item["key"]) for secret in secrets for item in secret["items"]}
     assert given == {("lossd-token", "token"), ("lossd-tls", "ca.crt")}
+
+
+def test_without_tls_workers_send_their_tokens_only_on_the_operators_word():
+    def variables(*values):
+        container = container_of(render(EXAMPLE, *values)["Deployment", TEACHER])
+        return {entry["name"]: entry["value"] for entry in container["env"]}
+
+    assert "LOSSD_ENCRYPTED_LINK" not in variables()
+    meshed = variables({"security": {"tlsSecret": "", "encryptedLink": True}})
+    assert meshed["LOSSD_ENCRYPTED_LINK"] == "1" and "LOSSD_CA_FILE" not in meshed

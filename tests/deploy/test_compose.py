@@ -36,3 +36,11 @@ def test_its_server_is_on_loopback_and_wants_a_token(tmp_path):
             check_a_call(client)
         with lossd.Client(address) as client, pytest.raises(lossd.Unauthenticated):
             client.list_heads()
+
+
+def test_its_worker_may_send_its_token_to_the_server(tmp_path, monkeypatch):
+    worker = services(LOSSD_TEACHER="m", LOSSD_SECRETS=tmp_path, LOSSD_SECRETS_GID=1)["teacher"]
+    for name, value in worker["environment"].items():
+        monkeypatch.setenv(name, value)
+    credentials = lossd.Credentials()
+    assert credentials.token_file and credentials.encrypted_link

@@ -26,8 +26,9 @@ absl::StatusOr<bool> Claim(Connections& connections, const v1::HeadRef& ref,
                           CallUnary(connections, &Stub::ClaimHead, request, deadline));
     if (answer.complete() || answer.granted()) return !answer.complete();
   } while (deadline.At(deadline.time - kClaimPause).Pause(kClaimPause));
-  return absl::DeadlineExceededError(absl::StrFormat(
-      "another client's upload of the head \"%s\" outlasted the timeout", ref.name()));
+  return absl::DeadlineExceededError(
+      absl::StrFormat("%s, while another client was uploading the head \"%s\"",
+                      deadline.GaveUpOn(connections.Name()), ref.name()));
 }
 
 // For a head that the server holds, which it confirms on seeing the header.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "grpcpp/channel.h"
@@ -53,6 +54,25 @@ std::shared_ptr<grpc::Channel> NewChannel(const Options& options,
   return grpc::CreateCustomChannel(server, security, arguments);
 }
 
+absl::Status CheckTokenIsSafe(const ReplicaMap& replicas, const Options& options) {
+  if (*options.credentials.tls || *options.credentials.encrypted_link) return absl::OkStatus();
+  for (const auto& [server, named] : replicas) {
+    if (IsLocal(server, options)) continue;
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the token would travel to %s in the clear; turn on TLS with ca_file ($LOSSD_CA_FILE) or, "
+        "if something else encrypts the link, set encrypted_link ($LOSSD_ENCRYPTED_LINK=1)",
+        named));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Appended(const absl::Status& status, std::string_view more) {
+  absl::Status longer(status.code(), absl::StrCat(status.message(), more));
+  status.ForEachPayload(
+      [&](std::string_view key, const absl::Cord& value) { longer.SetPayload(key, value); });
+  return longer;
+}
+
 }  // namespace
 
 Connections::Connections(Options options) : options_(std::move(options)) {}
@@ -93,7 +113,16 @@ absl::Status Connections::Retry(const Deadline& deadline,
     Refresh().IgnoreError();
     return status;
   });
-  return absl::IsUnavailable(last) ? NoAnswer(last.message()) : last;
+  if (!LeastWait(last) || deadline.stopped()) return last;
+  const std::string gave_up = absl::StrCat("; ", deadline.GaveUpOn(Name()));
+  if (last.message().ends_with(gave_up)) return last;  // An inner retry has said it all.
+  return Appended(absl::IsUnavailable(last) ? NoAnswer(last.message()) : last, gave_up);
+}
+
+std::string Connections::Name() {
+  absl::MutexLock lock(mu_);
+  if (server_.empty() || server_ == options_.address) return options_.address;
+  return absl::StrFormat("%s (of %s)", server_, options_.address);
 }
 
 absl::Status Connections::Refresh() {
@@ -101,6 +130,7 @@ absl::Status Connections::Refresh() {
   ABSL_ASSIGN_OR_RETURN(const auto picked, Pick(found, options_));
   ABSL_ASSIGN_OR_RETURN(Certificates certificates, ReadCertificates(options_.credentials));
   ABSL_ASSIGN_OR_RETURN(std::string token, ReadToken(options_.credentials));
+  if (!token.empty()) ABSL_RETURN_IF_ERROR(CheckTokenIsSafe(found, options_));
   absl::MutexLock lock(mu_);
   token_ = std::move(token);
   const auto current = found.find(server_);
@@ -137,8 +167,12 @@ absl::Status Connections::Reach(const Deadline& deadline) {
     for (const auto& channel : Take(options_.connections))
       channel->GetState(/*try_to_connect=*/true);
   }
-  if (absl::IsUnavailable(reached) || absl::IsDeadlineExceeded(reached)) {
-    return NoAnswer(why.empty() ? reached.message() : why);
+  if (absl::IsDeadlineExceeded(reached)) return NoAnswer(why);
+  if (absl::IsUnavailable(reached)) {
+    return Appended(NoAnswer(why.empty() ? reached.message() : why),
+                    absl::StrFormat("; the client gave up after its %s of %v",
+                                    patience.time < deadline.time ? "connect_timeout" : "timeout",
+                                    patience.limit));
   }
   return reached;
 }

@@ -55,6 +55,9 @@ class Connections {
   // DNS or the certificates have changed, so each attempt must Take its own.
   absl::Status Retry(const Deadline& deadline, absl::FunctionRef<absl::Status()> attempt);
 
+  // For messages: the replica, with the address if that is spelt otherwise.
+  std::string Name() ABSL_LOCKS_EXCLUDED(mu_);
+
   // How many attempts have found the server gone.
   uint64_t outages() const { return outages_; }
 

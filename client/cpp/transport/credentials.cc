@@ -40,6 +40,13 @@ absl::StatusOr<std::string> ReadPem(std::string_view what, const std::string& pa
                       absl::AsciiStrToLower(label)));
 }
 
+absl::Status CompleteSwitch(const char* variable, std::optional<bool>& value) {
+  const std::string text = FromEnvironment(variable);
+  if (value || text.empty() || absl::SimpleAtob(text, &value.emplace())) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("$%s is \"%s\", but must be 1 or 0", variable, text));
+}
+
 bool Says(std::string_view failure, std::initializer_list<std::string_view> signs) {
   return std::ranges::any_of(
       signs, [&](std::string_view sign) { return absl::StrContainsIgnoreCase(failure, sign); });
@@ -53,7 +60,8 @@ std::string FromEnvironment(const char* variable) {
 }
 
 absl::StatusOr<Credentials> CompleteCredentials(Credentials credentials) {
-  auto& [token, token_file, ca_file, cert_file, key_file, server_name, tls] = credentials;
+  auto& [token, token_file, ca_file, cert_file, key_file, server_name, tls, encrypted_link] =
+      credentials;
   if (token.empty() && token_file.empty()) {
     token = FromEnvironment("LOSSD_TOKEN");
     token_file = FromEnvironment("LOSSD_TOKEN_FILE");
@@ -63,11 +71,9 @@ absl::StatusOr<Credentials> CompleteCredentials(Credentials credentials) {
         "there is both a token ($LOSSD_TOKEN) and a token_file ($LOSSD_TOKEN_FILE); give one of "
         "them");
   }
-  if (const std::string text = FromEnvironment("LOSSD_TLS");
-      !tls && !text.empty() && !absl::SimpleAtob(text, &tls.emplace())) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("$LOSSD_TLS is \"%s\", but must be 1 or 0", text));
-  }
+  ABSL_RETURN_IF_ERROR(CompleteSwitch("LOSSD_TLS", tls));
+  ABSL_RETURN_IF_ERROR(CompleteSwitch("LOSSD_ENCRYPTED_LINK", encrypted_link));
+  encrypted_link = encrypted_link.value_or(false);
   if (tls.value_or(true)) {
     if (ca_file.empty()) ca_file = FromEnvironment("LOSSD_CA_FILE");
     if (cert_file.empty()) cert_file = FromEnvironment("LOSSD_CERT_FILE");

@@ -22,7 +22,8 @@ struct Certificates {
 // Empty if it is not set.
 std::string FromEnvironment(const char* variable);
 
-// Fills in what is unset from the environment, `tls` included, and checks that it fits together.
+// Fills in what is unset from the environment, the switches included, and checks that it fits
+// together.
 absl::StatusOr<Credentials> CompleteCredentials(Credentials credentials);
 
 // Without the white space around it. Empty if there is none.

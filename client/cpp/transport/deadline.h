@@ -3,7 +3,10 @@
 
 #include <algorithm>
 #include <stop_token>
+#include <string>
+#include <string_view>
 
+#include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 
@@ -13,8 +16,12 @@ namespace lossd::client::internal {
 struct Deadline {
   bool stopped() const { return caller.stop_requested() || client.stop_requested(); }
 
-  Deadline At(absl::Time other) const { return {other, caller, client}; }
-  Deadline Within(absl::Duration most) const { return At(std::min(time, absl::Now() + most)); }
+  Deadline At(absl::Time other) const { return {other, caller, client, limit}; }
+
+  Deadline Within(absl::Duration most) const {
+    const absl::Time end = absl::Now() + most;
+    return end < time ? Deadline{end, caller, client, most} : *this;
+  }
 
   // Sleeps, unless that would take until the deadline. Says whether the operation may go on.
   bool Pause(absl::Duration length) const {
@@ -26,9 +33,15 @@ struct Deadline {
     return !stopped();
   }
 
+  // For the message of an operation that has run out of time.
+  std::string GaveUpOn(std::string_view server) const {
+    return absl::StrFormat("the client gave up on %s after its timeout of %v", server, limit);
+  }
+
   absl::Time time = absl::InfiniteFuture();
   std::stop_token caller;
   std::stop_token client;
+  absl::Duration limit = absl::InfiniteDuration();  // The timeout that set `time`.
 };
 
 }  // namespace lossd::client::internal

@@ -1,5 +1,6 @@
 #include "lossd/client/transport/replicas.h"
 
+#include <arpa/inet.h>
 #include <netdb.h>
 #include <sys/socket.h>
 
@@ -8,6 +9,7 @@
 #include <iterator>
 #include <set>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
@@ -15,6 +17,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "lossd/client/transport/credentials.h"
 
 namespace lossd::client::internal {
@@ -55,7 +58,38 @@ absl::StatusOr<std::set<std::string>> ServersAt(const std::string& part) {
   return v4.empty() ? v6 : v4;  // Both together would count each machine twice.
 }
 
+// Of HOST:PORT. Linux takes the unspecified address for loopback.
+bool IsLoopback(std::string_view address) {
+  const size_t colon = address.rfind(':');
+  if (colon == std::string_view::npos ||
+      !std::ranges::all_of(address.substr(colon + 1), absl::ascii_isdigit)) {
+    return false;
+  }
+  std::string_view host = address.substr(0, colon);
+  if (absl::ConsumePrefix(&host, "[") && absl::ConsumeSuffix(&host, "]")) {
+    in6_addr v6;
+    if (inet_pton(AF_INET6, std::string(host).c_str(), &v6) != 1) return false;
+    return IN6_IS_ADDR_LOOPBACK(&v6) || IN6_IS_ADDR_UNSPECIFIED(&v6) ||
+           (IN6_IS_ADDR_V4MAPPED(&v6) && v6.s6_addr[12] == IN_LOOPBACKNET);
+  }
+  in_addr v4;
+  if (inet_pton(AF_INET, std::string(host).c_str(), &v4) != 1) {
+    return absl::EqualsIgnoreCase(host, "localhost");
+  }
+  return v4.s_addr == INADDR_ANY || ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
+}
+
 }  // namespace
+
+bool IsLocal(std::string_view server, const Options& options) {
+  if (server.starts_with("unix:") || server.starts_with("unix-abstract:")) return true;
+  if (options.use_proxy) return false;
+  for (const std::string_view scheme : {"dns:///", "dns:", "ipv4:", "ipv6:"}) {
+    if (absl::ConsumePrefix(&server, scheme)) break;
+  }
+  const std::vector<std::string_view> addresses = absl::StrSplit(server, ',');
+  return std::ranges::all_of(addresses, IsLoopback);
+}
 
 absl::StatusOr<ReplicaMap> Resolve(const Options& options) {
   const std::string& address = options.address;

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "lossd/client/options.h"
@@ -14,6 +15,9 @@ using ReplicaMap = std::map<std::string, std::string>;
 
 // The servers at options.address. Blocks on DNS; UNAVAILABLE if a name does not resolve.
 absl::StatusOr<ReplicaMap> Resolve(const Options& options);
+
+// Whether what is sent to one of those servers is sure not to leave this machine.
+bool IsLocal(std::string_view server, const Options& options);
 
 // The one for options.rank, or else for $RANK.
 absl::StatusOr<ReplicaMap::value_type> Pick(const ReplicaMap& replicas, const Options& options);

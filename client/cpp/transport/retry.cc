@@ -14,7 +14,8 @@ namespace {
 constexpr absl::Duration kFirstBackoff = absl::Milliseconds(20);
 constexpr absl::Duration kMaxBackoff = absl::Seconds(1);
 
-// The least time to wait before trying again, or nothing if that is of no use.
+}  // namespace
+
 std::optional<absl::Duration> LeastWait(const absl::Status& status) {
   if (absl::IsUnavailable(status) || absl::IsAborted(status) || absl::IsCancelled(status)) {
     return absl::ZeroDuration();
@@ -25,8 +26,6 @@ std::optional<absl::Duration> LeastWait(const absl::Status& status) {
   return absl::SimpleAtoi(std::string(*hint), &milliseconds) ? absl::Milliseconds(milliseconds)
                                                              : absl::ZeroDuration();
 }
-
-}  // namespace
 
 absl::Status Retry(const Deadline& deadline, absl::FunctionRef<absl::Status()> attempt) {
   absl::Duration backoff = kFirstBackoff;

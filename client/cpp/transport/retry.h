@@ -3,6 +3,7 @@
 #ifndef LOSSD_CLIENT_TRANSPORT_RETRY_H_
 #define LOSSD_CLIENT_TRANSPORT_RETRY_H_
 
+#include <optional>
 #include <string_view>
 
 #include "absl/functional/function_ref.h"
@@ -14,6 +15,9 @@ namespace lossd::client::internal {
 // The trailer with which a busy server says when to come back, and the status payload that holds
 // it.
 inline constexpr std::string_view kRetryAfter = "lossd-retry-after-ms";
+
+// The least time to wait before trying again, or nothing if that is of no use.
+std::optional<absl::Duration> LeastWait(const absl::Status& status);
 
 // Repeats `attempt`, with jittered backoff, while it fails with UNAVAILABLE, ABORTED, the CANCELLED
 // of a server that shuts down, or a RESOURCE_EXHAUSTED that says when to come back. Returns the

@@ -5,13 +5,22 @@
 #include <utility>
 
 #include "absl/strings/cord.h"
+#include "absl/strings/str_cat.h"
 #include "grpcpp/channel.h"
 #include "lossd/client/transport/retry.h"
 
 namespace lossd::client::internal {
+namespace {
+
+// gRPC keeps a deadline by a clock of its own, at both ends.
+constexpr absl::Duration kClockSlack = absl::Milliseconds(50);
+
+}  // namespace
 
 Rpc::Rpc(Connections& connections, const Deadline& deadline, std::shared_ptr<grpc::Channel> channel)
-    : stub_(channel != nullptr ? std::move(channel) : connections.Take(1)[0]),
+    : server_(connections.Name()),
+      deadline_(deadline),
+      stub_(channel != nullptr ? std::move(channel) : connections.Take(1)[0]),
       on_caller_(deadline.caller, [this] { Cancel(); }),
       on_client_(deadline.client, [this] { Cancel(); }) {
   context_.set_deadline(absl::ToChronoTime(deadline.time));
@@ -24,6 +33,12 @@ absl::Status Rpc::ToStatus(const grpc::Status& status) const {
   std::string message = status.error_message();
   if (status.error_code() == grpc::StatusCode::UNAUTHENTICATED) {
     message += "; check $LOSSD_TOKEN or $LOSSD_TOKEN_FILE, or the client's credentials";
+  }
+  if (status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED) {
+    // The server's own timeouts name their flags.
+    message = absl::Now() + kClockSlack >= deadline_.time
+                  ? deadline_.GaveUpOn(server_)
+                  : absl::StrCat("at ", server_, ", ", message);
   }
   absl::Status result(static_cast<absl::StatusCode>(status.error_code()), message);
   for (const auto& [key, value] : context_.GetServerTrailingMetadata()) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <stop_token>
+#include <string>
 
 #include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
@@ -33,10 +34,13 @@ class Rpc {
   // Thread-safe, and works before the RPC has started too.
   void Cancel() { context_.TryCancel(); }
 
-  // The status with which it ended, with the kRetryAfter trailer as a payload.
+  // The status with which it ended, with the kRetryAfter trailer as a payload. A timeout names
+  // the server and the limit.
   absl::Status ToStatus(const grpc::Status& status) const;
 
  private:
+  const std::string server_;
+  const Deadline deadline_;
   Stub stub_;
   grpc::ClientContext context_;
   std::stop_callback<std::function<void()>> on_caller_;

@@ -72,7 +72,10 @@ class HostTensor:
 
 class Credentials:
     tls: bool
-    def __init__(self, text: Mapping[str, str], tls: bool | None) -> None: ...
+    encrypted_link: bool
+    def __init__(
+        self, text: Mapping[str, str], tls: bool | None, encrypted_link: bool | None
+    ) -> None: ...
 
 class Head:
     spec: bytes

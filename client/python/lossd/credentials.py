@@ -12,6 +12,8 @@ from lossd.errors import reading_arguments
 
 File: TypeAlias = str | os.PathLike[str]
 
+_SWITCHES = ("tls", "encrypted_link")
+
 # Where gRPC looks for the machine's authorities.
 _BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
@@ -41,13 +43,17 @@ class Credentials:
     """The name in the server's certificate. Default: the host in the address."""
     tls: bool | None = None
     """Default: whether a CA or a certificate is given."""
+    encrypted_link: bool | None = None
+    """Says that something else encrypts the link, such as a service mesh. Unless it is set, a token
+    goes without TLS only to loopback or a Unix socket."""
 
     def __post_init__(self) -> None:
         complete = self.native()
         for name in self._texts():
             if getattr(self, name) is None:
                 object.__setattr__(self, name, getattr(complete, name) or None)
-        object.__setattr__(self, "tls", complete.tls)
+        for name in _SWITCHES:
+            object.__setattr__(self, name, getattr(complete, name))
 
     def with_authorities(self) -> "Credentials":
         """These, but trusting certifi's authorities if TLS would otherwise have none."""
@@ -58,8 +64,11 @@ class Credentials:
 
     @reading_arguments()
     def native(self) -> _core.Credentials:
-        return _core.Credentials(self._texts(), None if self.tls is None else bool(self.tls))
+        switches = (getattr(self, name) for name in _SWITCHES)
+        return _core.Credentials(
+            self._texts(), *(on if on is None else bool(on) for on in switches)
+        )
 
     def _texts(self) -> dict[str, str]:
-        names = [each.name for each in dataclasses.fields(self) if each.name != "tls"]
+        names = [each.name for each in dataclasses.fields(self) if each.name not in _SWITCHES]
         return {name: os.fspath(getattr(self, name) or "") for name in names}

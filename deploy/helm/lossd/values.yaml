@@ -43,6 +43,9 @@ security:
   tenantsSecret: ""
   # Lets whoever reaches the server use it and every head on it.
   allowUnauthenticated: false
+  # Says that a mesh or the cluster's network encrypts traffic between pods. Workers then send their
+  # tokens without tlsSecret.
+  encryptedLink: false
 
 # One Deployment of workers for each entry. An entry may replace any key of `worker`, whole.
 #   qwen3-8b:

@@ -69,6 +69,13 @@ def add_command(
         default=None,
         help="TLS, trusting the public authorities (default: $LOSSD_TLS)",
     )
+    group.add_argument(
+        "--encrypted-link",
+        action="store_true",
+        default=None,
+        help="something else encrypts the link, so a token needs no TLS "
+        "(default: $LOSSD_ENCRYPTED_LINK)",
+    )
     return parser
 
 
@@ -80,7 +87,8 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def credentials(args: argparse.Namespace) -> lossd.Credentials:
-    return lossd.Credentials(**{field: getattr(args, field) for field in (*_CREDENTIALS, "tls")})
+    fields = (*_CREDENTIALS, "tls", "encrypted_link")
+    return lossd.Credentials(**{field: getattr(args, field) for field in fields})
 
 
 def clients(args: argparse.Namespace) -> Iterator[lossd.Client]:

@@ -1,14 +1,14 @@
 """Keeps a session open to every server behind an address."""
 
 import dataclasses
-import logging
 import threading
 from collections.abc import Callable
 
 from lossd import Client, Credentials, errors, replicas
+from lossd._base.log import logger
 from lossd._base.threads import spawn
 
-log = logging.getLogger("lossd.worker")
+log = logger("lossd.worker")
 
 _LOOKUP_SECONDS = 3.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0

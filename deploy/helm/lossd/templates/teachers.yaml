@@ -17,6 +17,9 @@
 {{- if and (or $worker.caSecret $worker.certSecret) (not $security.tlsSecret) }}
 {{- fail (printf "teacher %s has a caSecret or certSecret, but the server has no security.tlsSecret" $key) }}
 {{- end }}
+{{- if and $worker.tokenSecret (not (or $security.tlsSecret $security.encryptedLink)) }}
+{{- fail (printf "teacher %s would send its token in the clear: set security.tlsSecret or, if something else encrypts traffic between pods, security.encryptedLink" $key) }}
+{{- end }}
 {{- $secrets := list
       (list $worker.tokenSecret "token" "token" "LOSSD_TOKEN_FILE")
       (list (or $worker.caSecret $security.tlsSecret) "ca.crt" "ca.crt" "LOSSD_CA_FILE")
@@ -24,6 +27,9 @@
       (list $worker.certSecret "tls.key" "tls.key" "LOSSD_KEY_FILE")
       (list $worker.hubTokenSecret "token" "hub-token" "HF_TOKEN_PATH") }}
 {{- $env := dict "HOME" "/tmp" "HF_HOME" "/cache" "OMP_NUM_THREADS" (int $worker.cpu | toString) }}
+{{- if $security.encryptedLink }}
+{{- $_ := set $env "LOSSD_ENCRYPTED_LINK" "1" }}
+{{- end }}
 {{- $files := list }}
 {{- range $secrets }}
 {{- if first . }}
