@@ -22,7 +22,9 @@ RUN --mount=type=bind,from=wheel,source=/dist,target=/dist \
     --mount=type=cache,id=lossd-pip,target=/root/.cache/pip \
     python3 -m venv /opt/lossd && /opt/lossd/bin/pip install --quiet "$(ls /dist/*.whl)[teacher]"
 RUN useradd --uid 10001 --user-group --home-dir /tmp lossd && install -d -o lossd -g lossd /cache
-ENV PATH=/opt/lossd/bin:$PATH HF_HOME=/cache PYTHONUNBUFFERED=1 \
+# GKE mounts the driver at /usr/local/nvidia, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64
+ENV PATH=/opt/lossd/bin:$PATH:/usr/local/nvidia/bin HF_HOME=/cache PYTHONUNBUFFERED=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
 ENTRYPOINT ["lossd", "teacher"]
@@ -55,7 +57,9 @@ RUN --mount=type=cache,id=lossd-ccache,target=/ccache CCACHE_DIR=/ccache \
 
 FROM ${RUNTIME_IMAGE} AS server
 COPY --from=build /opt/lossd /opt/lossd
-ENV PATH=/opt/lossd/bin:$PATH
+# For GKE, as above. Not all of NVIDIA's images have it.
+ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64
+ENV PATH=/opt/lossd/bin:$PATH:/usr/local/nvidia/bin
 USER 10001:10001
 # Fails here, and not in the cluster, if RUNTIME_IMAGE's glibc is too old.
 RUN lossd-server --version

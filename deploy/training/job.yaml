@@ -52,7 +52,7 @@ spec:
         - name: trainer
           image: lossd-teacher
           command: [python, /job/train.py]
-          args: [--student=Qwen/Qwen3-0.6B, --teacher=qwen3-8b]
+          args: [--student=Qwen/Qwen3-0.6B, --teacher=qwen3-8b, --device=cuda]
           env:
             # Rank r takes server r, modulo their count.
             - name: RANK

@@ -29,8 +29,14 @@ def entrypoint():
     return json.loads(run("buildah", "inspect", CONTAINER))["OCIv1"]["config"]["Entrypoint"]
 
 
-def check_the_files():
+def check_the_environment():
     assert run(*inside("id", "-u")).strip() == "10001"
+    folders = run(*inside("printenv", "LD_LIBRARY_PATH")).strip().split(":")
+    assert "/usr/local/nvidia/lib64" in folders and "" not in folders
+
+
+def check_the_files():
+    check_the_environment()
     found = dict(re.findall(r"(\S+) => (\S+)", run(*inside("ldd", "/opt/lossd/bin/lossd-server"))))
     assert found and all(path.startswith("/") for path in found.values()), found
     assert "Apache" in run(*inside("cat", "/opt/lossd/licenses/libgrpc/LICENSE"))
@@ -76,7 +82,7 @@ def test_the_cuda_image_lacks_only_the_driver(shared):
 
 
 def test_the_teacher_image_serves_a_model(shared):
-    assert run(*inside("id", "-u")).strip() == "10001"
+    check_the_environment()
     assert "--ready-file" in run(*inside(*entrypoint(), "--help"))
     save_model(shared / "model", seed=0)
     for file in (shared / "model").iterdir():

@@ -6,7 +6,6 @@ Only the mounts' paths and the cluster's DNS names are replaced.
 import contextlib
 import json
 import re
-import socket
 
 import pytest
 import tokenizers
@@ -18,6 +17,7 @@ import lossd
 from tests.deploy.kubelet import Pod
 from tests.deploy.one_call import check_a_call
 from tests.deploy.programs import EXAMPLE, OPEN, free_ports, pod_of, render, training_job
+from tests.deploy.ranks import Rendezvous
 
 NAME = "lossd.ml.svc"
 TOKEN = "the-first-token-of-the-team"
@@ -147,15 +147,9 @@ def test_the_example_job_trains_on_two_servers_with_the_charts_worker(
     assert not worker.passes("readinessProbe")
     teacher = stack.enter_context(worker.start(f"--address={first},{second}", **local))
 
-    # Rank 0 would hold the rendezvous on every address of this machine, so the test holds it.
-    listener = socket.create_server(("127.0.0.1", 0))
-    host, port = listener.getsockname()
-    store = torch.distributed.TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-    local |= {"MASTER_ADDR": host, "MASTER_PORT": store.port, "GLOO_SOCKET_IFNAME": "lo"}
-    local |= {"TORCHELASTIC_USE_AGENT_STORE": True}
-    short = (f"--student={tmp_path}/student", "--steps=2", "--length=16")
+    rendezvous = Rendezvous()
+    local |= rendezvous.variables
+    short = (f"--student={tmp_path}/student", "--steps=2", "--length=16", "--device=cpu")
     index = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
     ranks = []
     for rank in range(job["Job", "distill"]["spec"]["completions"]):
@@ -166,7 +160,7 @@ def test_the_example_job_trains_on_two_servers_with_the_charts_worker(
 
     logs = "".join(rank.output() for rank in ranks)
     assert sorted(re.findall(r"uses the server at (\S+)", logs)) == sorted([first, second])
-    divergences = [float(value) for value in re.findall(r"divergence (\S+)", logs)]
+    divergences = [float(value) for value in re.findall(r"divergence (\S+),", logs)]
     assert len(divergences) == 4 and all(0 < value < 0.7 for value in divergences)
     assert worker.passes("readinessProbe")
     teacher.process.terminate()
