@@ -1,6 +1,9 @@
 """lossd put-head, heads and drop, on checkpoints as people have them."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import huggingface_hub
@@ -188,3 +191,26 @@ def test_heads_lists_what_drop_then_frees(tmp_path, capsys, monkeypatch):
         assert capsys.readouterr().out.endswith("has no heads and no teachers\n")
         with pytest.raises(SystemExit, match="there is no head or teacher 'gemma'"):
             main(["drop", "gemma"])
+
+
+def test_any_name_is_shown_and_can_be_dropped_on_an_ascii_terminal(tmp_path):
+    names = {"教师 é": rb"\u6559\u5e08 \xe9", "\x9b2J\u2028\u202e\r": rb"\x9b2J\u2028\u202e\r"}
+    locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}
+
+    def lossd_says(*arguments):
+        command = [sys.executable, "-m", "lossd", *arguments, "--address", server.address]
+        done = subprocess.run(command, env=os.environ | locale, capture_output=True, timeout=120)
+        said = done.stdout + done.stderr
+        assert b"Traceback" not in said and said.decode("ascii").replace("\n", "").isprintable()
+        return done.returncode, said
+
+    with Server(tmp_path / "log", device="cpu") as server, lossd.Client(server.address) as client:
+        for name in names:
+            client.put_head(name, torch.ones(3, 2))
+        status, table = lossd_says("heads")
+        assert status == 0 and len({row.index(b"3x2") for row in table.splitlines()[2:]}) == 1
+        for name, shown in names.items():
+            assert shown in table
+            for expected in (0, 1):  # The second time it is not there.
+                status, said = lossd_says("drop", name.encode())
+                assert status == expected and shown in said

@@ -1,8 +1,10 @@
 """What the commands share: their flags for a server, and their manners."""
 
 import argparse
+import contextlib
 import importlib.util
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -30,8 +32,19 @@ class Parser(argparse.ArgumentParser):
 
 
 def one_line(text: str) -> str:
-    """With line breaks and control characters escaped, since names may hold anything."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """Names may hold anything. This escapes what a terminal would obey, or cannot show."""
+    printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return printable.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(line: str) -> None:
+    print(one_line(line))
+
+
+class OneLineFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return one_line(super().format(record))
 
 
 def count(text: str) -> int:
@@ -41,10 +54,11 @@ def count(text: str) -> int:
 
 
 def name(text: str) -> str:
-    size = len(text.encode(errors="ignore"))
-    if not 1 <= size <= 256 or text.encode(errors="ignore").decode() != text:
-        raise argparse.ArgumentTypeError(f"the name {text!r} is not 1 to 256 bytes of UTF-8")
-    return text
+    """Bytes that the locale does not know, as in an ASCII one, are taken as UTF-8."""
+    with contextlib.suppress(UnicodeError):
+        if 1 <= len(data := text.encode(errors="surrogateescape")) <= 256:
+            return data.decode()
+    raise argparse.ArgumentTypeError(f"the name {text!r} is not 1 to 256 bytes of UTF-8")
 
 
 def add_command(

@@ -8,7 +8,7 @@ from typing import Any
 import lossd
 from lossd._base.progress import transfer_bar
 from lossd.cli import _common
-from lossd.cli._common import one_line
+from lossd.cli._common import one_line, say
 
 
 def add_commands(commands: Any) -> None:
@@ -52,7 +52,7 @@ def _put(args: argparse.Namespace) -> None:
         with transfer_bar(f"head to {client.server}", head.weight.nbytes) as bar:
             info = head.put(client, args.name, keep=True, progress=bar.update).info
         facts = [f"version {info.version.hex()}", _shape(info), _options(info)]
-        print(f"{client.server} keeps {args.name!r}: {', '.join(filter(None, facts))}")
+        say(f"{client.server} keeps {args.name!r}: {', '.join(filter(None, facts))}")
         if (versions := sum(each.name == args.name for each in client.list_heads())) > 1:
             print(f"  It has {versions} versions of that name; `lossd drop` frees them all.")
 
@@ -67,7 +67,7 @@ def _print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 def _list(args: argparse.Namespace) -> None:
     for client in _common.clients(args):
         heads, teachers = client.list_heads(), client.list_teachers()
-        print(f"{client.server}{'' if heads or teachers else ' has no heads and no teachers'}")
+        say(f"{client.server}{'' if heads or teachers else ' has no heads and no teachers'}")
         _print_table(
             ("HEAD", "VERSION", "SHAPE", "OPTIONS"),
             [(h.name, h.version.hex(), _shape(h), _options(h)) for h in heads],
@@ -90,6 +90,6 @@ def _drop(args: argparse.Namespace) -> None:
         teachers, heads = client.drop_teacher(args.name), client.drop_head(args.name)
         total += teachers + heads
         if teachers or heads:
-            print(f"{client.server} dropped {args.name!r}: teachers {teachers}, heads {heads}")
+            say(f"{client.server} dropped {args.name!r}: teachers {teachers}, heads {heads}")
     if not total:
         raise lossd.NotFound(f"there is no head or teacher {args.name!r}; see `lossd heads`")
