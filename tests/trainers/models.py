@@ -14,6 +14,9 @@ KINDS = {
     "scaled": ("granite", {"logits_scaling": 0.4, "hidden_size": 24}),
     "padded": ("llama", {"vocab_size": VOCAB + 8}),
     "wide": ("llama", {"vocab_size": 8192}),
+    "absolute": ("gpt2", {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}),
+    "recurrent": ("recurrent_gemma", {"logits_soft_cap": 0.5, "num_hidden_layers": 3}),
+    "unread-keys": ("llama", {"final_logit_softcapping": 0.5, "logit_scale": 3.0}),
     "experts": ("mixtral", {"num_local_experts": 3, "router_aux_loss_coef": 0.5}),
 }
 TEACHERS = ("capped", "scaled", "padded")

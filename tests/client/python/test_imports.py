@@ -10,6 +10,7 @@ import lossd
 
 FRAMEWORKS = {"torch", "jax", "transformers", "trl", "accelerate", "grpc"}
 BUILT_ON_THE_CORE = {"lossd.torch", "lossd.jax", "lossd.trl", "lossd.worker", "lossd.cli"}
+BUILT_ON_THE_CORE |= {"lossd._models"}
 
 
 def test_importing_lossd_loads_no_framework():

@@ -71,6 +71,30 @@ def test_the_teacher_is_described_by_its_model(client, name):
     assert (info.version, info.max_length, info.head.softcap) == (worker.version, MAX_LENGTH, 2.0)
 
 
+STRETCHED = {
+    "yarn": {"factor": 4.0},
+    "yarn-counted-after": {"factor": 4.0, "original_max_position_embeddings": 8},
+    "linear": {"factor": 4.0},
+    "longrope": {"factor": 4.0, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8},
+}
+
+
+@pytest.mark.parametrize("kind", [*STRETCHED, "by-layer"])
+def test_a_teacher_takes_as_many_tokens_as_its_rope_is_stretched_to(client, name, kind):
+    if kind == "by-layer":
+        ropes = {"full_attention": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}
+        options = {"layer_types": ["full_attention"] * 2, "max_position_embeddings": 8}
+        model = tiny("gemma3_text", rope_parameters=ropes, **options)
+    else:
+        rope = STRETCHED[kind] | {"rope_type": kind.partition("-")[0]}
+        model = tiny(rope_parameters=rope, max_position_embeddings=32 if "after" in kind else 8)
+    tokens = random_tokens(2, 32)
+    with serving(name, model, client.address):
+        assert_loss(losses_by_name(client, name, tokens), local_losses(model, tokens))
+        with pytest.raises(lossd.InvalidArgument, match="from 1 to 32"):
+            losses_by_name(client, name, random_tokens(1, 33))
+
+
 def test_two_workers_share_the_work_and_run_nothing_twice(client, name):
     models, tokens = [tiny(), tiny()], random_tokens(12, 10)
     with (

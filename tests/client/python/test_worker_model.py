@@ -1,6 +1,7 @@
 """What a worker makes of a model, before any server is involved."""
 
 import copy
+import types
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import transformers
 import lossd
 from lossd.worker import Worker, load_model, load_tokenizer
 from lossd.worker._runner import Job, Runner, count_for_batch
+from lossd.worker._version import Version
 from tests.bounds import assert_within
 from tests.client.python.worker_support import random_tokens, save, tiny, tokenizer
 
@@ -20,39 +22,31 @@ def version(model, words=None):
     return Worker("teacher", model, words or tokenizer()).version
 
 
-def with_logits(model, change):
-    def alter(_, __, output):
-        output.logits = change(output.logits)
-
-    model.register_forward_hook(alter)
-    return model
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
     "change",
     [lambda z: 30 * torch.tanh(z / 30), lambda z: 1.05 * z, lambda z: z[..., :-1]],
     ids=["softcap", "scale", "cut"],
 )
-def test_logits_that_the_config_does_not_explain_are_refused_even_if_small(
+def test_a_forward_that_was_replaced_by_one_with_other_logits_is_refused_even_if_they_are_small(
     change, dtype, tensor_device
 ):
     model = tiny(**SMALL_LOGITS).to(tensor_device, dtype)
     assert len(version(model)) == 16
+    forward = model.forward
+    model.forward = lambda **inputs: types.SimpleNamespace(logits=change(forward(**inputs).logits))
     with pytest.raises(lossd.InvalidArgument, match="does not reproduce its logits"):
-        version(with_logits(model, change))
-
-
-def test_a_softcap_that_the_model_does_not_apply_is_refused():
-    with pytest.raises(lossd.InvalidArgument, match=r"softcap 30\.0, does not reproduce"):
-        version(tiny(final_logit_softcapping=30.0, **SMALL_LOGITS))
+        version(model)
 
 
 @pytest.mark.parametrize(
     "make, words",
     [
-        (lambda: tiny("bert"), "not causal"),
-        (lambda: tiny("bert", is_decoder=True), "changes its last hidden states"),
+        (lambda: tiny(is_causal=False), "not causal"),
+        (
+            lambda: tiny("bert", is_decoder=True),
+            "BertLMHeadModel: its head is more than one linear",
+        ),
         (lambda: tiny().model, "no language-model head"),
     ],
 )
@@ -123,18 +117,22 @@ def test_batches_stay_within_their_size_and_hold_little_padding():
     lengths = sorted(np.random.default_rng(0).integers(20, 2000, 200).tolist(), reverse=True)
     total, padded, passes = sum(lengths), 0, 0
     while lengths:
-        count = count_for_batch(lengths, 8192)
+        count = count_for_batch(lengths, 8192, lambda *_: True)
         assert count * lengths[0] <= 8192
         padded, passes, lengths = padded + count * lengths[0], passes + 1, lengths[count:]
     assert padded < 1.06 * total and passes < 1.5 * total / 8192
-    assert count_for_batch([9000, 9000], 8192) == 1
+    assert count_for_batch([9000, 9000], 8192, lambda *_: True) == 1
 
 
-def run(model, sequences, batch_tokens=1024):
+def runner(model, batch_tokens=1024):
+    return Runner(Version("teacher", model, b"", watched=True), batch_tokens)
+
+
+def run(runner, sequences):
     """For each sequence, its states or the reason for its failure."""
     outcomes = {}
     jobs = [Job(s.int().numpy(), lambda job, o: outcomes.update({id(job): o})) for s in sequences]
-    Runner(model, torch.float32, batch_tokens).run(jobs, stopping=lambda: False)
+    runner.run(jobs, stopping=lambda: False)
     results = []
     for job in jobs:
         states = outcomes[id(job)]
@@ -154,7 +152,31 @@ def test_long_rope_gives_a_short_sequence_the_same_states_beside_a_long_one():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     model = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=16)
     sequences = [random_tokens(length, seed=length) for length in (18, 16, 14)]
-    assert_as_if_alone(model, sequences, run(model, sequences))
+    assert_as_if_alone(model, sequences, run(runner(model), sequences))
+
+
+def test_dynamic_rope_gives_a_sequence_the_same_states_whatever_runs_before_or_beside_it():
+    model = tiny(rope_parameters={"rope_type": "dynamic", "factor": 4.0}, max_position_embeddings=8)
+    fresh, sequences = copy.deepcopy(model), [random_tokens(n, seed=n) for n in (40, 39, 9, 8, 5)]
+    for tokens, states in zip(sequences, run(runner(model), sequences), strict=True):
+        assert_as_if_alone(copy.deepcopy(fresh), [tokens], [states])
+
+
+def test_all_spreads_a_model_over_the_gpus_and_never_falls_back_to_the_cpu(tmp_path, monkeypatch):
+    model, maps = tiny(), []
+
+    def load(*_, device_map, **__):
+        maps.append(device_map)
+        return model, {"missing_keys": []}
+
+    folder = save(model, tmp_path)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", load)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    load_model(folder, device="all")
+    assert maps == ["balanced"]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(lossd.InvalidArgument, match="sees no GPU"):
+        load_model(folder, device="all")
 
 
 def fail_if(model, condition, error):
@@ -171,8 +193,9 @@ def fail_if(model, condition, error):
 
 def test_a_batch_that_runs_out_of_memory_is_halved_and_later_ones_are_smaller(tensor_device):
     model, sequences = tiny().to(tensor_device), list(random_tokens(12, 10))
+    ready = runner(model, batch_tokens=80)
     shapes = fail_if(model, lambda ids: ids.numel() > 45, torch.OutOfMemoryError("no memory"))
-    results = run(model, sequences, batch_tokens=80)
+    results = run(ready, sequences)
     assert shapes == [(8, 10), (4, 10), (4, 10), (4, 10)]
     assert_as_if_alone(model, sequences, results)
 
@@ -182,13 +205,13 @@ def test_a_sequence_that_fails_takes_no_other_with_it():
     sequences[1][3], sequences[2][5] = 60, 70
     fail_if(model, lambda ids: (ids == 60).any(), RuntimeError("cannot run 60"))
     model.model.embed_tokens.weight.data[70] = torch.inf
-    results = run(model, sequences)
+    results = run(runner(model), sequences)
     assert results[1] == "cannot run 60" and "not finite" in results[2]
     assert_as_if_alone(model, sequences[::3], results[::3])
 
 
 def test_a_model_that_no_longer_runs_ends_the_worker_and_blames_no_sequence():
-    model = tiny()
+    ready = runner(model := tiny())
     fail_if(model, lambda ids: True, RuntimeError("the device is lost"))
     with pytest.raises(lossd.Unavailable, match="no longer runs: the device is lost"):
-        run(model, list(random_tokens(2, 5)))
+        run(ready, list(random_tokens(2, 5)))

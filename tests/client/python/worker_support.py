@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import lossd
+from lossd._models.transform import transform_of
 from lossd.worker import Worker
-from lossd.worker._head import backbone
 from tests.e2e.harness import eventually
 
 VOCAB, HIDDEN, STUDENT_HIDDEN, MAX_LENGTH = 96, 32, 16, 128
@@ -34,6 +34,7 @@ _OPTIONS = {
     "gemma2": {"final_logit_softcapping": 2.0},
     "cohere": {"logit_scale": 0.25},
     "granite": {"logits_scaling": 3.0},
+    "recurrent_gemma": {"logits_soft_cap": 2.0, "lru_width": HIDDEN, "num_hidden_layers": 3},
     "llama4_text": {"num_local_experts": 2, "intermediate_size_mlp": 16},
 }
 
@@ -57,6 +58,15 @@ def tiny(kind="llama", seed=0, **options):
         if weight.ndim == 1:
             weight.data += 0.3 * torch.randn_like(weight)
     return model.eval()
+
+
+def with_logits(model, change):
+    def alter(_, __, output):
+        if hasattr(output, "logits"):  # Not where TRL goes round the head.
+            output.logits = change(output.logits)
+
+    model.register_forward_hook(alter)
+    return model
 
 
 def tokenizer(prefix="t"):
@@ -83,7 +93,7 @@ def student_for(tokens):
 
 @torch.no_grad()
 def own_logits(model, tokens):
-    return model(input_ids=tokens.to(model.device)).logits.cpu().double()
+    return model(input_ids=tokens.to(model.device)).logits[:, -tokens.shape[1] :].cpu().double()
 
 
 def token_jsd(student_logits, teacher_logits):
@@ -116,8 +126,10 @@ def serving(name, model, address, servers=1, **options):
     worker.passes = []
 
     def record(_, __, keywords):
-        worker.passes.append(tuple(keywords["input_ids"].shape))
+        if keywords["input_ids"] is not None:
+            worker.passes.append(tuple(keywords["input_ids"].shape))
 
-    with backbone(model).register_forward_pre_hook(record, with_kwargs=True), worker:
+    backbone = transform_of(model).backbone_of(model)
+    with backbone.register_forward_pre_hook(record, with_kwargs=True), worker:
         eventually(lambda: worker.wait(0) or len(worker.servers) == servers, "it registers")
         yield worker

@@ -77,7 +77,7 @@ def _run(args: argparse.Namespace) -> None:
         threading.Thread(target=_terminate_when_stdin_closes, daemon=True).start()
     _check_before_loading(args)
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(_common.OneLineFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
 
@@ -98,8 +98,10 @@ def _run(args: argparse.Namespace) -> None:
         credentials=_common.credentials(args),
         batch_tokens=args.batch_tokens,
         ready_file=args.ready_file,
+        private=True,
     )
-    log.info("loaded %r in %s on %s", args.model, model.dtype, model.device)
+    devices = sorted({str(weight.device) for weight in model.parameters()})
+    log.info("loaded %r in %s on %s", args.model, model.dtype, ", ".join(devices))
     if tokenizer is None:
         log.warning("it has no tokenizer, so trainers must pass tokenizer=None")
 

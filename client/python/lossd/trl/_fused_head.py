@@ -1,16 +1,19 @@
 """Puts lossd behind TRL's fused LM head, from which DPO, KTO and GRPO get all they need.
 
-TRL still runs the backbone, reads the logit scale and softcap, and computes its losses and metrics.
+TRL still runs the backbone, and computes its losses and metrics. The scale and softcap that it
+reads from a config are set aside for those of the model's own forward.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from trl.trainer import utils
 
+from lossd._models import parts
+from lossd._models.transform import Transform
 from lossd.errors import InvalidArgument
 from lossd.objectives import LogProbs
 from lossd.routes import Route
@@ -30,11 +33,13 @@ def replaced(owner: object, **values: object) -> Iterator[None]:
             setattr(owner, name, value)
 
 
-def fused_heads_on(client: Route, precision: str | None) -> contextlib.AbstractContextManager[None]:
-    """Within the block, every model's fused head is computed by lossd."""
+def fused_heads_on(
+    client: Route, precision: str | None, transforms: Mapping[torch.nn.Module, Transform]
+) -> contextlib.AbstractContextManager[None]:
+    """Within the block, these models' fused heads are computed by lossd."""
     return replaced(
         utils,
-        _ChunkedLogProbFunction=_LogProbFunction(client, precision),
+        _ChunkedLogProbFunction=_LogProbFunction(client, precision, transforms),
         _use_triton=lambda device: True,  # Then TRL passes only the rows that have a label.
         DTensor=(),  # Then it leaves a sharded weight for lossd.torch to gather and to average.
     )
@@ -46,6 +51,20 @@ class _LogProbFunction:
 
     client: Route
     precision: str | None
+    transforms: Mapping[torch.nn.Module, Transform]
+
+    def _transform_of(self, weight: torch.Tensor) -> Transform:
+        """Looked up in each call, since FSDP2 gives a layer another weight during a pass."""
+        found = set(self.transforms.values())
+        if len(found) > 1:
+            found = {
+                transform
+                for model, transform in self.transforms.items()
+                if parts.output_layer(model).weight is weight
+            }
+        if len(found) != 1:
+            raise InvalidArgument("lossd cannot tell whether this head is the policy's or not")
+        return found.pop()
 
     def apply(
         self,
@@ -64,9 +83,13 @@ class _LogProbFunction:
         for name, ids in (("support_ids", support_ids), ("score_ids", score_ids)):
             if ids is not None:
                 raise InvalidArgument(f"lossd scores labels over the whole vocabulary: no {name}")
-        head = (hidden, weight, bias)
+        transform = self._transform_of(weight)
+        head = (hidden, *transform.apply(weight, bias))
         inputs: dict[str, Any] = dict(
-            labels=labels, logit_scale=logit_scale, softcap=softcap, client=self.client
+            labels=labels,
+            logit_scale=transform.logit_scale,
+            softcap=transform.softcap,
+            client=self.client,
         )
         objective = LogProbs(temperature=temperature)
         # It changes only gradients, and a reference's head need not meet its conditions.

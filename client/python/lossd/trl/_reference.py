@@ -11,7 +11,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 from lossd import Teacher
 from lossd.routes import Route
 from lossd.torch import teacher_logprobs
-from lossd.trl._trainer import refuse_images, refuse_options
+from lossd.trl._trainer import find_teacher, refuse_images, refuse_options
 
 
 class NamedReference(torch.nn.Module):
@@ -30,9 +30,7 @@ class NamedReference(torch.nn.Module):
         refuse_options(args, "a reference by name never changes", "sync_ref_model")
 
         def find() -> Teacher:
-            if isinstance(teacher, Teacher):
-                return teacher
-            return route.teacher(teacher, trainer._tokenizer)
+            return find_teacher(route, teacher, trainer._tokenizer)
 
         return NamedReference(find, route, **options)
 

@@ -8,10 +8,17 @@ import torch
 from trl.trainer import distillation_trainer
 
 from lossd import JSD, InvalidArgument, Teacher, TeacherStates
+from lossd._models.linear import linear_layer
 from lossd.routes import Route
 from lossd.torch import fused_loss
-from lossd.trl._trainer import RemoteHead, choose_client, refuse_images, refuse_options
-from lossd.worker import scale_and_softcap
+from lossd.trl._padding import padded_right, put_back
+from lossd.trl._trainer import (
+    RemoteHead,
+    choose_client,
+    find_teacher,
+    refuse_images,
+    refuse_options,
+)
 
 _IGNORED = -100
 # What the student's backbone would get besides tokens.
@@ -72,8 +79,7 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
         self.cut_vocab = cut_vocab
         self._multi_teacher = isinstance(teacher_model, Mapping)
         self.teacher_models = {
-            key: client.teacher(teacher, self._tokenizer) if isinstance(teacher, str) else teacher
-            for key, teacher in given.items()
+            key: find_teacher(client, teacher, self._tokenizer) for key, teacher in given.items()
         }
 
     def _states(self, batch: dict[str, Any]) -> TeacherStates:
@@ -95,18 +101,21 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
         length = completions.shape[1]
         live = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
         states = self._states(inputs)[:, -length - 1 : -1]
-        types = {name: inputs[name] for name in _MULTIMODAL if name in inputs}
-        hidden = self._get_last_hidden_state(unwrapped_student, *_tokens(inputs), length, **types)
-        head = unwrapped_student.get_output_embeddings()
-        logit_scale, softcap = scale_and_softcap(unwrapped_student.config)
+        ids, mask = _tokens(inputs)
+        batch = {name: inputs[name] for name in _MULTIMODAL if name in inputs}
+        batch = padded_right(batch | {"input_ids": ids, "attention_mask": mask})
+        hidden = self._get_last_hidden_state(
+            unwrapped_student, logits_to_keep=ids.shape[1], **batch
+        )
+        head = linear_layer(unwrapped_student)
+        transform = self._transform_of(unwrapped_student)
         with self.accelerator.autocast():
             loss, details = fused_loss(
                 JSD(beta=self.beta, temperature=self.temperature),
-                hidden,
-                head.weight,
-                head.bias,
-                logit_scale=logit_scale,
-                softcap=softcap,
+                put_back(hidden, mask, length),
+                *transform.apply(head.weight, head.bias),
+                logit_scale=transform.logit_scale,
+                softcap=transform.softcap,
                 teacher_hidden=states,
                 # They only mark rows, and a sampled token may lie beyond a vocabulary that is cut.
                 labels=torch.where(live, 0, _IGNORED),

@@ -1,5 +1,6 @@
 """GRPO."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,9 +8,20 @@ from trl.trainer import grpo_trainer
 
 from lossd import InvalidArgument, Teacher
 from lossd.routes import Route
-from lossd.trl._fused_head import fused_heads_on, replaced
+from lossd.trl._fused_head import replaced
+from lossd.trl._padding import padded_right, put_back
 from lossd.trl._reference import NamedReference
 from lossd.trl._trainer import RemoteHead, choose_client
+
+
+def _score(model: Any, **inputs: Any) -> Any:
+    """model(**inputs), with each sequence read from position 0, as it was when it was sampled."""
+    mask, outputs = inputs["attention_mask"], model(**padded_right(inputs))
+    length = mask.shape[1] - 1  # A learned prompt's tokens come before these.
+    for name in ("log_probs", "entropy"):
+        if (values := getattr(outputs, name)) is not None:
+            setattr(outputs, name, put_back(values[:, -length:], mask, length))
+    return outputs
 
 
 class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
@@ -71,7 +83,7 @@ class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
         if self._reference is not None and not torch.is_grad_enabled():
             # New completions, which TRL scores a few at a time. This prefetches all of them.
             self._reference(input_ids, attention_mask)
-        with fused_heads_on(self.lossd_client, self.lossd_precision):
+        with self._fused_heads(model):
             return super()._get_per_token_logps_and_entropies(
-                model, input_ids, attention_mask, *arguments, **keywords
+                functools.partial(_score, model), input_ids, attention_mask, *arguments, **keywords
             )

@@ -6,9 +6,14 @@ from trl.trainer import dpo_trainer, kto_trainer
 
 from lossd import Teacher
 from lossd.routes import Route
-from lossd.trl._fused_head import fused_heads_on
+from lossd.trl._padding import padded_right
 from lossd.trl._reference import NamedReference
 from lossd.trl._trainer import RemoteHead, choose_client
+
+
+def _padded_right(inputs: dict[str, Any]) -> dict[str, Any]:
+    """As TRL's own collators give them, and the user's may not."""
+    return padded_right(padded_right(dict(inputs)), "KL_")
 
 
 class _PreferenceTrainer(RemoteHead):
@@ -34,17 +39,18 @@ class _PreferenceTrainer(RemoteHead):
             self.ref_model = named  # Without what accelerate has wrapped it in.
 
     def compute_ref_log_probs(self, model: Any, inputs: dict[str, Any]) -> Any:
-        with fused_heads_on(self.lossd_client, self.lossd_precision):
-            return super().compute_ref_log_probs(model, inputs)
+        with self._fused_heads(model):
+            return super().compute_ref_log_probs(model, _padded_right(inputs))
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], *arguments: Any, **keywords: Any
     ) -> Any:
+        inputs = _padded_right(inputs)
         if self._reference is not None and not self.precompute_ref_logps:
             for prefix in ("KL_", ""):  # These prefetch: the teacher runs while the policy does.
                 if f"{prefix}input_ids" in inputs:
                     self._reference(inputs[f"{prefix}input_ids"], inputs[f"{prefix}attention_mask"])
-        with fused_heads_on(self.lossd_client, self.lossd_precision):
+        with self._fused_heads(model):
             return super().compute_loss(model, inputs, *arguments, **keywords)
 
 

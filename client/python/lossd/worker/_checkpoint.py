@@ -8,8 +8,11 @@ import torch
 from transformers import conversion_mapping, core_model_loading
 
 from lossd import InvalidArgument, Norm, NotFound
-from lossd.worker import _head
-from lossd.worker._pretrained import Source, model_class, reading
+from lossd._models import parts
+from lossd._models.linear import linear_layer, refuse_quantised
+from lossd._models.transform import transform_of
+from lossd.worker._head import ModelHead
+from lossd.worker._pretrained import Source, reading, skeleton
 
 _NORM_NAMES = ("norm", "ln_f", "norm_f", "final_norm", "final_layernorm", "final_layer_norm")
 
@@ -65,14 +68,14 @@ class _Checkpoint:
 
 
 def _read_weight(model: Any, checkpoint: _Checkpoint) -> torch.Tensor:
-    layer, embedding = _head.output_layer(model), model.get_input_embeddings()
-    name = _head.module_name(model, layer)
+    layer, embedding = linear_layer(model), model.get_input_embeddings()
+    name = parts.module_name(model, layer)
     checkpoint.refuse_quantised(name)
     if f"{name}.weight" not in checkpoint.keys and layer.weight is embedding.weight:
-        name = _head.module_name(model, embedding)
+        name = parts.module_name(model, embedding)
         checkpoint.refuse_quantised(name)
     weight = checkpoint.read(f"{name}.weight")
-    _head.refuse_quantised(f"{name}.weight", weight)
+    refuse_quantised(f"{name}.weight", weight)
     if weight.shape != layer.weight.shape:
         raise InvalidArgument(
             f"{name}.weight has shape {tuple(weight.shape)}, but the config gives "
@@ -81,24 +84,14 @@ def _read_weight(model: Any, checkpoint: _Checkpoint) -> torch.Tensor:
     return weight
 
 
-def _refuse_layers_before_the_head(model: Any) -> None:
-    layer = _head.output_layer(model)
-    known = {*_head.backbone(model).parameters(), *layer.parameters()}
-    for name, parameter in model.named_parameters():
-        if parameter not in known and any(word in name for word in ("head", "predictions")):
-            raise InvalidArgument(
-                f"the head of {model.config.name_or_path} is more than one linear layer ({name})"
-            )
-
-
-def _read_norm(model: Any, checkpoint: _Checkpoint, hidden: int) -> Norm:
+def _read_norm(model: Any, backbone: Any, checkpoint: _Checkpoint, hidden: int) -> Norm:
     """Tells the formula by running the model's own module, since class names do not say."""
-    parents = (_head.backbone(model), model.get_decoder())
+    parents = (backbone, model.get_decoder())
     children = {name: child for parent in parents for name, child in parent.named_children()}
     module = next((children[name] for name in _NORM_NAMES if name in children), None)
     if module is None:
         raise InvalidArgument(f"found no final norm in {model.config.name_or_path}")
-    name = _head.module_name(model, module)
+    name = parts.module_name(model, module)
     state = {key: checkpoint.read(f"{name}.{key}").float() for key in module.state_dict()}
     module.load_state_dict(state, assign=True)
     weight, bias = state.get("weight", torch.ones(hidden)), state.get("bias")
@@ -121,22 +114,23 @@ def _read_norm(model: Any, checkpoint: _Checkpoint, hidden: int) -> Norm:
     )
 
 
-def read_head(
-    model: str, *, revision: str | None = None, with_norm: bool = False
-) -> _head.ModelHead:
+def read_head(model: str, *, revision: str | None = None, with_norm: bool = False) -> ModelHead:
     """The head of a model in a folder or on the Hub. Only the shards that hold it are fetched.
 
     `with_norm` adds the final norm, for hidden states that were taken before it.
     """
     source = Source(model, revision)
-    config = source.config()
+    if source.file("adapter_config.json"):
+        raise InvalidArgument(
+            f"{model} has an adapter, which may change its head; merge it into its model first"
+        )
+    empty = skeleton(source.config())
+    transform = transform_of(empty)
     with reading(f"the head of {model}"):
-        with torch.device("meta"):
-            skeleton = model_class(config).from_config(config, trust_remote_code=False)
-        _refuse_layers_before_the_head(skeleton)
-        checkpoint = _Checkpoint(source, skeleton)
-        weight, bias = _read_weight(skeleton, checkpoint), None
-        if (layer := _head.output_layer(skeleton)).bias is not None:
-            bias = checkpoint.read(f"{_head.module_name(skeleton, layer)}.bias")
-        norm = _read_norm(skeleton, checkpoint, weight.shape[1]) if with_norm else None
-        return _head.ModelHead(weight, bias, *_head.scale_and_softcap(config), norm)
+        checkpoint = _Checkpoint(source, empty)
+        weight, bias, norm = _read_weight(empty, checkpoint), None, None
+        if (layer := linear_layer(empty)).bias is not None:
+            bias = checkpoint.read(f"{parts.module_name(empty, layer)}.bias")
+        if with_norm:
+            norm = _read_norm(empty, transform.backbone_of(empty), checkpoint, weight.shape[1])
+        return ModelHead.of(transform, weight, bias, norm)

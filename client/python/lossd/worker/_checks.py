@@ -1,13 +1,16 @@
-"""Refuses a model whose logits a server could not reproduce from its hidden states."""
+"""Runs a whole teacher, to see that it is causal and that its states and head give its logits."""
 
 import math
 from typing import Any
 
 import torch
 
+from lossd._models import parts
+from lossd._models.failures import summary
 from lossd.errors import InvalidArgument
-from lossd.worker._head import ModelHead, backbone, output_layer
-from lossd.worker._pretrained import summary
+from lossd.torch._shards import is_sharded
+from lossd.worker._backbone import Backbone
+from lossd.worker._head import ModelHead
 
 _TOKENS = 8
 # The size of the logits at which they are compared. A softcap hardly bends small ones.
@@ -34,30 +37,32 @@ def _logits(hidden: torch.Tensor, head: ModelHead) -> torch.Tensor:
 
 def _own_logits(model: Any, tokens: torch.Tensor, gain: float) -> tuple[torch.Tensor, torch.Tensor]:
     """The model's logits if its head's input is multiplied by `gain`, and that input."""
-    inputs = []
+    inputs, length = [], tokens.shape[1]
 
     def amplify(_: object, arguments: tuple[torch.Tensor, ...]) -> torch.Tensor:
         inputs.append(arguments[0].float())
         return arguments[0] * gain
 
-    with output_layer(model).register_forward_pre_hook(amplify):
-        return model(input_ids=tokens, use_cache=False).logits, inputs[0]
+    with parts.output_layer(parts.unwrapped(model)).register_forward_pre_hook(amplify):
+        mask = {"attention_mask": torch.ones_like(tokens)} if parts.is_peft(model) else {}
+        output = model(input_ids=tokens, use_cache=False, **mask)
+    return output.logits[:, -length:], inputs[-1][:, -length:]
 
 
-def _find_fault(model: Any, head: ModelHead) -> str | None:
+def _find_fault(model: Any, backbone: Backbone, head: ModelHead) -> str | None:
     # Two passes through a deep model may round differently, as when experts add up in any order.
     exact = head.weight.dtype == torch.float32 and model.dtype == torch.float32
     across_passes, within_a_pass = (5e-3, 1e-3) if exact else (1e-1, 1e-2)
 
-    embedding = model.get_input_embeddings().weight
+    length = min(_TOKENS, backbone.max_length or _TOKENS)
     generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(max(1, len(embedding) // 2), (2, _TOKENS), generator=generator)
-    tokens[1, : _TOKENS // 2] = tokens[0, : _TOKENS // 2]
-    tokens = tokens.to(embedding.device)
-    hidden = backbone(model)(input_ids=tokens, use_cache=False).last_hidden_state.float()
+    tokens = torch.randint(max(1, backbone.input_vocab // 2), (2, length), generator=generator)
+    tokens[1, : length // 2] = tokens[0, : length // 2]
+    tokens = tokens.to(backbone.device)
+    hidden = backbone(tokens).float()
     if not hidden.isfinite().all():
         return f"its hidden states are not finite in {model.dtype}"
-    if not _error(*hidden[:, : _TOKENS // 2]) <= across_passes:
+    if not _error(*hidden[:, : length // 2]) <= across_passes:
         return "it is not causal: a token's state depends on the tokens after it"
 
     size = float(_project(hidden, head).square().mean().sqrt())
@@ -67,25 +72,36 @@ def _find_fault(model: Any, head: ModelHead) -> str | None:
     given *= float(hidden.norm()) / float(given.norm())  # Some apply their scale to the input.
     if not _error(given, hidden) <= across_passes:
         return "it changes its last hidden states before its head"
-    if not (error := _error(own, _logits(gain * given, head))) <= within_a_pass:
+    expected = _logits(gain * given, head)
+    if own.shape == expected.shape:
+        unmasked = ~expected[0, 0].isneginf()
+        own, expected = own[..., unmasked.to(own.device)], expected[..., unmasked]
+    if not (error := _error(own, expected)) <= within_a_pass:
         return (
-            f"its head, with the config's logit scale {head.logit_scale:g} and softcap "
-            f"{head.softcap}, does not reproduce its logits (relative error {error:.2g})"
+            f"its head, with the logit scale {head.logit_scale:g} and softcap {head.softcap}, "
+            f"does not reproduce its logits (relative error {error:.2g})"
         )
     return None
 
 
+def refusal(model: Any, fault: str) -> InvalidArgument:
+    return InvalidArgument(f"{type(parts.unwrapped(model)).__name__} cannot be a teacher: {fault}")
+
+
+def check_weights(model: Any) -> None:
+    for name, weight in model.named_parameters():
+        if weight.is_meta:
+            raise refusal(model, f"it does not fit its devices ({name} is offloaded)")
+        if is_sharded(weight) or name.endswith("_flat_param"):
+            raise refusal(model, f"it is sharded over ranks ({name}); serve a whole copy")
+
+
 @torch.no_grad()
-def check_model(model: Any, head: ModelHead) -> None:
+def check_model(model: Any, backbone: Backbone, head: ModelHead) -> None:
     """Runs a few tokens through it, twice."""
-    if offloaded := [name for name, weight in model.named_parameters() if weight.is_meta]:
-        fault: str | None = f"it does not fit its devices ({offloaded[0]} is offloaded)"
-    else:
-        try:
-            fault = _find_fault(model, head)
-        except Exception as error:
-            raise InvalidArgument(
-                f"{type(model).__name__} cannot be a teacher: it fails to run: {summary(error)}"
-            ) from error
+    try:
+        fault = _find_fault(model, backbone, head)
+    except Exception as error:
+        raise refusal(model, f"it fails to run: {summary(error)}") from error
     if fault is not None:
-        raise InvalidArgument(f"{type(model).__name__} cannot be a teacher: {fault}")
+        raise refusal(model, fault)

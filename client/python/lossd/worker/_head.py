@@ -1,4 +1,4 @@
-"""Where a transformers model keeps its head, and what its config says of its logits."""
+"""A transformers model's last layer, in the terms of lossd's losses."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,10 +7,13 @@ from typing import Any
 import torch
 
 from lossd import Client, Head, InvalidArgument, Norm
+from lossd._models import parts
+from lossd._models.linear import linear_layer, refuse_quantised
+from lossd._models.transform import Transform, transform_of
+from lossd.worker._pretrained import skeleton
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_FACTORS = ("lm_head_multiplier", "output_multiplier")
-_SOFTCAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+_GAIN = 256  # Keeps the rounding of a bias out of the weight that is read beside it.
+_COLUMNS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,16 @@ class ModelHead:
     softcap: float | None
     norm: Norm | None = None
 
+    @staticmethod
+    def of(
+        transform: Transform,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        norm: Norm | None = None,
+    ) -> "ModelHead":
+        weight, bias = transform.apply(weight, bias)
+        return ModelHead(weight, bias, transform.logit_scale, transform.softcap, norm)
+
     def put(
         self,
         client: Client,
@@ -32,59 +45,57 @@ class ModelHead:
         progress: Callable[[int], object] | None = None,
     ) -> Head:
         """Client.put_head, with this head."""
-        parts = (self.weight, self.bias, self.logit_scale, self.softcap)
-        return client.put_head(name, *parts, norm=self.norm, keep=keep, progress=progress)
-
-
-def scale_and_softcap(config: Any) -> tuple[float, float | None]:
-    """The logit_scale and softcap of the model that has this transformers config."""
-    text = config.get_text_config(decoder=True)
-
-    def first(*keys: str) -> float | None:
-        return next((float(getattr(text, key)) for key in keys if getattr(text, key, None)), None)
-
-    scale = first(*_FACTORS) or 1.0
-    if text.model_type != "mpt":  # Its config has the key, and its code ignores it.
-        scale *= first("logit_scale") or 1.0
-    scaling = first("logits_scaling") or 1.0
-    scale *= scaling if text.model_type.startswith("hyperclovax") else 1 / scaling
-    return scale, first(*_SOFTCAPS)
-
-
-def refuse_quantised(name: str, weight: torch.Tensor) -> None:
-    if weight.dtype not in _DTYPES or type(weight) not in (torch.Tensor, torch.nn.Parameter):
-        raise InvalidArgument(
-            f"the head, {name}, is quantised or otherwise not a plain tensor ({weight.dtype}); "
-            "lossd needs it in bfloat16, float16 or float32"
-        )
-
-
-def module_name(model: torch.nn.Module, module: torch.nn.Module) -> str:
-    return next(str(name) for name, each in model.named_modules() if each is module)
-
-
-def output_layer(model: Any) -> torch.nn.Linear:
-    layer = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    if layer is None:
-        raise InvalidArgument(
-            f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM"
-        )
-    name = module_name(model, layer)
-    if not isinstance(layer, torch.nn.Linear):
-        raise InvalidArgument(
-            f"the head, {name}, is a {type(layer).__name__}: quantised, or with an adapter that "
-            "is not merged; lossd needs a plain torch.nn.Linear"
-        )
-    refuse_quantised(f"{name}.weight", layer.weight)
-    return layer
-
-
-def backbone(model: Any) -> Any:
-    """The module that turns token ids into last hidden states."""
-    return model.model if model.base_model is model else model.base_model
+        fields = (self.weight, self.bias, self.logit_scale, self.softcap)
+        return client.put_head(name, *fields, norm=self.norm, keep=keep, progress=progress)
 
 
 def head_of(model: Any) -> ModelHead:
-    layer = output_layer(model)
+    """What a loss needs to form the model's own logits from its last hidden states.
+
+    Gradients reach the model's parameters through it. The model may be wrapped or sharded.
+    """
+    layer = linear_layer(model)
+    return ModelHead.of(transform_of(model), layer.weight, layer.bias)
+
+
+def scale_and_softcap(model: Any) -> tuple[float, float | None]:
+    """The logit_scale and softcap of a model, or of the one that a transformers config describes.
+
+    Raises InvalidArgument unless they, with its head's weight and bias, give its logits.
+    """
+    if not isinstance(model, torch.nn.Module):
+        model = skeleton(model)
+    transform = transform_of(model)
+    linear_layer(model)
+    if transform.masked or transform.vocab is not None:
+        raise InvalidArgument(
+            f"{type(parts.unwrapped(model)).__name__} also removes some tokens from its logits; "
+            "take the weight, bias, scale and softcap from lossd.worker.head_of(model)"
+        )
+    return transform.logit_scale, transform.softcap
+
+
+def _merged(layer: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The weight and bias of a layer with adapters, read off its answers to unit vectors."""
+    like = layer.weight
+    units = _GAIN * torch.eye(like.shape[1], dtype=like.dtype, device=like.device)
+    bias, weight = layer(0 * units[None, :1])[0, 0], torch.empty_like(like)
+    pieces = (units.split(_COLUMNS_AT_ONCE), weight.split(_COLUMNS_AT_ONCE, 1))
+    for some, columns in zip(*pieces, strict=True):
+        columns.copy_(((layer(some[None])[0].float() - bias) / _GAIN).T)
+    return weight, bias if bias.any() else None
+
+
+@torch.no_grad()
+def teachers_head(model: Any, transform: Transform) -> ModelHead:
+    """Shares the model's memory, unless adapters have to be merged into it."""
+    model = parts.unwrapped(model)
+    layer = parts.output_layer(model)
+    name = f"{parts.module_name(model, layer)}.weight"
+    if type(layer).__module__.startswith("peft."):
+        refuse_quantised(name, layer.weight)
+        return ModelHead.of(transform, *_merged(layer))
+    layer = linear_layer(model)
+    refuse_quantised(name, layer.weight)
     bias = None if layer.bias is None else layer.bias.detach()
-    return ModelHead(layer.weight.detach(), bias, *scale_and_softcap(model.config))
+    return ModelHead.of(transform, layer.weight.detach(), bias)

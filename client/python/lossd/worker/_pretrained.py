@@ -1,6 +1,8 @@
 """Reads models, and their files, from a folder or the Hugging Face Hub."""
 
 import contextlib
+import copy
+import importlib.util
 import json
 import tempfile
 from collections.abc import Iterator
@@ -13,17 +15,10 @@ import torch
 import transformers
 from huggingface_hub import errors as hub_errors
 
-from lossd.errors import Error, InvalidArgument, NotFound
+from lossd._models.failures import summary
+from lossd.errors import Error, FailedPrecondition, InvalidArgument, NotFound
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
-
-
-def summary(error: BaseException) -> str:
-    """The first line of another library's error, with the next if it only leads to that."""
-    if isinstance(error, KeyError):
-        return f"{error} is missing, or is not a known value"
-    lines = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
-    return " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
 
 
 @contextlib.contextmanager
@@ -66,6 +61,16 @@ class Source:
             path = self.file(name)
             return path and json.loads(path.read_bytes())
 
+    def base(self) -> str | None:
+        """The model that this adapts, if it is one of PEFT's adapters."""
+        if self.file("config.json") or (adapter := self.json("adapter_config.json")) is None:
+            return None
+        with reading(f"adapter_config.json of {self.name}"):
+            base = str(adapter["base_model_name_or_path"] or "")
+        if not base or base == self.name:
+            raise InvalidArgument(f"the adapter {self.name} does not name the model that it adapts")
+        return base
+
     def config(self) -> Any:
         if (fields := self.json("config.json")) is None:
             at = f" at the revision {self.revision}" if self.revision else ""
@@ -94,14 +99,30 @@ def model_class(config: Any) -> Any:
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
     raise InvalidArgument(
-        f"{config.name_or_path} is a {config.model_type} model, and not a causal language model"
+        f"{config.name_or_path or 'this'} is a {config.model_type} model, and not a causal "
+        "language model that transformers knows"
     )
 
 
+def skeleton(config: Any) -> Any:
+    """The model without weights."""
+    auto = model_class(config)
+    with (
+        reading(f"the {config.model_type} config"),
+        torch.random.fork_rng([]),
+        torch.device("meta"),
+    ):
+        return auto.from_config(
+            copy.deepcopy(config), trust_remote_code=False, attn_implementation="eager"
+        )
+
+
 def _device_map(device: str | None) -> torch.device | str:
-    if device == "all":
-        return "auto"
     gpus = torch.cuda.device_count()
+    if device == "all":
+        if not gpus:
+            raise InvalidArgument("the device is all, but PyTorch sees no GPU; check the driver")
+        return "balanced"
     if device in (None, "auto"):
         device = "cuda" if gpus else "cpu"
     try:
@@ -123,12 +144,29 @@ def load_model(
 ) -> Any:
     """A causal language model from a folder or the Hub. No code of the model's own is run.
 
+    One of PEFT's adapters stands for the model that it names, with that adapter.
+
     Args:
         device: "cpu", "cuda[:N]", or "all" to spread it over the GPUs. Default: a GPU if any.
         dtype: "bfloat16", "float16" or "float32". Default: that of the checkpoint.
     """
-    device_map = _device_map(device)
-    config = Source(model, revision).config()
+    device_map, source = _device_map(device), Source(model, revision)
+    if base := source.base():
+        return _with_adapter(_load(Source(base), device_map, dtype), source)
+    return _load(source, device_map, dtype)
+
+
+def _with_adapter(model: Any, adapter: Source) -> Any:
+    if importlib.util.find_spec("peft") is None:
+        raise FailedPrecondition(f"{adapter.name} is an adapter, which needs: pip install peft")
+    import peft
+
+    with reading(f"the adapter {adapter.name}"):
+        return peft.PeftModel.from_pretrained(model, adapter.name, revision=adapter.revision)
+
+
+def _load(source: Source, device_map: torch.device | str, dtype: str | None) -> Any:
+    model, revision, config = source.name, source.revision, source.config()
     with reading(f"the model {model}"):
         loaded, report = model_class(config).from_pretrained(
             model,
@@ -153,8 +191,13 @@ def load_tokenizer(model: str, *, revision: str | None = None) -> Any:
     """The model's tokenizer, or None if it comes without one."""
     source = Source(model, revision)
     with reading(f"the tokenizer of {model}"):
-        if not any(source.file(name) for name in _TOKENIZER_FILES):
-            return None
-        return transformers.AutoTokenizer.from_pretrained(
-            model, config=source.config(), revision=revision, trust_remote_code=False
-        )
+        described = Source(base) if (base := source.base()) else source
+        for each in (source, described):
+            if any(each.file(name) for name in _TOKENIZER_FILES):
+                return transformers.AutoTokenizer.from_pretrained(
+                    each.name,
+                    config=described.config(),
+                    revision=each.revision,
+                    trust_remote_code=False,
+                )
+    return None

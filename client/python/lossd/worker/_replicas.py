@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from lossd import Client, Credentials, errors, replicas
 from lossd._base.log import logger
@@ -37,11 +37,12 @@ class Replicas:
         parts = [address] if address.startswith(("ipv4:", "ipv6:")) else address.split(",")
         self._names = [part.strip() for part in parts if part.strip()] or [address]
         self._credentials, self._serve, self._fail = credentials, serve, fail
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._closed = threading.Event()
         self._found: dict[str, list[str]] = {}
         self._dialled: set[str] = set()
         self._clients: set[Client] = set()
+        self._unsettled: set[str] = set()
         self._complaints: dict[str, str] = {}
 
     def start(self) -> None:
@@ -51,8 +52,25 @@ class Replicas:
     def close(self) -> None:
         with self._lock:
             self._closed.set()
-            for client in self._clients:
-                client.close()
+            self._hang_up()
+            self._lock.notify_all()
+
+    def redial(self, awaited: Iterable[Client]) -> None:
+        """Starts every serve() anew. Waits until these clients' servers have settled or failed."""
+        with self._lock:
+            self._unsettled = {client.address for client in awaited} & self._dialled
+            self._hang_up()
+            self._lock.wait_for(lambda: not self._unsettled or self._closed.is_set())
+
+    def settle(self, client: Client) -> None:
+        with self._lock:
+            if client in self._clients:
+                self._unsettled.discard(client.address)
+                self._lock.notify_all()
+
+    def _hang_up(self) -> None:
+        while self._clients:
+            self._clients.pop().close()
 
     def _spawn(self, work: Callable[..., None], *arguments: str) -> None:
         def run() -> None:
@@ -88,17 +106,18 @@ class Replicas:
                 self._complaints.pop(server, None)
                 self._serve(client)
             except errors.Error as error:
-                if self._closed.is_set():
-                    return
+                if client not in self._clients:  # It was hung up on.
+                    continue
                 if isinstance(error, _REFUSALS) and not isinstance(error, errors.Busy):
                     raise type(error)(f"{server} refuses this worker: {error}") from None
                 self._complain(server, error)
+                self.settle(client)
+                self._closed.wait(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             finally:
                 with self._lock:
-                    self._clients.remove(client)
+                    self._clients.discard(client)
                 client.close()
-            self._closed.wait(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _open(self, server: str, credentials: Credentials) -> Client | None:
         """None if the server is no longer wanted."""
@@ -106,6 +125,8 @@ class Replicas:
             if self._closed.is_set() or not any(server in each for each in self._found.values()):
                 self._dialled.remove(server)
                 self._complaints.pop(server, None)
+                self._unsettled.discard(server)
+                self._lock.notify_all()
                 return None
             client = Client(server, timeout=_UPLOAD_SECONDS, credentials=credentials)
             self._clients.add(client)

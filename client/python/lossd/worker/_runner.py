@@ -3,15 +3,14 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lossd._models.failures import summary
 from lossd.errors import Unavailable
-from lossd.worker._head import backbone
-from lossd.worker._pretrained import summary
+from lossd.worker._version import Version
 
 log = logging.getLogger("lossd.worker")
 
@@ -48,7 +47,9 @@ class Job:
     """Takes a batch and a row of it, or the reason for a failure."""
 
 
-def count_for_batch(lengths: Sequence[int], batch_tokens: int, short_up_to: int = 0) -> int:
+def count_for_batch(
+    lengths: Sequence[int], batch_tokens: int, may_share: Callable[[int, int], bool]
+) -> int:
     """How many of the lengths, which fall, make the next batch. It has one at least.
 
     Padding is held to a sixteenth of a full batch, about the fixed cost of one more pass.
@@ -57,44 +58,41 @@ def count_for_batch(lengths: Sequence[int], batch_tokens: int, short_up_to: int 
     for count, length in enumerate(lengths[1:], 1):
         padding += longest - length
         full = (count + 1) * longest > batch_tokens
-        if full or padding > batch_tokens // 16 or length <= short_up_to < longest:
+        if full or padding > batch_tokens // 16 or not may_share(length, longest):
             return count
     return len(lengths)
-
-
-def _short_up_to(config: Any) -> int:
-    """LongRoPE encodes a whole batch otherwise if any sequence in it is longer than this."""
-    rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
-    is_long_rope = rope.get("rope_type") == "longrope"
-    return int(rope.get("original_max_position_embeddings", 0)) if is_long_rope else 0
 
 
 class Runner:
     """For one thread. On a GPU it does not wait for a batch before it starts the next."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, batch_tokens: int) -> None:
-        self._backbone = backbone(model)
-        self._device = model.get_input_embeddings().weight.device
-        self._dtype = dtype
+    def __init__(self, version: Version, batch_tokens: int) -> None:
+        self._version, self._backbone = version, version.backbone
         self._batch_tokens = batch_tokens
-        self._short_up_to = _short_up_to(model.config)
 
     def run(self, jobs: Sequence[Job], stopping: Callable[[], bool]) -> None:
         """Delivers every job. Unavailable if the model no longer runs at all."""
         jobs = sorted(jobs, key=lambda job: -len(job.tokens))
         while jobs and not stopping():
             lengths = [len(job.tokens) for job in jobs]
-            count = count_for_batch(lengths, self._batch_tokens, self._short_up_to)
+            count = count_for_batch(lengths, self._batch_tokens, self._backbone.may_share_a_pass)
             self._run_batch(jobs[:count])
             del jobs[:count]
 
     def _run_batch(self, jobs: Sequence[Job]) -> None:
-        try:
-            batch = self._forward([job.tokens for job in jobs])
-        except Exception as error:
-            # Only the words are kept, since the traceback holds the pass's memory.
-            reason, out_of_memory = summary(error), isinstance(error, torch.OutOfMemoryError)
-        else:
+        batch, reason, out_of_memory = None, "", False
+        if (fault := self._version.fault(read_weights=False)) is None:
+            try:
+                batch = self._forward([job.tokens for job in jobs])
+            except Exception as error:
+                # Only the words are kept, since the traceback holds the pass's memory.
+                reason, out_of_memory = summary(error), isinstance(error, torch.OutOfMemoryError)
+            fault = self._fault_after_pass()
+        if fault is not None:
+            for job in jobs:
+                job.deliver(job, fault)
+            return
+        if batch is not None:
             for row, job in enumerate(jobs):
                 job.deliver(job, (batch, row))
             return
@@ -110,6 +108,13 @@ class Runner:
         self._run_batch(jobs[:half])
         self._run_batch(jobs[half:])
 
+    def _fault_after_pass(self) -> str | None:
+        """Afterwards, so that a change during the pass shows too."""
+        try:
+            return self._version.fault()
+        except Exception as error:  # A GPU reports a fault to whoever next waits for it.
+            raise Unavailable(f"the model no longer runs: {summary(error)}") from error
+
     def _check_still_runs(self) -> None:
         """If it does not, the fault is this worker's, and its work should go to another."""
         try:
@@ -120,10 +125,10 @@ class Runner:
     @torch.no_grad()
     def _forward(self, sequences: Sequence[Tokens]) -> Batch:
         """No token of a causal model sees padding on its right, so this needs no mask."""
-        shape, on_gpu = (len(sequences), len(sequences[0])), self._device.type == "cuda"
+        device = self._backbone.device
+        shape, on_gpu = (len(sequences), len(sequences[0])), device.type == "cuda"
         padded = torch.zeros(shape, dtype=torch.long, pin_memory=on_gpu)
         for row, tokens in zip(padded.numpy(), sequences, strict=True):
             row[: len(tokens)] = tokens
-        input_ids = padded.to(self._device, non_blocking=on_gpu)
-        hidden = self._backbone(input_ids=input_ids, use_cache=False).last_hidden_state
-        return Batch(hidden.to(self._dtype))
+        hidden = self._backbone(padded.to(device, non_blocking=on_gpu))
+        return Batch(hidden.to(self._version.head.weight.dtype))

@@ -10,8 +10,8 @@ import numpy as np
 from lossd import Client, errors
 from lossd._base.threads import spawn
 from lossd._base.travel import outgoing
+from lossd._models.failures import summary
 from lossd.v1 import teacher_pb2
-from lossd.worker._pretrained import summary
 from lossd.worker._runner import Batch, Job
 
 log = logging.getLogger("lossd.worker")
@@ -28,7 +28,7 @@ class Session:
         fail: Callable[[errors.Error], None],
     ) -> None:
         """Returns once the server has accepted the spec."""
-        self.ended = False
+        self.version, self.ended = spec.version, False
         self._native = client.native.teach(spec.SerializeToString())
         self._pull_tokens, self._fail = pull_tokens, fail
         self._outbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()

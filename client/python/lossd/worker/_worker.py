@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import os
 import queue
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lossd import Client, Credentials, errors
+from lossd import Client, Credentials, Head, errors, tokenizer_fingerprint
 from lossd._base.progress import transfer_bar
 from lossd._base.threads import spawn
 from lossd.client import address_or_default
 from lossd.v1 import teacher_pb2
-from lossd.worker._checks import check_model
-from lossd.worker._head import head_of
 from lossd.worker._replicas import Replicas
 from lossd.worker._runner import Job, Runner
 from lossd.worker._session import Session
-from lossd.worker._spec import describe
+from lossd.worker._version import Version
 
 log = logging.getLogger("lossd.worker")
 
 _BATCH_TOKENS_ON_CPU, _BATCH_TOKENS_ON_GPU = 2048, 8192
+_POLL_SECONDS = 0.005
 
 
 class Worker:
@@ -35,13 +37,16 @@ class Worker:
 
     Args:
         name: what trainers call the teacher.
-        model: a transformers causal language model. It is put in evaluation mode, and its weights
-            must not change afterwards.
+        model: a transformers causal language model, with or without PEFT's adapters. It is put in
+            evaluation mode. If it is changed, or put in training mode, sequences fail until
+            refresh().
         tokenizer: as lossd.tokenizer_fingerprint takes it. With None, trainers must pass None too.
         address, credentials: as for Client. The worker dials every replica.
         batch_tokens: the most in one forward pass, padding included; a longer sequence runs alone.
             Default: 8192 on a GPU, and 2048 on the CPU.
         ready_file: exists while the worker is registered with at least one server.
+        private: nothing else can reach the model, so its weights need not be read again after each
+            pass to see that they are unchanged.
     """
 
     def __init__(
@@ -54,23 +59,28 @@ class Worker:
         credentials: Credentials | None = None,
         batch_tokens: int | None = None,
         ready_file: str | os.PathLike[str] | None = None,
+        private: bool = False,
     ) -> None:
         if batch_tokens is not None and batch_tokens < 1:
             raise errors.InvalidArgument(f"batch_tokens is {batch_tokens}, but must be at least 1")
-        self._head = head_of(model.eval())
-        check_model(model, self._head)
-        self._spec = describe(name, model, tokenizer)
-        self.version: bytes = self._spec.version
-        default = _BATCH_TOKENS_ON_GPU if self._head.weight.is_cuda else _BATCH_TOKENS_ON_CPU
-        self._batch_tokens = batch_tokens or default
-        self._runner = Runner(model, self._head.weight.dtype, self._batch_tokens)
+        fingerprint = b"" if tokenizer is None else tokenizer_fingerprint(tokenizer)
+        self._read_model = functools.partial(Version, name, model, fingerprint, not private)
+        self._current = self._read_model()
+        on_gpu = self._current.head.weight.is_cuda
+        self._batch_tokens = batch_tokens or (
+            _BATCH_TOKENS_ON_GPU if on_gpu else _BATCH_TOKENS_ON_CPU
+        )
+        self._runner = Runner(self._current, self._batch_tokens)
+        self._using_model = threading.Lock()
+        self._published = {self.version}
+        self._first_head = b""  # Stays listed, since `lossd put-head` may keep the same one.
         self._ready_file = None if ready_file is None else Path(ready_file)
         self._replicas = Replicas(
             address_or_default(address), credentials or Credentials(), self._serve, self._end
         )
         self._inbox: queue.SimpleQueue[tuple[Session, Sequence[Job]] | None] = queue.SimpleQueue()
         self._changed = threading.Condition()
-        self._servers: set[str] = set()
+        self._servers: dict[str, Client] = {}
         self._started = self._ended = self._computing = False
         self._error: BaseException | None = None
 
@@ -82,6 +92,11 @@ class Worker:
         self.stop()
         if kind is None:
             self.wait()
+
+    @property
+    def version(self) -> bytes:
+        """That of the model when the worker was constructed, or last refreshed."""
+        return self._current.spec.version
 
     @property
     def servers(self) -> list[str]:
@@ -97,6 +112,37 @@ class Worker:
             self._started = self._computing = True
         spawn(self._compute)
         self._replicas.start()
+
+    def refresh(self) -> bytes:
+        """Publishes the model as it is now, in evaluation mode, and returns that version.
+
+        The servers with which the worker was registered have it when this returns, unless they have
+        gone. The worker stops serving the last version, so trainers must name the teacher again.
+        """
+        if self.wait(0):
+            raise errors.FailedPrecondition("a worker that has been stopped cannot be refreshed")
+        with self._using_model:
+            last, current = self.version, self._read_model()
+            with self._changed:
+                self._current, self._runner = current, Runner(current, self._batch_tokens)
+                clients = list(self._servers.values())
+            if current.spec.version == last:
+                return last
+            for client in clients:
+                self._drop_own_versions(client)
+            self._published.add(current.spec.version)
+            self._replicas.redial(clients)
+        self.wait(0)
+        return current.spec.version
+
+    def _drop_own_versions(self, client: Client) -> None:
+        """Or their heads would fill the server. Only a whole name can be dropped."""
+        name = self._current.spec.name
+        with contextlib.suppress(errors.Error):
+            known = [each for each in client.list_teachers() if each.name == name]
+            alone = sum(each.workers for each in known) <= 1
+            if alone and {each.version for each in known} <= self._published:
+                client.drop_teacher(name)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Until the worker ends, and says whether it has. Raises what ended it, if not stop()."""
@@ -124,28 +170,63 @@ class Worker:
         self._inbox.put(None)
         self._replicas.close()
 
-    def _set_registered(self, server: str, registered: bool) -> None:
+    def _set_registered(self, client: Client, registered: bool) -> None:
         with self._changed:
             if self._ended:
                 return
-            (self._servers.add if registered else self._servers.discard)(server)
+            if registered:
+                self._servers[client.address] = client
+            else:
+                self._servers.pop(client.address, None)
             if self._ready_file is not None and self._servers:
                 self._ready_file.touch()
             elif self._ready_file is not None:
                 self._ready_file.unlink(missing_ok=True)
-        if registered:
-            log.info("serving %r, version %s, to %s", self._spec.name, self.version.hex(), server)
 
     def _serve(self, client: Client) -> None:
-        server, spec = client.address, teacher_pb2.TeacherSpec()
-        with transfer_bar(f"head to {server}", self._head.weight.nbytes) as bar:
-            head = self._head.put(client, self._spec.name, progress=bar.update)
-        spec.CopyFrom(self._spec)
+        version = self._current
+        try:
+            self._serve_version(client, version)
+        except errors.Error:
+            if version.spec.version == self.version:
+                raise
+
+    def _upload_head(self, client: Client, version: Version) -> Head:
+        """Its memory is the model's, so it is that version's only if the model is unchanged."""
+
+        def check() -> None:
+            if fault := version.fault():
+                raise errors.Unavailable(fault)
+
+        check()
+        try:
+            with transfer_bar(f"head to {client.address}", version.head.weight.nbytes) as bar:
+                return version.head.put(client, version.spec.name, progress=bar.update)
+        finally:
+            check()
+
+    def _confirm(self, client: Client, session: Session, head: Head) -> None:
+        """A name stands for a new version once the server has seen its worker ask for work."""
+        with contextlib.suppress(errors.Error):
+            if head.info.version != self._first_head:
+                head.release()  # The teacher keeps it, and now it goes when the teacher does.
+            while not session.ended and not any(
+                each.version == session.version and each.workers for each in client.list_teachers()
+            ):
+                time.sleep(_POLL_SECONDS)
+        self._replicas.settle(client)
+
+    def _serve_version(self, client: Client, version: Version) -> None:
+        head, spec = self._upload_head(client, version), teacher_pb2.TeacherSpec()
+        self._first_head = self._first_head or head.info.version
+        spec.CopyFrom(version.spec)
         spec.head.CopyFrom(head.info.ref())
         session = None
         try:
             session = Session(client, spec, self._batch_tokens, self._end)
-            self._set_registered(server, True)
+            self._set_registered(client, True)
+            log.info("serving %r, version %s, to %s", spec.name, spec.version.hex(), client.address)
+            spawn(self._confirm, client, session, head)
             session.run(on_work=lambda *work: self._inbox.put(work))
         except errors.Unauthenticated:  # A token file may hold its successor by now.
             raise errors.Unavailable("the session's token was withdrawn") from None
@@ -154,7 +235,7 @@ class Worker:
                 raise
             raise errors.Unavailable(f"it lost the head just after its upload: {error}") from None
         finally:
-            self._set_registered(server, False)
+            self._set_registered(client, False)
 
     def _compute(self) -> None:
         """Runs together whatever has come from all servers, having asked each for its next."""
@@ -162,12 +243,13 @@ class Worker:
             while not self._ended:
                 arrived = [self._inbox.get()]
                 arrived += [self._inbox.get() for _ in range(self._inbox.qsize())]
-                jobs: list[Job] = []
-                for session, work in filter(None, arrived):
-                    if not session.ended:
-                        session.pull()
-                        jobs += work
-                self._runner.run(jobs, stopping=lambda: self._ended)
+                with self._using_model:
+                    jobs: list[Job] = []
+                    for session, work in filter(None, arrived):
+                        if not session.ended and session.version == self.version:
+                            session.pull()
+                            jobs += work
+                    self._runner.run(jobs, stopping=lambda: self._ended)
         except BaseException as error:
             self._end(error)
         finally:

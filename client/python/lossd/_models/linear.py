@@ -1,0 +1,60 @@
+"""A head's weight and bias, where they are all that it has."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from lossd._models.parts import module_name, output_layer, unwrapped, without_runtime
+from lossd._models.stand_in import hollow
+from lossd.errors import InvalidArgument
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _active(layer: Any) -> Any:
+    """Of PEFT's trained copies of a layer and its original, the one that runs now."""
+    if not hasattr(type(layer), "enable_adapters") or not hasattr(layer, "modules_to_save"):
+        return layer
+    copies = [name for name in layer.active_adapters if name in layer.modules_to_save]
+    if layer.disable_adapters or not copies:
+        return layer.original_module
+    return layer.modules_to_save[copies[0]]
+
+
+def _is_linear(layer: Any) -> bool:
+    """A subclass may have a forward of its own only to choose dtypes. A small copy shows that."""
+    if not isinstance(layer, torch.nn.Linear) or type(layer).forward is torch.nn.Linear.forward:
+        return isinstance(layer, torch.nn.Linear)
+    generator = torch.Generator().manual_seed(0)
+    states, weight = torch.randn(2, 8, 8, generator=generator, device="cpu")
+    states, bias = states * 4.0 ** torch.arange(8, device="cpu")[:, None], weight[0]
+    small = hollow(layer)
+    vars(small).update(weight=weight.clone(), bias=None if layer.bias is None else bias)
+    with contextlib.suppress(Exception), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        expected = torch.nn.functional.linear(states, weight, small.bias)
+        errors = (small.forward(states[None])[0] - expected).norm(dim=1) / expected.norm(dim=1)
+        return bool(errors.max() <= 1e-5)
+    return False
+
+
+def linear_layer(model: Any) -> torch.nn.Linear:
+    """The layer whose weight and bias are all of the head's parameters."""
+    model = unwrapped(model)
+    outer = output_layer(model)
+    layer: torch.nn.Linear = _active(without_runtime(outer))
+    if not _is_linear(layer):
+        kind = f"{type(layer).__module__}.{type(layer).__name__}"
+        raise InvalidArgument(
+            f"the head of {type(model).__name__}, {module_name(model, outer)}, is a {kind}; lossd "
+            "needs a plain torch.nn.Linear, which is not quantised and has no adapter"
+        )
+    return layer
+
+
+def refuse_quantised(name: str, weight: torch.Tensor) -> None:
+    if weight.dtype not in _DTYPES or type(weight) not in (torch.Tensor, torch.nn.Parameter):
+        raise InvalidArgument(
+            f"the head, {name}, is quantised or otherwise not a plain tensor ({weight.dtype}); "
+            "lossd needs it in bfloat16, float16 or float32"
+        )

@@ -1,0 +1,41 @@
+"""Finds a model inside its wrappers, and its head inside it."""
+
+from typing import Any
+
+import torch
+
+from lossd.errors import InvalidArgument
+
+# Where DDP and DeepSpeed, torch.compile, FSDP version 1 and checkpointing keep what they wrap.
+_WRAPPED = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def without_runtime(module: Any) -> Any:
+    """Without the wrappers that change how it runs, and not what it computes."""
+    while list(children := getattr(module, "_modules", {})) in ([name] for name in _WRAPPED):
+        (module,) = children.values()
+    return module
+
+
+def is_peft(model: Any) -> bool:
+    return hasattr(type(model), "get_base_model")
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model itself. PEFT's adapters stay in its layers."""
+    model = without_runtime(model)
+    return unwrapped(model.get_base_model()) if is_peft(model) else model
+
+
+def module_name(model: torch.nn.Module, module: torch.nn.Module) -> str:
+    return next(str(name) for name, each in model.named_modules() if each is module)
+
+
+def output_layer(model: Any) -> Any:
+    """The module that the model calls for its logits."""
+    layer = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if layer is None:
+        raise InvalidArgument(
+            f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM"
+        )
+    return layer

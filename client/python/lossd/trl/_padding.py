@@ -1,0 +1,40 @@
+"""Moves padding to the end of each row, where no causal model can see it.
+
+A teacher reads a sequence from position 0. TRL pads prompts on the left, which a model with
+absolute positions counts, and a recurrent one reads.
+"""
+
+from typing import Any
+
+import torch
+
+# What TRL's batches have for each token. KTO's second batch has these with a prefix.
+_PER_TOKEN = (
+    "input_ids",
+    "attention_mask",
+    "completion_mask",
+    "labels",
+    "token_type_ids",
+    "mm_token_type_ids",
+)
+
+
+def _order(mask: torch.Tensor) -> torch.Tensor:
+    return (mask == 0).byte().argsort(dim=1, stable=True)
+
+
+def padded_right(batch: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    if batch.get(f"{prefix}attention_mask") is None:
+        return batch
+    order = _order(batch[f"{prefix}attention_mask"])
+    names = (prefix + name for name in _PER_TOKEN)
+    return batch | {it: batch[it].gather(1, order) for it in names if batch.get(it) is not None}
+
+
+def put_back(values: torch.Tensor, mask: torch.Tensor, last: int) -> torch.Tensor:
+    """Of a batch with this mask, what its `last` columns would have had before they were moved.
+
+    `values` is [batch, length - 1, ...]: what each token gives for the next, when padded right.
+    """
+    places = (_order(mask).argsort(1)[:, -last:] - 1).clamp(min=0).to(values.device)
+    return values[torch.arange(len(values), device=values.device)[:, None], places]
