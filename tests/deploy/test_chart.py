@@ -101,6 +101,12 @@ def test_a_teacher_replaces_the_workers_settings_for_itself_alone():
     assert "replicas" not in on_cpu["spec"], "an upgrade would undo the autoscaler's work"
 
 
+@pytest.mark.parametrize(("gpus", "device"), [(0, "cpu"), (1, "cuda"), (2, "all")])
+def test_a_worker_uses_all_the_gpus_that_it_is_given(gpus, device):
+    worker = render(EXAMPLE, {"worker": {"gpus": gpus}})["Deployment", TEACHER]
+    assert f"--device={device}" in container_of(worker)["args"]
+
+
 def test_selectors_tell_servers_from_workers_whatever_their_own_labels():
     labels = {"podLabels": {"app.kubernetes.io/component": "server"}}
     chart = render(EXAMPLE, {"worker": labels, "monitoring": {"serviceMonitor": True}})

@@ -62,7 +62,7 @@ worker:
   # lossd_teacher_queued_tokens as an external metric.
   maxReplicas: 0
   queuedTokensPerWorker: 32768
-  # nvidia.com/gpu for each worker. With 0 it runs on the CPU.
+  # nvidia.com/gpu for each worker. With 0 it runs on the CPU; several share the model's layers.
   gpus: 1
   cpu: 4
   memory: 48Gi

@@ -65,7 +65,7 @@ spec:
             - {{ print "--name=" $worker.name | include "lossd.text" }}
             - --address={{ include "lossd.host" $ }}:{{ int $.Values.server.ports.grpc }}
             - --ready-file=/tmp/ready
-            - {{ print "--device=" (or $worker.device (empty $worker.gpus | ternary "cpu" "cuda")) | include "lossd.text" }}
+            - {{ print "--device=" (or $worker.device (empty $worker.gpus | ternary "cpu" (gt (int $worker.gpus) 1 | ternary "all" "cuda"))) | include "lossd.text" }}
             {{- with $worker.dtype }}
             - {{ print "--dtype=" . | include "lossd.text" }}
             {{- end }}
