@@ -6,7 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import tomllib
+from packaging.requirements import Requirement
+
 import lossd
+from tests.manual import ROOT
 
 FRAMEWORKS = {"torch", "jax", "transformers", "trl", "accelerate", "grpc"}
 BUILT_ON_THE_CORE = {"lossd.torch", "lossd.jax", "lossd.trl", "lossd.worker", "lossd.cli"}
@@ -54,3 +59,20 @@ def test_no_imports_form_a_cycle():
     graph = {name: set(map(module_of, imported_by(path))) for name, path in known.items()}
     order = list(graphlib.TopologicalSorter(graph).static_order())
     assert order.index("lossd.errors") < order.index("lossd.client") < order.index("lossd.torch")
+
+
+@pytest.mark.parametrize("extra", ["teacher", "trl"])
+def test_an_extra_allows_no_transformers_that_it_cannot_import(extra):
+    """TRL alone takes version 4, which lacks PreTrainedConfig and core_model_loading."""
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+
+    def required(extra):
+        for each in map(Requirement, extras[extra]):
+            for inner in each.extras if each.name == "lossd" else ():
+                yield from required(inner)
+            yield each
+
+    allowed = [each.specifier for each in required(extra) if each.name == "transformers"]
+    assert any("4.57.6" not in each for each in allowed)

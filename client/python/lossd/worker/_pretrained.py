@@ -112,9 +112,11 @@ def skeleton(config: Any) -> Any:
         torch.random.fork_rng([]),
         torch.device("meta"),
     ):
-        return auto.from_config(
+        model = auto.from_config(
             copy.deepcopy(config), trust_remote_code=False, attn_implementation="eager"
         )
+        model.tie_weights()  # Early versions of transformers 5 do not, on this device.
+    return model
 
 
 def _device_map(device: str | None) -> torch.device | str:
