@@ -15,8 +15,8 @@ def check_allocated(tensor: torch.Tensor) -> torch.Tensor:
     """Reading one whose storage has been freed would end the process."""
     if tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0:
         raise InvalidArgument(
-            f"a tensor of shape {tuple(tensor.shape)} has no memory. FSDP frees a weight outside "
-            "its unit's forward pass: leave the head in the root unit, and call the loss inside that"
+            f"a tensor of shape {tuple(tensor.shape)} has no memory. FSDP frees a weight "
+            "outside its unit's forward pass: leave the head in the root unit, and call lossd there"
         )
     return tensor
 
