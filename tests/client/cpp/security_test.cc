@@ -126,6 +126,32 @@ TEST_F(SecurityTest, CredentialsThatCannotWorkAreNamed) {
   expect_invalid({.ca_file = "a", .tls = false}, "TLS is off");
 }
 
+// Server() picks a replica and connects to nothing, and none of these names is looked up.
+TEST_F(SecurityTest, ATokenGoesInTheClearOnlyWithinThisMachine) {
+  const auto pick = [](const char* address, Options options) {
+    options.address = address;
+    return Client::Create(std::move(options)).value().Server();
+  };
+  const Credentials plain = {.token = "secret"};
+  const auto refused = FailsWith(StatusCode::kInvalidArgument, "in the clear");
+  for (const char* address :
+       {"127.0.0.1:1", "127.9.9.9:1", "0.0.0.0:1", "[::1]:1", "LocalHost:1", "[::ffff:127.0.0.1]:1",
+        "unix:/a", "unix-abstract:a", "dns:///localhost:1", "ipv4:127.0.0.1:1,127.0.0.2:1"}) {
+    EXPECT_THAT(pick(address, {.credentials = plain}), Succeeds()) << address;
+  }
+  for (const char* address :
+       {"192.0.2.1:1", "[2001:db8::1]:1", "[::ffff:192.0.2.1]:1", "127.0.0.1:1,192.0.2.1:1",
+        "ipv4:127.0.0.1:1,192.0.2.1:1", "dns:///localhost.invalid:1", "dns:///127.0.0.1.invalid:1",
+        "dns://192.0.2.1/localhost:1"}) {
+    EXPECT_THAT(pick(address, {.credentials = plain}), refused) << address;
+    EXPECT_THAT(pick(address, {}), Succeeds()) << address;
+    EXPECT_THAT(pick(address, {.credentials = {.token = "secret", .encrypted_link = true}}),
+                Succeeds())
+        << address;
+  }
+  EXPECT_THAT(pick("localhost:1", {.use_proxy = true, .credentials = plain}), refused);
+}
+
 TEST_F(SecurityTest, RanksSpreadOverReplicasInSortedOrder) {
   const Server a, b;
   const std::string both = b.address() + ", " + a.address();
