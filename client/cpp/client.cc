@@ -100,9 +100,14 @@ absl::StatusOr<Teacher> Client::GetTeacher(std::string_view name,
   v1::TeacherRef ref;
   ref.set_name(name);
   if (options.version) ref.set_version(*options.version);
-  ABSL_ASSIGN_OR_RETURN(v1::TeacherInfo info,
-                        internal::FindTeacher(*connections_, ref, until.time,
-                                              deadline->At(deadline->time + options.wait)));
+  Deadline finding = deadline->At(deadline->time + options.wait);
+  finding.limit += options.wait;
+  auto found = internal::FindTeacher(*connections_, ref, until.time, finding);
+  if (internal::IsMissing(found.status()) && options.wait > absl::ZeroDuration()) {
+    return internal::Appended(
+        found.status(), absl::StrFormat("; the client gave up after its wait of %v", options.wait));
+  }
+  ABSL_ASSIGN_OR_RETURN(v1::TeacherInfo info, std::move(found));
   if (const std::string& own = info.spec().tokenizer(); tokenizer && *tokenizer != own) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "the teacher \"%s\" has another tokenizer (%s) than this one (%s), so the same ids may "

@@ -57,6 +57,17 @@ def test_a_server_that_was_never_reached_names_the_connect_timeout(server):
         lossd.Client(server.address, connect_timeout=0.1).list_heads()
 
 
+def test_a_wait_for_a_teacher_names_its_limit(server):
+    with lossd.Client(server.address, timeout=3) as client:
+        with pytest.raises(lossd.NotFound, match=f"{server.address} has no .* wait of 200ms"):
+            client.teacher("absent", None, wait=0.2)
+        head = client.put_head("h", ROWS)
+        states = client.put_teacher("t", head, None, [([0, 1], ROWS)])([[0, 1]])
+        server.restart()
+        with pytest.raises(lossd.NotFound, match=f"{server.address} after its timeout of 3s"):
+            client.compute(lossd.JSD(), hidden=ROWS[None], head=head, teacher_hidden=states)
+
+
 def test_a_clients_text_stays_on_its_line_of_the_servers_log(server):
     with lossd.Client(server.address) as client:
         client.put_teacher(f"é{BREAKS}名", client.put_head("h", ROWS), None, [])

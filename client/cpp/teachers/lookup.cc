@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "lossd/client/transport/retry.h"
 #include "lossd/client/transport/rpc.h"
 
 namespace lossd::client::internal {
@@ -52,7 +53,9 @@ absl::StatusOr<v1::TeacherInfo> FindTeacher(Connections& connections, const v1::
       if (!ref.has_version() || spec.version() == ref.version()) return info;
     }
     if (!deadline.At(until).Pause(kTeacherPause) && !deadline.stopped()) {
-      return Missing(connections.options().address, ref.name(), listed);
+      const absl::Status missing = Missing(connections.options().address, ref.name(), listed);
+      if (until < deadline.time) return missing;
+      return Appended(missing, "; " + deadline.GaveUpOn(connections.Name()));
     }
   }
 }

@@ -66,13 +66,6 @@ absl::Status CheckTokenIsSafe(const ReplicaMap& replicas, const Options& options
   return absl::OkStatus();
 }
 
-absl::Status Appended(const absl::Status& status, std::string_view more) {
-  absl::Status longer(status.code(), absl::StrCat(status.message(), more));
-  status.ForEachPayload(
-      [&](std::string_view key, const absl::Cord& value) { longer.SetPayload(key, value); });
-  return longer;
-}
-
 }  // namespace
 
 Connections::Connections(Options options) : options_(std::move(options)) {}

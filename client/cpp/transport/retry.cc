@@ -7,6 +7,7 @@
 
 #include "absl/random/random.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 
 namespace lossd::client::internal {
 namespace {
@@ -25,6 +26,13 @@ std::optional<absl::Duration> LeastWait(const absl::Status& status) {
   int64_t milliseconds = 0;
   return absl::SimpleAtoi(std::string(*hint), &milliseconds) ? absl::Milliseconds(milliseconds)
                                                              : absl::ZeroDuration();
+}
+
+absl::Status Appended(const absl::Status& status, std::string_view more) {
+  absl::Status longer(status.code(), absl::StrCat(status.message(), more));
+  status.ForEachPayload(
+      [&](std::string_view key, const absl::Cord& value) { longer.SetPayload(key, value); });
+  return longer;
 }
 
 absl::Status Retry(const Deadline& deadline, absl::FunctionRef<absl::Status()> attempt) {

@@ -25,6 +25,9 @@ std::optional<absl::Duration> LeastWait(const absl::Status& status);
 // stopped.
 absl::Status Retry(const Deadline& deadline, absl::FunctionRef<absl::Status()> attempt);
 
+// The same failure, with `more` at the end of its message.
+absl::Status Appended(const absl::Status& status, std::string_view more);
+
 // Whether the server lacks, or has another form of, something that a call named.
 inline bool IsMissing(const absl::Status& status) {
   return absl::IsNotFound(status) || absl::IsFailedPrecondition(status);
