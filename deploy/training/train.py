@@ -65,7 +65,7 @@ def main() -> None:
         args.student, dtype=torch.float32
     )
     head = student.to(device).get_output_embeddings().requires_grad_(False)
-    logit_scale, softcap = scale_and_softcap(student.config)
+    logit_scale, softcap = scale_and_softcap(student)
     # DDP averages gradients only for what is called through it, so the backbone is what it wraps.
     backbone = torch.nn.parallel.DistributedDataParallel(student.base_model)
     optimizer = torch.optim.AdamW(backbone.parameters(), 1e-5)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import lossd
+from lossd._base import log
 from lossd.client import DEFAULT_ADDRESS, address_or_default
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -33,18 +34,12 @@ class Parser(argparse.ArgumentParser):
 
 def one_line(text: str) -> str:
     """Names may hold anything. This escapes what a terminal would obey, or cannot show."""
-    printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     encoding = sys.stdout.encoding or "utf-8"
-    return printable.encode(encoding, "backslashreplace").decode(encoding)
+    return log.one_line(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(line: str) -> None:
     print(one_line(line))
-
-
-class OneLineFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return one_line(super().format(record))
 
 
 def count(text: str) -> int:

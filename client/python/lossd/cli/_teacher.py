@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import lossd
+from lossd._base.log import logger
 from lossd.cli import _common
 
-log = logging.getLogger("lossd.worker")
+log = logger("lossd.worker")
 
 
 def add_commands(commands: Any) -> None:
@@ -77,7 +78,7 @@ def _run(args: argparse.Namespace) -> None:
         threading.Thread(target=_terminate_when_stdin_closes, daemon=True).start()
     _check_before_loading(args)
     handler = logging.StreamHandler()
-    handler.setFormatter(_common.OneLineFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
 

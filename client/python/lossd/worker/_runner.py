@@ -1,6 +1,5 @@
 """Runs sequences through a backbone, in batches of like lengths."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,11 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lossd._base.log import logger
 from lossd._models.failures import summary
 from lossd.errors import Unavailable
 from lossd.worker._version import Version
 
-log = logging.getLogger("lossd.worker")
+log = logger("lossd.worker")
 
 Tokens = NDArray[np.int32]
 

@@ -1,20 +1,20 @@
 """A worker's stream to one server."""
 
 import functools
-import logging
 import queue
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from lossd import Client, errors
+from lossd._base.log import logger
 from lossd._base.threads import spawn
 from lossd._base.travel import outgoing
 from lossd._models.failures import summary
 from lossd.v1 import teacher_pb2
 from lossd.worker._runner import Batch, Job
 
-log = logging.getLogger("lossd.worker")
+log = logger("lossd.worker")
 
 
 class Session:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import os
 import queue
 import threading
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lossd import Client, Credentials, Head, errors, tokenizer_fingerprint
+from lossd._base.log import logger
 from lossd._base.progress import transfer_bar
 from lossd._base.threads import spawn
 from lossd.client import address_or_default
@@ -23,7 +23,7 @@ from lossd.worker._runner import Job, Runner
 from lossd.worker._session import Session
 from lossd.worker._version import Version
 
-log = logging.getLogger("lossd.worker")
+log = logger("lossd.worker")
 
 _BATCH_TOKENS_ON_CPU, _BATCH_TOKENS_ON_GPU = 2048, 8192
 _POLL_SECONDS = 0.005
