@@ -73,6 +73,14 @@ need_python_env() {
   PATH=$python_env/bin:$PATH
 }
 
+# For one test. In the environment itself, transformers and TRL would import it in every other.
+need_deepspeed() {
+  local packages=("deepspeed==0.20.*" einops hjson msgpack py-cpuinfo)
+  once deepspeed "${packages[*]}" env DS_ACCELERATOR=cpu python -m pip install --quiet \
+    --root-user-action=ignore --upgrade --no-build-isolation --no-deps --target "$tools/deepspeed" \
+    "${packages[@]}"
+}
+
 # The headers that the binding is built with. XLA runs handlers of older headers, and no newer ones.
 need_binding_env() {
   local headers=("nanobind==3.1.*" jaxlib==0.6.2)

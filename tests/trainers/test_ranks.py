@@ -1,30 +1,28 @@
-"""Two ranks under DDP and FSDP2 train as one process does on both their batches."""
+"""Two ranks under DDP, FSDP or DeepSpeed train as one process does on both their batches."""
 
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests import bounds
+from tests.manual import ROOT
 from tests.trainers import loop, rank
 
 
-@pytest.fixture(scope="module")
-def of_ranks(backend, server, teachers, tmp_path_factory):
-    """of_ranks(case) is each rank's result."""
-    folder = tmp_path_factory.mktemp("ranks")
+def run_ranks(module, folder, *arguments, **variables):
+    """What each has saved."""
     shared = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CI": "true"}
     shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
     shared |= {"CUDA_VISIBLE_DEVICES": ""}  # The ranks train on the CPU; the servers have the GPU.
     with (folder / "log").open("w") as log:
-        places = [server.metrics_url(), server.address, backend["device"]]
         ranks = [
             subprocess.Popen(
-                [sys.executable, "-m", rank.__name__, folder, number, *places],
-                cwd=Path(__file__).parents[2],
-                env=os.environ | shared | {"RANK": number, "LOCAL_RANK": number},
+                [sys.executable, "-m", f"tests.trainers.{module}", folder, number, *arguments],
+                cwd=ROOT,
+                env=os.environ | shared | variables | {"RANK": number, "LOCAL_RANK": number},
                 stdout=log,
                 stderr=log,
             )
@@ -36,7 +34,14 @@ def of_ranks(backend, server, teachers, tmp_path_factory):
     finally:
         for process in ranks:
             process.kill()
-    results = [torch.load(path) for path in sorted(folder.glob("?.pt"))]
+    return [torch.load(path) for path in sorted(folder.glob("?.pt"))]
+
+
+@pytest.fixture(scope="module")
+def of_ranks(backend, server, teachers, tmp_path_factory):
+    """of_ranks(case) is each rank's result."""
+    folder = tmp_path_factory.mktemp("ranks")
+    results = run_ranks("rank", folder, server.metrics_url(), server.address, backend["device"])
 
     def of_ranks(case):
         found = [each[str(case)] for each in results if str(case) in each]
@@ -86,3 +91,18 @@ def test_a_trl_trainer_matches_stock_trl_under_ddp(of_ranks, name, wrap):
     for actual, expected in zip(of_ranks(f"{name}-{wrap}"), of_ranks(f"{name}-stock"), strict=True):
         assert actual["sharded"] == (wrap == "fsdp2")
         trl_runs.assert_same_run(actual, expected)
+
+
+def test_under_deepspeed_and_fsdp1_the_head_trains_or_is_refused(server, tmp_path):
+    if not (deepspeed := ROOT / ".tools/deepspeed").is_dir():
+        pytest.skip("needs the DeepSpeed that ./run test installs")
+    variables = {"PYTHONPATH": str(deepspeed), "DS_ACCELERATOR": "cpu"}
+    results = run_ranks("wrapped_rank", tmp_path, server.address, **variables)
+    assert [len(each) for each in results] == [10, 10], (tmp_path / "log").read_text()[-3000:]
+    expected = loop.train(loop.Case(), ranks=(0, 1))["losses"]
+    for number, result in enumerate(results):
+        for (name, route), losses in result.items():
+            if name == "fsdp1-head":
+                assert "has no memory" in losses
+            else:
+                bounds.assert_within(losses, expected[number], 1e-5, f"{name} on the {route}")

@@ -196,3 +196,11 @@ def test_images_and_candidate_sets_are_refused_by_name(client, teachers, tmp_pat
     with pytest.raises(lossd.InvalidArgument, match="pixel_values"):
         score(trainer.ref_model, ids, mask, 2, pixel_values=torch.ones(4, 3), num_images=[1] * 4)
     assert trl.trainer.utils._ChunkedLogProbFunction is trl.kernels.ChunkedLogProbFunction
+
+
+def test_cispo_is_capped_at_five_unless_a_cap_is_given(tmp_path):
+    def train(client, **options):
+        options |= {"loss_type": "cispo", "beta": 0.0}
+        return trl_runs.train(client, "grpo", tmp_path, teacher=None, options=options)
+
+    trl_runs.assert_same_run(train(lossd.Engine()), train(None, epsilon_high=5.0))

@@ -42,7 +42,7 @@ def is_taken_in_backward(parameter: torch.Tensor) -> bool:
     return any(hasattr(parameter, mark) for mark in marks) or _is_hooked(parameter)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_hooked(parameter: torch.Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
 

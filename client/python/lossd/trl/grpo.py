@@ -54,6 +54,8 @@ class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
                 super().__init__(*arguments, **keywords)
             self.beta = args.beta
             self.ref_model, self._reference = named, named.teacher
+        if self.loss_type == "cispo" and self.args.epsilon_high is None:
+            self.epsilon_high = 5.0  # TRL's 0.2 would cap even the tokens that are on policy.
         if self.use_vllm and self.vllm_generation.return_sampling_mask:
             raise InvalidArgument(
                 "vllm_importance_sampling_correction cannot be used with top_k, top_p, min_p or "
