@@ -54,7 +54,7 @@ class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
                 super().__init__(*arguments, **keywords)
             self.beta = args.beta
             self.ref_model, self._reference = named, named.teacher
-        if self.loss_type == "cispo" and self.args.epsilon_high is None:
+        if self.loss_type == "cispo" and getattr(self.args, "epsilon_high", None) is None:
             self.epsilon_high = 5.0  # TRL's 0.2 would cap even the tokens that are on policy.
         if self.use_vllm and self.vllm_generation.return_sampling_mask:
             raise InvalidArgument(
