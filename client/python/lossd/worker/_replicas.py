@@ -53,7 +53,6 @@ class Replicas:
         with self._lock:
             self._closed.set()
             self._hang_up()
-            self._lock.notify_all()
 
     def redial(self, awaited: Iterable[Client]) -> None:
         """Starts every serve() anew. Waits until these clients' servers have settled or failed."""
@@ -61,6 +60,10 @@ class Replicas:
             self._unsettled = {client.address for client in awaited} & self._dialled
             self._hang_up()
             self._lock.wait_for(lambda: not self._unsettled or self._closed.is_set())
+
+    def wait_for_redial(self, client: Client) -> None:
+        with self._lock:
+            self._lock.wait_for(lambda: client not in self._clients)
 
     def settle(self, client: Client) -> None:
         with self._lock:
@@ -71,6 +74,7 @@ class Replicas:
     def _hang_up(self) -> None:
         while self._clients:
             self._clients.pop().close()
+        self._lock.notify_all()
 
     def _spawn(self, work: Callable[..., None], *arguments: str) -> None:
         def run() -> None:

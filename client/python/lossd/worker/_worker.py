@@ -190,6 +190,7 @@ class Worker:
         except errors.Error:
             if version.spec.version == self.version:
                 raise
+            self._replicas.wait_for_redial(client)  # Or that would cut the next upload short.
 
     def _upload_head(self, client: Client, version: Version) -> Head:
         """Its memory is the model's, so it is that version's only if the model is unchanged."""
