@@ -64,6 +64,18 @@ void PutTeacher(const Client& self, const nb::bytes& spec, const client::Head& h
   });
 }
 
+void BindPut(nb::module_& module) {
+  using client::TeacherPut;
+  nb::class_<TeacherPut>(module, "TeacherPut")
+      .def("add",
+           [](const TeacherPut& self, const Integers& ids, const HostTensor& states) {
+             const client::StoredSequence sequence = {ViewOf(ids), states.view()};
+             Blocking([self, sequence] { return self.Add(sequence); });
+           })
+      .def("commit", [](const TeacherPut& self) { Blocking([self] { return self.Commit(); }); })
+      .def("cancel", &TeacherPut::Cancel);
+}
+
 void BindSession(nb::module_& module) {
   using Tokens = std::vector<int32_t>;
   nb::class_<TeacherSession>(module, "TeacherSession")
@@ -96,6 +108,7 @@ client::TensorView ViewOf(const Integers& array) {
 }
 
 void BindTeachers(nb::module_& module) {
+  BindPut(module);
   BindSession(module);
   nb::class_<Teacher>(module, "Teacher").def_prop_ro("info", [](const Teacher& self) {
     return Serialize(self.info());
@@ -116,6 +129,12 @@ void BindTeachers(nb::module_& module) {
       .def("read_teacher_head", ReadTeacherHead, "teacher"_a, "weight"_a, "bias"_a.none(),
            "norm"_a.none())
       .def("put_teacher", PutTeacher)
+      .def("begin_put_teacher",
+           [](const Client& self, const nb::bytes& spec, const client::Head& head) {
+             return Blocking([=, own = Parse<v1::TeacherSpec>(spec)] {
+               return self.BeginPutTeacher(own, head);
+             });
+           })
       .def("prefetch",
            [](const Client& self, const TeacherTokens& tokens) {
              Blocking([=] { return self.Prefetch(tokens); });
@@ -132,9 +151,13 @@ void BindTeachers(nb::module_& module) {
            [](const Client& self) {
              return SerializeAll(Blocking([self] { return self.ListTeachers(); }));
            })
-      .def("drop_teacher", [](const Client& self, const std::string& name) {
-        return Blocking([=] { return self.DropTeacher(name); });
-      });
+      .def(
+          "drop_teacher",
+          [](const Client& self, const std::string& name, const std::optional<nb::bytes>& given) {
+            return Blocking(
+                [=, version = StringOf(given)] { return self.DropTeacher(name, version); });
+          },
+          "name"_a, "version"_a.none());
 }
 
 }  // namespace lossd::binding

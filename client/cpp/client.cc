@@ -12,11 +12,13 @@
 #include "lossd/client/teachers/lookup.h"
 #include "lossd/client/teachers/reading.h"
 #include "lossd/client/teachers/sequences.h"
+#include "lossd/client/teachers/states_put.h"
 #include "lossd/client/teachers/teach_stream.h"
 #include "lossd/client/tensors/views.h"
 #include "lossd/client/transport/connections.h"
 #include "lossd/client/transport/credentials.h"
 #include "lossd/client/transport/fork.h"
+#include "lossd/client/transport/holds.h"
 #include "lossd/client/transport/replicas.h"
 #include "lossd/client/transport/retry.h"
 #include "lossd/client/transport/rpc.h"
@@ -87,6 +89,7 @@ absl::StatusOr<int> Client::DropHead(std::string_view name,
   request.set_name(name);
   if (version) request.set_version(*version);
   ABSL_ASSIGN_OR_RETURN(const auto response, CallUnary(*connections_, &Stub::DropHead, request));
+  connections_->holds().RemoveHead(name, version);
   return response.dropped();
 }
 
@@ -116,7 +119,11 @@ absl::StatusOr<Teacher> Client::GetTeacher(std::string_view name,
         name, own.empty() ? "none was given" : absl::BytesToHexString(own),
         absl::BytesToHexString(*tokenizer)));
   }
-  return Teacher(std::move(info));
+  v1::HoldRequest held;
+  *held.add_teachers() = internal::RefOf(info.spec());
+  Teacher teacher(std::move(info), connections_->holds().Add(std::move(held)));
+  connections_->holds().Renew(deadline->At(deadline->time + options.wait));
+  return teacher;
 }
 
 absl::Status Client::Prefetch(const TeacherTokens& tokens) const {
@@ -149,15 +156,23 @@ absl::Status Client::PutTeacher(v1::TeacherSpec spec, const Head& head,
   return internal::PutTeacher(*connections_, std::move(spec), *head.source_, sequences);
 }
 
+absl::StatusOr<TeacherPut> Client::BeginPutTeacher(v1::TeacherSpec spec, const Head& head) const {
+  ABSL_ASSIGN_OR_RETURN(auto put,
+                        internal::StatesPut::Begin(*connections_, std::move(spec), *head.source_));
+  return TeacherPut(std::move(put));
+}
+
 absl::StatusOr<std::vector<v1::TeacherInfo>> Client::ListTeachers() const {
   ABSL_ASSIGN_OR_RETURN(const auto listed,
                         CallUnary(*connections_, &Stub::ListTeachers, v1::ListTeachersRequest()));
   return std::vector(listed.teachers().begin(), listed.teachers().end());
 }
 
-absl::StatusOr<int> Client::DropTeacher(std::string_view name) const {
+absl::StatusOr<int> Client::DropTeacher(std::string_view name,
+                                        std::optional<std::string_view> version) const {
   v1::DropTeacherRequest request;
   request.set_name(name);
+  if (version) request.set_version(*version);
   ABSL_ASSIGN_OR_RETURN(const auto response, CallUnary(*connections_, &Stub::DropTeacher, request));
   return response.dropped();
 }

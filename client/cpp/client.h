@@ -21,6 +21,7 @@
 #include "lossd/client/request.h"
 #include "lossd/client/stop.h"
 #include "lossd/client/teacher.h"
+#include "lossd/client/teacher_put.h"
 #include "lossd/client/teacher_session.h"
 #include "lossd/client/tensor.h"
 #include "lossd/v1/service.pb.h"
@@ -94,14 +95,19 @@ class Client {
   // Registers as a worker of that teacher, whose head must have been put.
   absl::StatusOr<TeacherSession> Teach(const v1::TeacherSpec& spec) const;
 
-  // Adds states to the cache of a teacher that needs no worker. It sets the spec's head.
+  // Stores states, all or none, for a teacher that has no worker. They stay until it is dropped. It
+  // sets the spec's head. INVALID_ARGUMENT if that version has other states for the same tokens.
   absl::Status PutTeacher(v1::TeacherSpec spec, const Head& head,
                           std::span<const StoredSequence> sequences) const;
 
+  // The same, for more states than the caller has in memory at once.
+  absl::StatusOr<TeacherPut> BeginPutTeacher(v1::TeacherSpec spec, const Head& head) const;
+
   absl::StatusOr<std::vector<v1::TeacherInfo>> ListTeachers() const;
 
-  // Frees a teacher and its cached states. Returns how many versions there were.
-  absl::StatusOr<int> DropTeacher(std::string_view name) const;
+  // Frees one version of a teacher, or all, with their states. Returns how many there were.
+  absl::StatusOr<int> DropTeacher(std::string_view name,
+                                  std::optional<std::string_view> version = std::nullopt) const;
 
   // The server's version, its device and the memory in use.
   absl::StatusOr<v1::GetServerInfoResponse> ServerInfo() const;

@@ -35,7 +35,7 @@ struct HeadOptions {
   double logit_scale = 1;
   std::optional<double> softcap;
   std::optional<Norm> norm;  // No gradient passes a head that has one.
-  bool keep = false;         // Until it is dropped, where it would expire if unused.
+  bool keep = false;         // Until it is dropped, though it be unused or its clients gone.
   // The weight's DigestOf, if it is known. The weight is then read only if it must be sent.
   std::optional<kernels::Digest> digest;
   // Is told the size of each piece of the weight that PutHead sends, by several threads.

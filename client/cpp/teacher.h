@@ -4,6 +4,7 @@
 #define LOSSD_CLIENT_TEACHER_H_
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -32,9 +33,11 @@ class Teacher {
  private:
   friend class Client;
 
-  explicit Teacher(v1::TeacherInfo info) : info_(std::move(info)) {}
+  Teacher(v1::TeacherInfo info, std::shared_ptr<const void> hold)
+      : info_(std::move(info)), hold_(std::move(hold)) {}
 
   v1::TeacherInfo info_;
+  std::shared_ptr<const void> hold_;  // Keeps the server from giving its room to others.
 };
 
 // A batch for teachers to read. The views are int32 or int64, and are copied by whatever takes it.

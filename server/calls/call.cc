@@ -23,10 +23,10 @@ Call::Call(State& state, Tenant& tenant, CallSpec spec, std::function<void()> wa
     : state_(state),
       tenant_(tenant),
       id_(NewCallId()),
-      memory_(std::make_shared<CallMemory>(state)),
+      memory_(std::make_shared<CallMemory>(state, tenant)),
       spec_(std::move(spec)),
       streams_(std::move(wake), spec_.lanes),
-      sum_(state.scheduler, tenant.accumulators, spec_) {}
+      sum_(state, tenant, spec_) {}
 
 Call::~Call() {
   tenant_.calls.Remove(id_);
@@ -92,7 +92,8 @@ absl::Status Call::AwaitTeachers() {
   const auto post = [&workers = state_.workers, answered](const absl::Status& status) {
     workers.Post([answered, status] { answered(status); });
   };
-  ABSL_ASSIGN_OR_RETURN(ticket_, state_.teachers.Await(std::move(spec_.lessons), post));
+  ABSL_ASSIGN_OR_RETURN(ticket_,
+                        state_.teachers.Await(tenant_.name, std::move(spec_.lessons), post));
   return absl::OkStatus();
 }
 
@@ -191,8 +192,8 @@ absl::Status Call::Advance() {
 }
 
 absl::Status Call::StartJob() {
-  ABSL_ASSIGN_OR_RETURN(
-      job_, state_.turns.Prepare(std::move(spec_.request), spec_.wants_head_gradient()));
+  ABSL_ASSIGN_OR_RETURN(job_, state_.turns.Prepare(std::move(spec_.request),
+                                                   spec_.wants_head_gradient(), tenant_.name));
   Enter(Stage::kRunning);
   const auto started = [](Call& self) {
     self.times_.started = absl::Now();

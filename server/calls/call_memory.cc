@@ -20,16 +20,18 @@ std::string_view Describe(const CallSpec& spec) {
 absl::Status CallMemory::ReserveOnHost(const CallSpec& spec) {
   const MemoryBudget& budget = spec.await_backward ? state_.open_calls : state_.calls;
   ABSL_RETURN_IF_ERROR(budget.CheckLimit(spec.Bytes(), Describe(spec)));
-  ABSL_ASSIGN_OR_RETURN(on_host_.emplace_back(),
-                        state_.host.ReserveOrBusy(spec.HostBytes(), "on the host, the call"));
+  ABSL_ASSIGN_OR_RETURN(
+      on_host_.emplace_back(),
+      state_.host.ReserveOrBusy(spec.HostBytes(), "on the host, the call", tenant_.name));
   return absl::OkStatus();
 }
 
 absl::Status CallMemory::Reserve(const CallSpec& spec, const std::function<void()>& granted) {
-  ABSL_ASSIGN_OR_RETURN(reservation_,
-                        spec.await_backward
-                            ? state_.open_calls.Reserve(spec.Bytes(), Describe(spec))
-                            : state_.calls.Enqueue(spec.Bytes(), Describe(spec), granted));
+  ABSL_ASSIGN_OR_RETURN(
+      reservation_,
+      spec.await_backward
+          ? state_.open_calls.Reserve(spec.Bytes(), Describe(spec), tenant_.name)
+          : state_.calls.Enqueue(spec.Bytes(), Describe(spec), granted, tenant_.name));
   if (spec.await_backward) granted();
   return absl::OkStatus();
 }

@@ -20,7 +20,7 @@ namespace lossd::server {
 // since the device may still use them when the call is gone. Not thread-safe.
 class CallMemory : public std::enable_shared_from_this<CallMemory> {
  public:
-  explicit CallMemory(State& state) : state_(state) {}
+  CallMemory(State& state, const Tenant& tenant) : state_(state), tenant_(tenant) {}
 
   // The first step. RESOURCE_EXHAUSTED also if the rest of the call can never fit.
   absl::Status ReserveOnHost(const CallSpec& spec);
@@ -39,6 +39,7 @@ class CallMemory : public std::enable_shared_from_this<CallMemory> {
 
  private:
   State& state_;
+  const Tenant& tenant_;
   Reservation reservation_;
   std::vector<Reservation> on_host_;
   std::vector<kernels::Buffer> buffers_;  // After their reservation, so that they are freed first.

@@ -20,8 +20,8 @@ absl::Status CheckRowScales(const std::vector<float>& row_scales, const Job& job
 
 }  // namespace
 
-CallSum::CallSum(Scheduler& scheduler, AccumulatorStore& accumulators, const CallSpec& spec)
-    : scheduler_(scheduler), accumulators_(accumulators), contribution_(spec.contribution) {
+CallSum::CallSum(State& state, Tenant& tenant, const CallSpec& spec)
+    : state_(state), tenant_(tenant), contribution_(spec.contribution) {
   if (!spec.await_backward) upstream_ = Upstream{};
 }
 
@@ -35,9 +35,14 @@ absl::Status CallSum::SetUpstream(Upstream upstream) {
 }
 
 absl::Status CallSum::Open(const kernels::HeadGradientSpec& spec, CallMemory& memory) {
-  ABSL_ASSIGN_OR_RETURN(target_, contribution_
-                                     ? accumulators_.Open(contribution_->accumulator, spec)
-                                     : memory.AllocateSum(spec));
+  if (contribution_) {
+    const std::string& name = contribution_->accumulator;
+    const auto open = [&] { return tenant_.accumulators.Open(name, spec); };
+    ABSL_ASSIGN_OR_RETURN(target_,
+                          state_.WithRoom(tenant_, spec.device_bytes(), /*on_device=*/true, open));
+  } else {
+    ABSL_ASSIGN_OR_RETURN(target_, memory.AllocateSum(spec));
+  }
   stage_ = Stage::kOpen;
   return absl::OkStatus();
 }
@@ -54,16 +59,16 @@ absl::Status CallSum::Commit(const Scheduler::JobPtr& job,
   if (upstream_->row_scales) ABSL_RETURN_IF_ERROR(CheckRowScales(*upstream_->row_scales, *job));
   stage_ = Stage::kCommitted;
   const auto commit = [&] {
-    scheduler_.Commit(job, target_, upstream_->scale, std::move(upstream_->row_scales));
+    state_.scheduler.Commit(job, target_, upstream_->scale, std::move(upstream_->row_scales));
   };
   if (contribution_) {
-    return accumulators_.Record(contribution_->accumulator, target_, contribution_->id, [&] {
+    return tenant_.accumulators.Record(contribution_->accumulator, target_, contribution_->id, [&] {
       stage_ = Stage::kOnRecord;
       commit();
     });
   }
   commit();
-  scheduler_.Settle(target_, std::move(settled));
+  state_.scheduler.Settle(target_, std::move(settled));
   return absl::OkStatus();
 }
 

@@ -34,7 +34,7 @@ class CallSum {
     std::optional<std::vector<float>> row_scales;
   };
 
-  CallSum(Scheduler& scheduler, AccumulatorStore& accumulators, const CallSpec& spec);
+  CallSum(State& state, Tenant& tenant, const CallSpec& spec);
 
   Stage stage() const { return stage_; }
   const Scheduler::Target& target() const { return target_; }
@@ -53,8 +53,8 @@ class CallSum {
   absl::Status Commit(const Scheduler::JobPtr& job, std::function<void(absl::Status)> settled);
 
  private:
-  Scheduler& scheduler_;
-  AccumulatorStore& accumulators_;
+  State& state_;
+  Tenant& tenant_;
   const std::optional<CallSpec::Contribution> contribution_;
   Stage stage_ = Stage::kNone;
   std::optional<Upstream> upstream_;

@@ -52,19 +52,20 @@ DistributionCall::DistributionCall(State& state, DistributionSpec spec)
 }
 
 absl::StatusOr<std::unique_ptr<DistributionCall>> DistributionCall::Open(
-    State& state, DistributionSpec spec, std::function<void()> wake) {
+    State& state, const Tenant& tenant, DistributionSpec spec, std::function<void()> wake) {
   ABSL_RETURN_IF_ERROR(spec.Check());
   ABSL_RETURN_IF_ERROR(state.CheckNotDraining());
   std::unique_ptr<DistributionCall> call(new DistributionCall(state, std::move(spec)));
   ABSL_RETURN_IF_ERROR(state.calls.CheckLimit(call->layout_.bytes, "the call"));
-  ABSL_ASSIGN_OR_RETURN(call->on_host_,
-                        state.host.ReserveOrBusy(call->HostBytes(), "on the host, the call"));
+  ABSL_ASSIGN_OR_RETURN(
+      call->on_host_,
+      state.host.ReserveOrBusy(call->HostBytes(), "on the host, the call", tenant.name));
   const auto on_granted = [granted = call->granted_, wake = std::move(wake)] {
     *granted = true;
     wake();
   };
-  ABSL_ASSIGN_OR_RETURN(call->on_device_,
-                        state.calls.Enqueue(call->layout_.bytes, "the call", on_granted));
+  ABSL_ASSIGN_OR_RETURN(call->on_device_, state.calls.Enqueue(call->layout_.bytes, "the call",
+                                                              on_granted, tenant.name));
   return call;
 }
 

@@ -30,7 +30,8 @@ class DistributionCall {
  public:
   // Checks the spec and queues the call for its memory. `wake` is called once that is granted, in
   // any thread, and must not block.
-  static absl::StatusOr<std::unique_ptr<DistributionCall>> Open(State& state, DistributionSpec spec,
+  static absl::StatusOr<std::unique_ptr<DistributionCall>> Open(State& state, const Tenant& tenant,
+                                                                DistributionSpec spec,
                                                                 std::function<void()> wake);
 
   const DistributionSpec& spec() const { return spec_; }

@@ -12,13 +12,14 @@
 
 namespace lossd::server {
 
-absl::StatusOr<StatesRead> StatesRead::Open(State& state, std::vector<Lesson> lessons,
+absl::StatusOr<StatesRead> StatesRead::Open(State& state, const Tenant& tenant,
+                                            std::vector<Lesson> lessons,
                                             std::function<void()> wake) {
   StatesRead read;
   ABSL_ASSIGN_OR_RETURN(
       read.on_host_,
       state.host.ReserveOrBusy(kHostBytesPerCall + std::ssize(lessons) * kHostBytesPerLesson,
-                               "on the host, the read"));
+                               "on the host, the read", tenant.name));
   const auto promise = std::make_shared<std::promise<absl::StatusOr<absl::Duration>>>();
   read.answer_ = promise->get_future();
   const auto answered = [promise, wake = std::move(wake),
@@ -26,7 +27,8 @@ absl::StatusOr<StatesRead> StatesRead::Open(State& state, std::vector<Lesson> le
     status.ok() ? promise->set_value(absl::Now() - asked_at) : promise->set_value(status);
     wake();
   };
-  ABSL_ASSIGN_OR_RETURN(read.ticket_, state.teachers.Await(std::move(lessons), answered));
+  ABSL_ASSIGN_OR_RETURN(read.ticket_,
+                        state.teachers.Await(tenant.name, std::move(lessons), answered));
   return read;
 }
 

@@ -107,6 +107,7 @@ LossService::LossService(State& state, Metrics& metrics, int64_t parsing_bytes)
   Route("ComputeDistribution", NewDistributionHandler);
   Route("Teach", NewTeachHandler);
   Route("PutHead", NewPutHeadHandler);
+  Route("Hold", NewHoldHandler);
   Route("ReadAccumulator", NewReadAccumulatorHandler);
   Route("ReadTeacherHead", NewReadTeacherHeadHandler);
   Route("ReadTeacherStates", NewReadTeacherStatesHandler);

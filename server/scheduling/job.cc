@@ -5,6 +5,22 @@
 #include "absl/status/status_macros.h"
 
 namespace lossd::server {
+namespace {
+
+// A GEMM of fewer rows takes as long, since it waits for the head to be read.
+constexpr int64_t kLeastRowsCharged = 64;
+
+// Operations on wider numbers take longer.
+double Cost(const kernels::Shapes& shapes, double flops_per_row, int64_t rows) {
+  return flops_per_row * static_cast<double>(std::max(rows, kLeastRowsCharged) *
+                                             kernels::SizeOf(shapes.head.dtype));
+}
+
+double PassFlopsPerRow(const kernels::Shapes& shapes) {
+  return 2.0 * static_cast<double>(shapes.vocab * shapes.head.hidden);
+}
+
+}  // namespace
 
 int64_t Job::DeviceBytes(const kernels::Request& request, int64_t work_rows, bool grad_input,
                          bool on_sequences) {
@@ -18,11 +34,13 @@ int64_t Job::DeviceBytes(const kernels::Request& request, int64_t work_rows, boo
 
 absl::StatusOr<std::shared_ptr<Job>> Job::Create(kernels::Backend& backend,
                                                  const Workspace& workspace, int64_t max_chunk_rows,
-                                                 kernels::Request request, bool head_gradient) {
+                                                 kernels::Request request, bool head_gradient,
+                                                 std::string tenant) {
   kernels::Wanted wanted = {.adds = true};
   if (request.grad_input.data != nullptr) wanted.grad_input = request.grad_input.dtype;
   if (head_gradient) wanted.grad_weight = kernels::DType::kFloat32;
   const auto job = std::make_shared<Job>();
+  job->tenant_ = std::move(tenant);
   ABSL_ASSIGN_OR_RETURN(job->planned_,
                         kernels::Job::Create(std::move(request), wanted, backend.traits()));
   ABSL_ASSIGN_OR_RETURN(job->tiling_, workspace.Tile(job->shapes(), max_chunk_rows));
@@ -40,6 +58,16 @@ absl::StatusOr<std::shared_ptr<Job>> Job::Create(kernels::Backend& backend,
       backend.WriteArray<std::byte>(job->memory_.get(), job->planned_->InitialArrays()));
   return job;
 }
+
+double Job::ChunkCost() const {
+  if (shapes().rows == 0) return 0;
+  const double per_row = flops() / static_cast<double>(shapes().rows) -
+                         (shapes().wanted.head() ? PassFlopsPerRow(shapes()) : 0);
+  return Cost(shapes(), per_row,
+              chunk(has_chunks_to_score() ? next_chunk_ : *evicted_.begin()).size());
+}
+
+double Job::PassCost(int64_t rows) const { return Cost(shapes(), PassFlopsPerRow(shapes()), rows); }
 
 void Job::LayOut(kernels::Scratch& memory) {
   const kernels::Shapes& sizes = shapes();

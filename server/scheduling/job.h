@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -29,7 +30,10 @@ class Job {
   static absl::StatusOr<std::shared_ptr<Job>> Create(kernels::Backend& backend,
                                                      const Workspace& workspace,
                                                      int64_t max_chunk_rows,
-                                                     kernels::Request request, bool head_gradient);
+                                                     kernels::Request request, bool head_gradient,
+                                                     std::string tenant);
+
+  const std::string& tenant() const { return tenant_; }
 
   const kernels::Shapes& shapes() const { return planned_->shapes(); }
 
@@ -57,6 +61,11 @@ class Job {
   // Of its GEMMs, when nothing is evicted.
   double flops() const { return planned_->flops(); }
 
+  // What a turn counts for against its tenant: one that scores or recomputes the next chunk, and
+  // one that adds that many rows to the head's gradient.
+  double ChunkCost() const;
+  double PassCost(int64_t rows) const;
+
  private:
   friend class Turns;
 
@@ -70,6 +79,7 @@ class Job {
 
   void LayOut(kernels::Scratch& memory);
 
+  std::string tenant_;
   std::unique_ptr<kernels::Job> planned_;
   kernels::Tiling tiling_;
   int64_t chunks_ = 0;  // At least one, which is empty if no row is live.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <future>
+#include <string_view>
 #include <utility>
 
 #include "lossd/kernels/cpu/cpu_backend.h"
@@ -9,7 +10,7 @@
 namespace lossd::server {
 namespace {
 
-constexpr int kStepsInFlight = 2;
+constexpr size_t kStepsInFlight = 2;
 
 // A pass reads and writes a whole accumulator, so while other work waits, contributions are held
 // back to share one: until they fill an efficient GEMM, or have kept their memory for long.
@@ -86,9 +87,7 @@ void Scheduler::Settle(Target target, std::function<void(absl::Status)> done) {
 }
 
 void Scheduler::Pump() {
-  while (steps_in_flight_ < kStepsInFlight &&
-         (StepSettlement() || StepBacklog(/*only_if_due=*/true) || StepJob() ||
-          StepBacklog(/*only_if_due=*/false))) {
+  while (in_flight_.size() < kStepsInFlight && TakeStep()) {
   }
   std::erase_if(entries_, [](const Entry& entry) {
     const Job& job = *entry.job;
@@ -97,59 +96,103 @@ void Scheduler::Pump() {
 }
 
 // Ends a step: `done` runs when the device has finished it, and then the next step may be queued.
-void Scheduler::Fence(absl::AnyInvocable<void(absl::Status) &&> done) {
-  ++steps_in_flight_;
-  turns_.WhenDone([this, done = std::move(done)](absl::Status status) mutable {
+void Scheduler::Fence(const std::string& tenant, absl::AnyInvocable<void(absl::Status) &&> done) {
+  turns_.WhenDone([this, step = in_flight_.insert(tenant),
+                   done = std::move(done)](absl::Status status) mutable {
     if (done) std::exchange(done, nullptr)(std::move(status));
-    Post([this] { --steps_in_flight_; });
+    Post([this, step] { in_flight_.erase(step); });
   });
 }
 
-bool Scheduler::StepSettlement() {
-  const auto ready = std::ranges::find_if(settlements_, [&](const Settlement& settlement) {
-    return std::ranges::none_of(entries_, [&](const Entry& entry) {
-      return entry.job->target() == settlement.target && HasChunks(*entry.job);
-    });
+bool Scheduler::TakeStep() {
+  const std::vector<Turns::Backlog> backlogs = turns_.Backlogs();
+  // One that lacks no GEMM is nobody's turn.
+  for (const Settlement& settlement : settlements_) {
+    if (std::ranges::count(backlogs, settlement.target, &Turns::Backlog::target) > 0) continue;
+    if (!CanSettle(settlement)) continue;
+    FinishSettlement(settlement.target, {});
+    return true;
+  }
+  const std::vector<Step> steps = Steps(backlogs);
+  if (steps.empty()) return false;
+  const Step& step = *std::ranges::min_element(
+      steps, [&](const Step& a, const Step& b) { return order_.Before(a.tenant, b.tenant); });
+  if (MustYield(step.tenant)) return false;
+  step.take();
+  return true;
+}
+
+std::vector<Scheduler::Step> Scheduler::Steps(const std::vector<Turns::Backlog>& backlogs) {
+  std::vector<Step> steps;
+  std::vector<Step> due;
+  std::vector<Step> if_idle;
+  for (const Turns::Backlog& backlog : backlogs) {
+    const auto awaited = std::ranges::find(settlements_, backlog.target, &Settlement::target);
+    const Step add = {backlog.tenant, [this, &backlog] { AddBacklog(backlog); }};
+    if (awaited == settlements_.end()) {
+      (backlog.rows > kBacklogRows || backlog.age >= kBacklogSteps ? due : if_idle).push_back(add);
+    } else if (CanSettle(*awaited)) {
+      // A sum that is awaited is added up when it is whole, so its bits do not depend on timing.
+      steps.push_back(
+          {backlog.tenant, [this, &backlog] { FinishSettlement(backlog.target, backlog.tenant); }});
+    }
+  }
+  steps.insert(steps.end(), due.begin(), due.end());
+  std::set<std::string_view> seen;
+  for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
+    const Job& job = *entry->job;
+    const bool ready = job.has_chunks_to_score() ? job.rows_needed() <= entry->rows_arrived
+                                                 : job.has_chunks_to_recompute();
+    if (ready && seen.insert(job.tenant()).second) {
+      steps.push_back({job.tenant(), [this, entry] { StepJob(entry); }});
+    }
+  }
+  return steps.empty() ? if_idle : steps;
+}
+
+// A tenant with one call at a time is away between its steps. Were another to fill both places
+// meanwhile, it would get one turn in three.
+bool Scheduler::MustYield(const std::string& tenant) const {
+  if (in_flight_.contains(tenant) && order_.LeadsARegular(tenant)) return true;
+  return std::ranges::any_of(entries_, [&](const Entry& entry) {
+    const Job& job = *entry.job;
+    if (job.tenant() == tenant || job.has_chunks_to_score() || entry.reduced) return false;
+    // Its result is nearly there, and would have to wait for the whole of this step.
+    return turns_.steps_block() || !job.weights_known_early();
   });
-  if (ready == settlements_.end()) return false;
-  const absl::Status queued = turns_.Settle(ready->target);
-  Fence([queued, done = std::move(ready->done)](absl::Status status) {
+}
+
+bool Scheduler::CanSettle(const Settlement& settlement) const {
+  return std::ranges::none_of(entries_, [&](const Entry& entry) {
+    return entry.job->target() == settlement.target && HasChunks(*entry.job);
+  });
+}
+
+void Scheduler::FinishSettlement(const Target& target, const std::string& tenant) {
+  const auto settlement = std::ranges::find(settlements_, target, &Settlement::target);
+  double cost = 0;
+  while (const double pass = turns_.AddBacklog(target)) cost += pass;
+  if (cost > 0) order_.Charge(tenant, cost);
+  const absl::Status queued = turns_.Settle(target);
+  Fence(tenant, [queued, done = std::move(settlement->done)](absl::Status status) {
     status.Update(queued);
     done(std::move(status));
   });
-  settlements_.erase(ready);
-  return true;
+  settlements_.erase(settlement);
 }
 
-bool Scheduler::StepBacklog(bool only_if_due) {
-  for (const Turns::Backlog& backlog : turns_.Backlogs()) {
-    if (only_if_due && backlog.rows <= kBacklogRows && backlog.age < kBacklogSteps) continue;
-    // A sum that is awaited is added up when it is whole, so its bits do not depend on timing.
-    if (std::ranges::count(settlements_, backlog.target, &Settlement::target) > 0) continue;
-    turns_.AddBacklog(backlog.target);
-    Fence(nullptr);
-    return true;
-  }
-  return false;
+void Scheduler::AddBacklog(const Turns::Backlog& backlog) {
+  order_.Charge(backlog.tenant, turns_.AddBacklog(backlog.target));
+  Fence(backlog.tenant, nullptr);
 }
 
-bool Scheduler::StepJob() {
-  const auto entry = std::ranges::find_if(entries_, [](const Entry& entry) {
-    const Job& job = *entry.job;
-    return job.has_chunks_to_score() ? job.rows_needed() <= entry.rows_arrived
-                                     : job.has_chunks_to_recompute();
-  });
-  if (entry == entries_.end()) return false;
+void Scheduler::StepJob(Entries::iterator entry) {
+  const JobPtr job = entry->job;
+  order_.Charge(job->tenant(), job->ChunkCost());
   entries_.splice(entries_.end(), entries_, entry);
-  if (entry->job->has_chunks_to_score()) {
-    ScoreChunk(entry);
-    return true;
-  }
-  if (const absl::Status status = turns_.RecomputeChunk(entry->job); !status.ok()) {
-    Fail(entry, status);
-  }
-  Fence(nullptr);
-  return true;
+  if (job->has_chunks_to_score()) return ScoreChunk(entry);
+  if (const absl::Status status = turns_.RecomputeChunk(job); !status.ok()) Fail(entry, status);
+  Fence(job->tenant(), nullptr);
 }
 
 void Scheduler::ScoreChunk(Entries::iterator entry) {
@@ -157,11 +200,11 @@ void Scheduler::ScoreChunk(Entries::iterator entry) {
   const JobPtr job = entry->job;
   if (const absl::Status status = turns_.ScoreChunk(job); !status.ok()) {
     Fail(entry, status);
-    Fence(nullptr);
+    Fence(job->tenant(), nullptr);
     return;
   }
-  Fence([this, job, events = entry->events, rows = job->grad_input_rows(),
-         last = !job->has_chunks_to_score()](const absl::Status& status) {
+  Fence(job->tenant(), [this, job, events = entry->events, rows = job->grad_input_rows(),
+                        last = !job->has_chunks_to_score()](const absl::Status& status) {
     if (!status.ok()) {
       Post([this, job, status] {
         if (const auto entry = Find(job); entry != entries_.end()) Fail(entry, status);
@@ -184,9 +227,10 @@ void Scheduler::Reduce(const JobPtr& job) {
   entry->reduced = true;
   entry->events->reduced(*std::move(result));
   if (job->weights_known_early()) return;
-  Fence([events = entry->events, rows = job->grad_input_rows()](const absl::Status& status) {
-    status.ok() ? events->grad_input_ready(rows) : events->failed(status);
-  });
+  Fence(job->tenant(),
+        [events = entry->events, rows = job->grad_input_rows()](const absl::Status& status) {
+          status.ok() ? events->grad_input_ready(rows) : events->failed(status);
+        });
 }
 
 void Scheduler::Fail(Entries::iterator entry, const absl::Status& status) {

@@ -6,18 +6,22 @@
 #include <list>
 #include <memory>
 #include <optional>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "lossd/kernels/api/batch.h"
 #include "lossd/kernels/serial_queue.h"
+#include "lossd/server/base/fair_order.h"
 #include "lossd/server/scheduling/turns.h"
 
 namespace lossd::server {
 
-// Shares the engine among jobs. They take turns chunk by chunk, so a short one passes a long one,
-// and a job that waits for rows or weights takes no turn. Two steps are queued on the device at a
-// time: enough to keep it busy, and few enough for a newcomer to get in.
+// Shares the engine equally among tenants, and each one's part among its jobs. These take turns
+// chunk by chunk, so a short one passes a long one, and a job that waits for rows or weights takes
+// no turn. Two steps are queued on the device at a time: enough to keep it busy, and few enough for
+// a newcomer to get in.
 //
 // Thread-safe. Methods take effect in the order of their calls, and never block.
 class Scheduler {
@@ -68,22 +72,38 @@ class Scheduler {
     std::function<void(absl::Status)> done;
   };
 
+  // One turn that could be taken now.
+  struct Step {
+    std::string tenant;
+    std::function<void()> take;
+  };
+
   // All of these run on `thread_`.
   void Post(absl::AnyInvocable<void() &&> change);
   void Pump();
-  bool StepSettlement();
-  bool StepJob();
-  bool StepBacklog(bool only_if_due);
+  bool TakeStep();
+
+  // Each tenant's come in the order in which it should take them.
+  std::vector<Step> Steps(const std::vector<Turns::Backlog>& backlogs);
+
+  // Whether to keep the device's free place for another tenant, who is about to need it.
+  bool MustYield(const std::string& tenant) const;
+
+  bool CanSettle(const Settlement& settlement) const;
+  void FinishSettlement(const Target& target, const std::string& tenant);
+  void AddBacklog(const Turns::Backlog& backlog);
+  void StepJob(Entries::iterator entry);
   void ScoreChunk(Entries::iterator entry);
   void Reduce(const JobPtr& job);
   void Fail(Entries::iterator entry, const absl::Status& status);
-  void Fence(absl::AnyInvocable<void(absl::Status) &&> done);
+  void Fence(const std::string& tenant, absl::AnyInvocable<void(absl::Status) &&> done);
   Entries::iterator Find(const JobPtr& job);
 
   Turns& turns_;
   Entries entries_;  // The next to have a turn comes first.
   std::list<Settlement> settlements_;
-  int steps_in_flight_ = 0;
+  FairOrder order_;
+  std::multiset<std::string> in_flight_;  // The tenant of each step.
   bool stopping_ = false;
   kernels::SerialQueue thread_;
 };

@@ -88,7 +88,8 @@ std::span<std::byte> Turns::Overflow(Job& job, int64_t chunk) {
        ++later) {
     bytes += job.GradientBytes(later);
   }
-  absl::StatusOr<Reservation> reservation = overflow_->Reserve(bytes, "the logits' gradient");
+  absl::StatusOr<Reservation> reservation =
+      overflow_->Reserve(bytes, "the logits' gradient", job.tenant());
   if (!reservation.ok()) return {};
   absl::StatusOr<kernels::Buffer> memory = backend_.Allocate(bytes);
   if (!memory.ok()) return {};
@@ -166,18 +167,19 @@ std::vector<Turns::Backlog> Turns::Backlogs() const {
   for (const auto& [data, slot] : store_.slots()) {
     if (slot.filled_at == 0 || slot.job->target_ == nullptr) continue;
     auto backlog = std::ranges::find(backlogs, slot.job->target_, &Backlog::target);
-    if (backlog == backlogs.end()) backlog = backlogs.insert(backlog, {slot.job->target_});
+    if (backlog == backlogs.end())
+      backlog = backlogs.insert(backlog, {slot.job->target_, slot.job->tenant()});
     backlog->rows += slot.job->chunk(slot.chunk).size();
     backlog->age = std::max(backlog->age, step_ - slot.filled_at);
   }
   return backlogs;
 }
 
-bool Turns::AddBacklog(const Target& target) {
+double Turns::AddBacklog(const Target& target) {
   Slots& slots = store_.slots();
   const Slots::iterator begin = std::ranges::find_if(
       slots, [&](const auto& entry) { return IsBacklogOf(entry.second, target.get()); });
-  if (begin == slots.end()) return false;
+  if (begin == slots.end()) return 0;
 
   // The pass takes the run of slots that form one matrix.
   const kernels::Shapes& shapes = begin->second.job->shapes();
@@ -197,14 +199,13 @@ bool Turns::AddBacklog(const Target& target) {
     next += slot.bytes;
   }
   target->status.Update(steps_.AddPass(parts, begin->first, target->sum));
+  const double cost = begin->second.job->PassCost(workspace_.MaxPassRows(shapes) - room);
   slots.erase(begin, end);
-  return true;
+  return cost;
 }
 
 absl::Status Turns::Settle(const Target& target) {
   in_use_.push_back(target);
-  while (AddBacklog(target)) {
-  }
   target->status.Update(steps_.Complete(target->sum));
   return target->status;
 }

@@ -6,6 +6,8 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
@@ -35,9 +37,14 @@ class Turns {
   Turns(kernels::Backend& backend, Workspace workspace, int64_t chunk_rows, MemoryBudget* overflow);
 
   // See Job::Create.
-  absl::StatusOr<std::shared_ptr<Job>> Prepare(kernels::Request request, bool head_gradient) const {
-    return Job::Create(backend_, workspace_, chunk_rows_, std::move(request), head_gradient);
+  absl::StatusOr<std::shared_ptr<Job>> Prepare(kernels::Request request, bool head_gradient,
+                                               std::string tenant = {}) const {
+    return Job::Create(backend_, workspace_, chunk_rows_, std::move(request), head_gradient,
+                       std::move(tenant));
   }
+
+  // On the CPU a step runs as it is queued, and its thread can do nothing else meanwhile.
+  bool steps_block() const { return !backend_.traits().is_cuda; }
 
   // Queues the job's next chunk.
   absl::Status ScoreChunk(const std::shared_ptr<Job>& job);
@@ -57,15 +64,17 @@ class Turns {
   // The chunks that are held and committed, but not yet added to their target.
   struct Backlog {
     Target target;
+    std::string tenant;
     int64_t rows = 0;
     int64_t age = 0;  // Of the oldest, in steps.
   };
   std::vector<Backlog> Backlogs() const;
 
-  // Queues one GEMM that adds some of its backlog to `target`. False if there is none.
-  bool AddBacklog(const Target& target);
+  // Queues one GEMM that adds some of its backlog to `target`. Returns its cost: 0 if there is
+  // none.
+  double AddBacklog(const Target& target);
 
-  // Queues all that `target` lacks, given that its jobs have no chunks to score or recompute.
+  // Completes `target`, given that it has no backlog, and its jobs no chunks to score or recompute.
   // Fails if any of them did.
   absl::Status Settle(const Target& target);
 

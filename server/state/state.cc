@@ -101,6 +101,42 @@ std::vector<Tenant*> State::AllTenants() {
   return all;
 }
 
+void State::Release(const Holds::Key& key) {
+  holds.Remove(key);
+  if (key.kind == Holds::Kind::kTeacher) return teachers.MarkLeft(key.owner, key.name, key.version);
+  const std::vector<Tenant*> all = AllTenants();
+  Tenant& tenant = **std::ranges::find(all, key.owner, &Tenant::name);
+  if (key.kind == Holds::Kind::kHead) return tenant.heads.MarkLeft({key.name, key.version});
+  tenant.accumulators.MarkLeft(key.name);
+}
+
+bool State::MakeRoom(Tenant& tenant, int64_t bytes, bool on_device) {
+  if (bytes > tenant.quota.limit_bytes() || (on_device && bytes > resident.limit_bytes()))
+    return false;
+  // Other tenants' things are of no use against its quota, or the limit on their number.
+  const bool of_any =
+      on_device && bytes <= tenant.quota.free_bytes() && bytes > resident.free_bytes();
+  const std::vector<Tenant*> owners = of_any ? AllTenants() : std::vector{&tenant};
+  const auto accumulator = [&](Tenant* owner) {
+    return owner->accumulators.DropAbandoned([&](const std::string& series) {
+      return holds.Has({Holds::Kind::kAccumulators, owner->name, series});
+    });
+  };
+  const auto head = [&](Tenant* owner) {
+    return owner->heads.DropAbandoned([&](const HeadKey& key) {
+      return holds.Has({Holds::Kind::kHead, owner->name, key.name, key.version});
+    });
+  };
+  const auto teacher = [&](const Tenant* owner) {
+    return teachers.DropAbandoned(owner->name, [&](const Teacher& it) {
+      return holds.Has({Holds::Kind::kTeacher, it.owner, it.name, it.version});
+    });
+  };
+  // A teacher goes last, since its cached states go with it.
+  return std::ranges::any_of(owners, accumulator) || std::ranges::any_of(owners, head) ||
+         std::ranges::any_of(owners, teacher);
+}
+
 void State::Expire(absl::Time now) {
   teachers.Expire(now - options.lease, now - options.teacher_timeout);
   for (Tenant* tenant : AllTenants()) {

@@ -18,6 +18,7 @@
 #include "lossd/server/state/call_registry.h"
 #include "lossd/server/stores/accumulator_store.h"
 #include "lossd/server/stores/head_store.h"
+#include "lossd/server/stores/holds.h"
 #include "lossd/server/teachers/teacher_store.h"
 #include "lossd/server/tenants/access.h"
 
@@ -52,6 +53,23 @@ class State {
   // Makes the tenant if it is new, and sets its quota; 0 for none.
   Tenant& GetTenant(const std::string& name, int64_t quota_bytes = 0) ABSL_LOCKS_EXCLUDED(mu_);
 
+  // Ends one of `holds`.
+  void Release(const Holds::Key& key) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Returns attempt(), which takes that many `bytes` of the tenant's quota and, if it is
+  // `on_device`, of `resident`. While it is RESOURCE_EXHAUSTED, frees something abandoned and
+  // repeats it.
+  template <typename Attempt>
+  auto WithRoom(Tenant& tenant, int64_t bytes, bool on_device, Attempt attempt)
+      ABSL_LOCKS_EXCLUDED(making_room_) {
+    const absl::MutexLock lock(making_room_);
+    auto result = attempt();
+    while (absl::IsResourceExhausted(result.status()) && MakeRoom(tenant, bytes, on_device)) {
+      result = attempt();
+    }
+    return result;
+  }
+
   // Frees what has outlived its lease.
   void Expire(absl::Time now) ABSL_LOCKS_EXCLUDED(mu_);
 
@@ -79,6 +97,7 @@ class State {
   MemoryBudget host;
   MemoryBudget teacher_cache;
   Access access;
+  Holds holds;
   std::atomic<bool> draining = false;
 
  private:
@@ -87,6 +106,10 @@ class State {
   // Copied out, so that `mu_`, which gRPC's threads take, is never held while waiting for a store.
   std::vector<Tenant*> AllTenants() ABSL_LOCKS_EXCLUDED(mu_);
 
+  // Frees one abandoned thing. False if there is none that could help.
+  bool MakeRoom(Tenant& tenant, int64_t bytes, bool on_device) ABSL_LOCKS_EXCLUDED(mu_);
+
+  absl::Mutex making_room_;  // So that nobody takes the room that another has made.
   absl::Mutex mu_;
   std::map<std::string, Tenant> tenants_ ABSL_GUARDED_BY(mu_);
 

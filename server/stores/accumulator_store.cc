@@ -24,6 +24,8 @@ std::string Describe(const kernels::HeadGradientSpec& spec) {
                          spec.vocab, spec.hidden);
 }
 
+std::string SeriesOf(const std::string& name) { return name.substr(0, name.rfind('/')); }
+
 absl::Status CheckContributions(const std::string& name, int64_t count, int64_t expected) {
   if (count == expected) return absl::OkStatus();
   return absl::FailedPreconditionError(
@@ -51,6 +53,7 @@ absl::StatusOr<AccumulatorStore::Sum> AccumulatorStore::Open(
                             Describe(sum->spec()), Describe(spec)));
       }
       found->second.last_used = absl::Now();
+      found->second.left = false;
       return sum;
     }
   } else if (std::ssize(entries_) >= kMaxAccumulators) {
@@ -112,6 +115,7 @@ absl::StatusOr<AccumulatorStore::Reading> AccumulatorStore::BeginRead(
   ABSL_RETURN_IF_ERROR(CheckContributions(name, std::ssize(entry.ids), expected));
   ABSL_RETURN_IF_ERROR(check(*entry.kept));
   if (!keep_open) entry.sealed = true;
+  entry.left = false;
   entry.last_used = absl::Now();
   return Reading(name, entry.kept, entry.tally, expected);
 }
@@ -126,6 +130,25 @@ bool AccumulatorStore::Drop(const std::string& name) {
   const absl::MutexLock lock(mu_);
   const auto entry = entries_.extract(name);
   return !entry.empty() && entry.mapped().kept != nullptr;
+}
+
+void AccumulatorStore::MarkLeft(const std::string& series) {
+  const absl::MutexLock lock(mu_);
+  const auto end = entries_.lower_bound(series + "0");  // The character after "/".
+  for (auto each = entries_.lower_bound(series + "/"); each != end; ++each) {
+    if (SeriesOf(each->first) == series) each->second.left = true;
+  }
+}
+
+bool AccumulatorStore::DropAbandoned(absl::FunctionRef<bool(const std::string&)> is_held) {
+  const absl::MutexLock lock(mu_);
+  const auto found = std::ranges::find_if(entries_, [&](const auto& item) {
+    const auto& [name, entry] = item;
+    return entry.left && entry.kept.use_count() == 1 && !is_held(SeriesOf(name));
+  });
+  if (found == entries_.end()) return false;
+  entries_.erase(found);
+  return true;
 }
 
 void AccumulatorStore::Expire(absl::Time before) {

@@ -77,6 +77,13 @@ class AccumulatorStore {
   bool Contains(const std::string& name) const ABSL_LOCKS_EXCLUDED(mu_);
   bool Drop(const std::string& name) ABSL_LOCKS_EXCLUDED(mu_);
 
+  // A client has gone that held a series: those whose names have that before their last "/".
+  void MarkLeft(const std::string& series) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Drops one that is abandoned. False if there is none.
+  bool DropAbandoned(absl::FunctionRef<bool(const std::string& series)> is_held)
+      ABSL_LOCKS_EXCLUDED(mu_);
+
   // Drops those last used before that time.
   void Expire(absl::Time before) ABSL_LOCKS_EXCLUDED(mu_);
 
@@ -97,6 +104,7 @@ class AccumulatorStore {
     std::vector<Reservation> of_ids;
     std::shared_ptr<Tally> tally = std::make_shared<Tally>();
     bool sealed = false;
+    bool left = false;  // By a client, since a call or a read last began on it.
     absl::Time last_used;
   };
 

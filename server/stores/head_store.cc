@@ -25,7 +25,13 @@ struct HeadStore::Entry {
   // Under the store's lock.
   int uploads = 0;
   bool keep = false;
+  bool left = false;  // By a client, since its last use.
   absl::Time last_used;
+
+  void Use() {
+    left = false;
+    last_used = absl::Now();
+  }
 };
 
 HeadStore::Upload::Upload(HeadStore& store, HeadKey key, std::shared_ptr<Entry> entry,
@@ -89,7 +95,7 @@ absl::Status HeadStore::Upload::Finish() {
 HeadStore::Claim HeadStore::ClaimUpload(const HeadKey& key) {
   const absl::MutexLock lock(mu_);
   if (const auto found = entries_.find(key); found != entries_.end()) {
-    found->second->last_used = absl::Now();
+    found->second->Use();
     if (found->second->complete) return Claim::kComplete;
     if (found->second->uploads > 0) return Claim::kAnothers;
   }
@@ -136,7 +142,7 @@ absl::StatusOr<std::shared_ptr<const kernels::Head>> HeadStore::Find(const HeadK
   {
     const absl::MutexLock lock(mu_);
     if (const auto found = entries_.find(key); found != entries_.end() && found->second->complete) {
-      found->second->last_used = absl::Now();
+      found->second->Use();
       return std::shared_ptr<const kernels::Head>(found->second, found->second->head.get());
     }
   }
@@ -164,6 +170,24 @@ int HeadStore::Drop(const std::string& name, const std::optional<std::string>& v
   return static_cast<int>(std::erase_if(entries_, [&](const auto& entry) {
     return entry.first.name == name && (!version || entry.first.version == *version);
   }));
+}
+
+void HeadStore::MarkLeft(const HeadKey& key) {
+  const absl::MutexLock lock(mu_);
+  if (const auto found = entries_.find(key); found != entries_.end()) found->second->left = true;
+}
+
+bool HeadStore::DropAbandoned(absl::FunctionRef<bool(const HeadKey&)> is_held) {
+  const absl::MutexLock lock(mu_);
+  auto oldest = entries_.end();
+  for (auto each = entries_.begin(); each != entries_.end(); ++each) {
+    const auto& [key, entry] = *each;
+    if (!entry->left || entry->keep || entry.use_count() > 1 || is_held(key)) continue;
+    if (oldest == entries_.end() || entry->last_used < oldest->second->last_used) oldest = each;
+  }
+  if (oldest == entries_.end()) return false;
+  entries_.erase(oldest);
+  return true;
 }
 
 void HeadStore::Expire(absl::Time heads, absl::Time uploads) {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "absl/synchronization/mutex.h"
@@ -78,7 +79,7 @@ class HeadStore {
 
   struct UploadOptions {
     std::string norm;  // As Head::norm(), if the spec has one.
-    bool keep;         // Exempts the head from Expire.
+    bool keep;         // Exempts the head from Expire and DropAbandoned.
   };
 
   HeadStore(kernels::Backend& backend, MemoryBudget& budget) : backend_(backend), budget_(budget) {}
@@ -104,6 +105,13 @@ class HeadStore {
   // Returns the number of versions dropped.
   int Drop(const std::string& name, const std::optional<std::string>& version)
       ABSL_LOCKS_EXCLUDED(mu_);
+
+  // A client that held it has gone.
+  void MarkLeft(const HeadKey& key) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Drops the one that has gone longest unused, of those that are abandoned. False if there is
+  // none.
+  bool DropAbandoned(absl::FunctionRef<bool(const HeadKey&)> is_held) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Drops the heads last used before `heads`, and uploads last continued before `uploads`.
   void Expire(absl::Time heads, absl::Time uploads) ABSL_LOCKS_EXCLUDED(mu_);

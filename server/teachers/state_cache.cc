@@ -1,5 +1,7 @@
 #include "lossd/server/teachers/state_cache.h"
 
+#include <algorithm>
+
 namespace lossd::server {
 namespace {
 
@@ -11,31 +13,66 @@ int64_t StateCache::Bytes(const Lesson& lesson) {
   return kBytesPerEntry + std::ssize(lesson.tokens) * (lesson.teacher->row_bytes() + 4);
 }
 
-SequencePtr StateCache::Find(const Lesson& lesson) {
+SequencePtr StateCache::Find(const Lesson& lesson) const {
   const auto found = entries_.find(KeyOf(lesson));
-  if (found == entries_.end()) return nullptr;
-  by_use_.splice(by_use_.end(), by_use_, found->second->in_cache);
-  return found->second;
+  return found == entries_.end() ? nullptr : found->second;
 }
 
-bool StateCache::HasRoom(const Lesson& lesson) const {
-  return Bytes(lesson) <= budget_.limit_bytes() - budget_.reserved_bytes();
+void StateCache::Link(Sequence& sequence) {
+  Account& account = accounts_[sequence.payer];
+  sequence.in_cache = account.by_use.insert(account.by_use.end(), &sequence);
+  account.bytes += Bytes(sequence.lesson);
 }
 
-SequencePtr StateCache::Add(Lesson lesson) {
-  absl::StatusOr<Reservation> reservation = budget_.Reserve(Bytes(lesson), "a sequence");
+void StateCache::Unlink(Sequence& sequence) {
+  Account& account = accounts_.at(sequence.payer);
+  account.by_use.erase(sequence.in_cache);
+  account.bytes -= Bytes(sequence.lesson);
+}
+
+void StateCache::Use(Sequence& sequence, const std::string& tenant) {
+  Unlink(sequence);
+  if (shares_.Held(tenant) < shares_.Held(sequence.payer)) {
+    sequence.payer = tenant;
+    sequence.part = shares_.Take(tenant, Bytes(sequence.lesson));
+  }
+  Link(sequence);
+}
+
+SequencePtr StateCache::Allocate(Lesson lesson, const std::string& tenant) {
+  const int64_t bytes = Bytes(lesson);
+  absl::StatusOr<Reservation> reservation = budget_.Reserve(bytes, "a sequence");
   if (!reservation.ok()) return nullptr;
   auto sequence = std::make_shared<Sequence>(*std::move(reservation), std::move(lesson));
-  sequence->in_cache = by_use_.insert(by_use_.end(), sequence.get());
-  entries_.emplace(KeyOf(sequence->lesson), sequence);
+  sequence->payer = tenant;
+  sequence->part = shares_.Take(tenant, bytes);
   return sequence;
 }
 
-SequencePtr StateCache::Victim() {
-  for (size_t tries = by_use_.size(); tries > 0; --tries) {
-    const SequencePtr& oldest = entries_.at(KeyOf(by_use_.front()->lesson));
+void StateCache::Add(const SequencePtr& sequence) {
+  Link(*sequence);
+  entries_.emplace(KeyOf(sequence->lesson), sequence);
+}
+
+SequencePtr StateCache::OldestUnused(Sequence::List& by_use) {
+  for (size_t tries = by_use.size(); tries > 0; --tries) {
+    const SequencePtr& oldest = entries_.at(KeyOf(by_use.front()->lesson));
     if (oldest.use_count() == 1) return oldest;
-    by_use_.splice(by_use_.end(), by_use_, by_use_.begin());  // It is in use right now.
+    by_use.splice(by_use.end(), by_use, by_use.begin());  // It is in use right now.
+  }
+  return nullptr;
+}
+
+SequencePtr StateCache::Victim(const std::string& tenant, int64_t bytes, int64_t call_bytes) {
+  const Account& own = accounts_[tenant];
+  std::vector<std::pair<int64_t, Account*>> most_first;
+  for (auto& [name, account] : accounts_) {
+    most_first.emplace_back(shares_.Held(name) + (name == tenant ? bytes : 0), &account);
+  }
+  std::ranges::stable_sort(most_first, std::greater(), [](const auto& each) { return each.first; });
+  for (const auto& [held, account] : most_first) {
+    if (SequencePtr victim = OldestUnused(account->by_use)) return victim;
+    if (account == &own && own.bytes + bytes > call_bytes) break;
   }
   return nullptr;
 }
@@ -43,7 +80,7 @@ SequencePtr StateCache::Victim() {
 void StateCache::Remove(const SequencePtr& sequence) {
   const auto found = entries_.find(KeyOf(sequence->lesson));
   if (found == entries_.end() || found->second != sequence) return;
-  by_use_.erase(sequence->in_cache);
+  Unlink(*sequence);
   entries_.erase(found);
 }
 

@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <functional>
 #include <list>
+#include <map>
 #include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -12,6 +14,7 @@
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "lossd/server/base/memory_budget.h"
+#include "lossd/server/base/shares.h"
 #include "lossd/server/teachers/teacher.h"
 
 namespace lossd::server {
@@ -32,12 +35,17 @@ struct Sequence {
   // [tokens, hidden]. Only the worker that runs it writes this, and nobody once it is ready.
   std::shared_ptr<char[]> states;
 
+  Reservation of_quota;  // If it is stored.
+
   // The rest is under the lock of the TeacherStore.
   Stage stage = Stage::kNew;
   int attempts = 0;
   std::vector<std::weak_ptr<Waiter>> waiters;
-  List::iterator in_cache;
-  List::iterator in_queue;  // While it is prefetched or awaited.
+  std::string payer;  // The tenant against whose share of the cache it counts.
+  Shares::Part part;
+  List::iterator in_cache;  // Unless it is stored.
+  std::string queued_for;   // A tenant. These two hold while it is prefetched or awaited.
+  List::iterator in_queue;
 
   int64_t length() const { return std::ssize(lesson.tokens); }
   int64_t state_bytes() const { return length() * lesson.teacher->row_bytes(); }
@@ -45,7 +53,11 @@ struct Sequence {
 
 using SequencePtr = std::shared_ptr<Sequence>;
 
-// Sequences by teacher and tokens, in host memory, within a budget. Not thread-safe.
+// Stored sequences by their tokens. A key points into its entry.
+using StoredStates = absl::flat_hash_map<absl::Span<const int32_t>, SequencePtr>;
+
+// Host memory for sequences, within a budget, and those of them that a worker can make again, by
+// teacher and tokens. Room is made at the cost of the tenant that has most. Not thread-safe.
 class StateCache {
  public:
   using Key = std::pair<const Teacher*, absl::Span<const int32_t>>;
@@ -56,26 +68,44 @@ class StateCache {
   // What an entry takes of the budget.
   static int64_t Bytes(const Lesson& lesson);
 
-  // Null if there is none. Counts as a use.
-  SequencePtr Find(const Lesson& lesson);
+  // Null if there is none.
+  SequencePtr Find(const Lesson& lesson) const;
 
-  // Adds a lesson that is not there. Null if the budget has no room for it.
-  SequencePtr Add(Lesson lesson);
+  // Makes an entry the most recently used. One that tenants share counts against whichever has
+  // less.
+  void Use(Sequence& sequence, const std::string& tenant);
 
-  // The entry that has gone longest unused, of those that only the cache holds. Null if none.
-  SequencePtr Victim();
+  // A sequence that counts against the tenant, and is no entry. Null if the budget has no room.
+  SequencePtr Allocate(Lesson lesson, const std::string& tenant);
+
+  // Makes it an entry, where there is none for its lesson.
+  void Add(const SequencePtr& sequence);
+
+  // What to evict so that the tenant may have `bytes` more: the entry that has gone longest unused,
+  // of those that only the cache holds. It is the entry of a tenant that would still have more, or
+  // else the tenant's own. It is anybody's only if the tenant would then have no more entries than
+  // the `call_bytes` that a single call needs. Null if there is none.
+  SequencePtr Victim(const std::string& tenant, int64_t bytes, int64_t call_bytes);
 
   // Does nothing if it has been removed before.
   void Remove(const SequencePtr& sequence);
 
   std::vector<SequencePtr> AllOf(const Teacher& teacher) const;
 
-  bool HasRoom(const Lesson& lesson) const;
-
  private:
+  struct Account {
+    Sequence::List by_use;  // The most recently used comes last.
+    int64_t bytes = 0;      // Of those.
+  };
+
+  void Link(Sequence& sequence);
+  void Unlink(Sequence& sequence);
+  SequencePtr OldestUnused(Sequence::List& by_use);
+
   MemoryBudget& budget_;
+  Shares shares_;
   absl::flat_hash_map<Key, SequencePtr> entries_;  // A key points into its entry.
-  Sequence::List by_use_;                          // The most recently used comes last.
+  std::map<std::string, Account> accounts_;
 };
 
 }  // namespace lossd::server

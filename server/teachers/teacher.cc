@@ -4,9 +4,20 @@
 
 namespace lossd::server {
 
-bool Teacher::Matches(const Teacher& other) const {
-  return tokenizer == other.tokenizer && input_vocab == other.input_vocab &&
-         max_length == other.max_length && head->spec() == other.head->spec();
+absl::Status Teacher::CheckMatches(const Teacher& other) const {
+  if (stored != other.stored) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "that version of the teacher %s has %s; give another version, or drop it first",
+        Quote(name),
+        stored ? "stored states, and takes no workers" : "workers, and takes no stored states"));
+  }
+  if (tokenizer == other.tokenizer && input_vocab == other.input_vocab &&
+      max_length == other.max_length && head->spec() == other.head->spec() &&
+      head_key.version == other.head_key.version) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "that version of the teacher %s exists with another head, tokenizer or limits", Quote(name)));
 }
 
 absl::Status Teacher::CheckSequence(std::span<const int32_t> tokens) const {
@@ -22,6 +33,19 @@ absl::Status Teacher::CheckSequence(std::span<const int32_t> tokens) const {
         Quote(name), input_vocab));
   }
   return absl::OkStatus();
+}
+
+absl::Status Teacher::CheckPiece(int64_t bytes, int64_t missing_bytes) const {
+  if (bytes <= missing_bytes) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%d bytes of states were sent where %d were due; a token has %d", bytes,
+                      missing_bytes, row_bytes()));
+}
+
+absl::Status Teacher::CheckNoneMissing(int64_t missing_bytes) const {
+  if (missing_bytes == 0) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "a sequence's states lack their last %d bytes; a token has %d", missing_bytes, row_bytes()));
 }
 
 absl::Status Teacher::CheckTokenizer(std::string_view fingerprint) const {

@@ -27,16 +27,25 @@ struct Teacher {
   std::string tokenizer;
   int64_t input_vocab = 0;
   int64_t max_length = kMaxTokens;
+  bool stored = false;  // Its states are put, and no worker can make them again.
   HeadKey head_key;
   std::shared_ptr<const kernels::Head> head;
 
   int64_t row_bytes() const { return head->spec().hidden * kernels::SizeOf(head->spec().dtype); }
 
-  // Whether two workers describe the same teacher.
-  bool Matches(const Teacher& other) const;
+  bool IsSameVersion(const Teacher& other) const {
+    return owner == other.owner && name == other.name && version == other.version;
+  }
+
+  // INVALID_ARGUMENT unless two descriptions of one version agree.
+  absl::Status CheckMatches(const Teacher& other) const;
 
   // INVALID_ARGUMENT unless it can read the sequence.
   absl::Status CheckSequence(std::span<const int32_t> tokens) const;
+
+  // INVALID_ARGUMENT if a piece overruns what a sequence's states lack, or if they end short.
+  absl::Status CheckPiece(int64_t bytes, int64_t missing_bytes) const;
+  absl::Status CheckNoneMissing(int64_t missing_bytes) const;
 
   // INVALID_ARGUMENT unless its tokenizer has that fingerprint.
   absl::Status CheckTokenizer(std::string_view fingerprint) const;

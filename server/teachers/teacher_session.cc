@@ -21,7 +21,8 @@ absl::StatusOr<std::unique_ptr<TeacherSession>> TeacherSession::Open(TeacherStor
                                                                      Teacher teacher,
                                                                      std::function<void()> wake) {
   const absl::MutexLock lock(store.mu_);
-  ABSL_ASSIGN_OR_RETURN(TeacherStore::Entry * entry, store.Register(std::move(teacher)));
+  ABSL_ASSIGN_OR_RETURN(TeacherStore::Entry * entry,
+                        store.Register(std::make_shared<const Teacher>(std::move(teacher))));
   std::unique_ptr<TeacherSession> session(new TeacherSession(store, entry->teacher));
   session->worker_ = {.wake = std::move(wake), .active_at = absl::Now()};
   entry->queue.Join(session->worker_);
@@ -39,7 +40,7 @@ TeacherSession::~TeacherSession() {
   if (worker_.has_pulled) entry->deserted_at = absl::Now();
   for (const SequencePtr& sequence : worker_.held) {
     if (!sequence->waiters.empty() && ++sequence->attempts < kMostAttempts) {
-      entry->queue.Add(*sequence, Sequence::Stage::kAwaited);
+      entry->queue.Return(*sequence);
       continue;
     }
     store_.Settle(sequence,
@@ -82,7 +83,7 @@ absl::Status TeacherSession::Begin(Tokens tokens) {
   ABSL_RETURN_IF_ERROR(store_.budget_.CheckLimit(StateCache::Bytes(lesson), "the sequence"));
   const absl::MutexLock lock(store_.mu_);
   ABSL_RETURN_IF_ERROR(worker_.status);
-  const SequencePtr sequence = store_.FindOrAdd(std::move(lesson));
+  const SequencePtr sequence = store_.FindOrAdd(std::move(lesson), teacher_->owner, 0);
   if (sequence == nullptr) return BusyError("the states that calls are using fill --teacher_cache");
   if (sequence->stage < Sequence::Stage::kRunning) {
     store_.EntryOf(*teacher_)->queue.Assign(sequence, worker_);
@@ -96,11 +97,7 @@ absl::Status TeacherSession::Begin(Tokens tokens) {
 
 absl::Status TeacherSession::Append(const absl::Cord& bytes) {
   const auto size = static_cast<int64_t>(bytes.size());
-  if (size > missing_bytes_) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("%d bytes of states were sent where %d were due; a token has %d", size,
-                        missing_bytes_, teacher_->row_bytes()));
-  }
+  ABSL_RETURN_IF_ERROR(teacher_->CheckPiece(size, missing_bytes_));
   if (receiving_) {
     char* const to = receiving_->states.get() + (receiving_->state_bytes() - missing_bytes_);
     std::ignore = absl::CopyCordToSpan(bytes, {to, bytes.size()});
@@ -133,10 +130,7 @@ absl::Status TeacherSession::Fail(Tokens tokens, std::string_view reason) {
 }
 
 absl::Status TeacherSession::CheckBetweenSequences() const {
-  if (missing_bytes_ == 0) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrFormat("a sequence's states lack their last %d bytes; a token has %d",
-                      missing_bytes_, teacher_->row_bytes()));
+  return teacher_->CheckNoneMissing(missing_bytes_);
 }
 
 absl::Status TeacherSession::status() const {

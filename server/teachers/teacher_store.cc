@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/random/random.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
@@ -13,15 +14,17 @@
 namespace lossd::server {
 namespace {
 
-absl::Status Dropped(const Teacher& teacher) {
-  return absl::NotFoundError(absl::StrFormat("the teacher %s was dropped", Quote(teacher.name)));
+absl::Status Dropped(const std::string& name) {
+  return absl::NotFoundError(absl::StrFormat("the teacher %s was dropped", Quote(name)));
 }
 
-// What the lessons take of the cache, where equal ones share an entry.
+// What the lessons take of the cache, where equal ones share an entry. Stored ones take nothing
+// more.
 int64_t CacheBytes(const std::vector<Lesson>& lessons) {
   absl::flat_hash_set<StateCache::Key> seen;
   int64_t bytes = 0;
   for (const Lesson& lesson : lessons) {
+    if (lesson.teacher->stored) continue;
     if (seen.insert(StateCache::KeyOf(lesson)).second) bytes += StateCache::Bytes(lesson);
   }
   return bytes;
@@ -39,23 +42,36 @@ std::vector<TeacherStore::Listing> TeacherStore::List() const {
   std::vector<Listing> listings;
   listings.reserve(entries.size());
   for (const Entry* entry : entries) {
-    listings.push_back({entry->teacher, entry->queue.CountPulling(), entry->queue.queued_tokens()});
+    listings.push_back({entry->teacher, entry->queue.CountPulling(), entry->queue.queued_tokens(),
+                        entry->incarnation});
   }
   return listings;
+}
+
+std::vector<DroppedTeachers::Version> TeacherStore::ListDropped() const {
+  const absl::MutexLock lock(mu_);
+  return dropped_.all();
 }
 
 absl::StatusOr<TeacherPtr> TeacherStore::Find(const std::string& owner, const std::string& name,
                                               const std::optional<std::string>& version) {
   const absl::MutexLock lock(mu_);
-  const Entry* best = nullptr;
+  Entry* best = nullptr;
   bool named = false;
-  for (const Entry& entry : std::views::values(entries_)) {
+  for (Entry& entry : std::views::values(entries_)) {
     if (entry.teacher->owner != owner || entry.teacher->name != name) continue;
     named = true;
     if (version && entry.teacher->version != *version) continue;
     if (best == nullptr || entry.rank() < best->rank()) best = &entry;
   }
-  if (best != nullptr) return best->teacher;
+  if (best != nullptr) {
+    best->left = false;
+    return best->teacher;
+  }
+  for (const DroppedTeachers::Version& each : dropped_.all()) {
+    if (each.owner != owner || each.name != name) continue;
+    if (version.value_or(each.version) == each.version) return Dropped(name);
+  }
   if (named) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "the server has other versions of the teacher %s, but not this one", Quote(name)));
@@ -64,25 +80,34 @@ absl::StatusOr<TeacherPtr> TeacherStore::Find(const std::string& owner, const st
       "there is no teacher %s; start a worker for it with `lossd teacher`", Quote(name)));
 }
 
-absl::StatusOr<TeacherStore::Entry*> TeacherStore::Register(Teacher teacher) {
-  int owned = 0;
+TeacherStore::Entry* TeacherStore::FindVersion(const Teacher& teacher) {
   for (Entry& entry : std::views::values(entries_)) {
-    const Teacher& known = *entry.teacher;
-    if (known.owner != teacher.owner) continue;
-    ++owned;
-    if (known.name != teacher.name || known.version != teacher.version) continue;
-    if (known.Matches(teacher)) return &entry;
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "that version of the teacher %s exists with another head, tokenizer or limits",
-        Quote(teacher.name)));
+    if (entry.teacher->IsSameVersion(teacher)) return &entry;
   }
-  if (owned >= kMaxTeachers) {
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("there are %d teachers, which is the limit; drop some", kMaxTeachers));
+  return nullptr;
+}
+
+absl::StatusOr<TeacherStore::Entry*> TeacherStore::CheckRegister(const Teacher& teacher) {
+  if (Entry* const known = FindVersion(teacher)) {
+    ABSL_RETURN_IF_ERROR(known->teacher->CheckMatches(teacher));
+    return known;
   }
-  const auto added = std::make_shared<const Teacher>(std::move(teacher));
+  const auto owner = [](const auto& item) { return std::string_view(item.first->owner); };
+  if (std::ranges::count(entries_, teacher.owner, owner) < kMaxTeachers) return nullptr;
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("there are %d teachers, which is the limit; drop some", kMaxTeachers));
+}
+
+absl::StatusOr<TeacherStore::Entry*> TeacherStore::Register(const TeacherPtr& teacher) {
+  ABSL_ASSIGN_OR_RETURN(Entry* const known, CheckRegister(*teacher));
+  if (known != nullptr) return known;
+  dropped_.Remove({teacher->owner, teacher->name, teacher->version});
   const absl::Time now = absl::Now();
-  return &(entries_[added.get()] = {.teacher = added, .added_at = now, .used_at = now});
+  Entry& entry = entries_[teacher.get()];
+  entry.teacher = teacher;
+  entry.incarnation = absl::BitGen()();
+  entry.added_at = entry.used_at = now;
+  return &entry;
 }
 
 TeacherStore::Entry* TeacherStore::EntryOf(const Teacher& teacher) {
@@ -90,26 +115,47 @@ TeacherStore::Entry* TeacherStore::EntryOf(const Teacher& teacher) {
   return found == entries_.end() ? nullptr : &found->second;
 }
 
-SequencePtr TeacherStore::FindOrAdd(Lesson lesson) {
-  if (SequencePtr found = cache_.Find(lesson)) return found;
-  if (StateCache::Bytes(lesson) > budget_.limit_bytes()) return nullptr;
-  while (!cache_.HasRoom(lesson)) {
-    const SequencePtr victim = cache_.Victim();
+SequencePtr TeacherStore::Allocate(Lesson lesson, const std::string& tenant, int64_t call_bytes) {
+  const int64_t bytes = StateCache::Bytes(lesson);
+  if (bytes > budget_.limit_bytes()) return nullptr;
+  while (bytes > budget_.free_bytes()) {
+    const SequencePtr victim = cache_.Victim(tenant, bytes, call_bytes);
     if (victim == nullptr) return nullptr;
     Settle(victim, BusyError("the teacher cache is full"));
   }
-  return cache_.Add(std::move(lesson));
+  return cache_.Allocate(std::move(lesson), tenant);
 }
 
-std::vector<SequencePtr> TeacherStore::Ask(std::vector<Lesson> lessons, Sequence::Stage stage) {
+SequencePtr TeacherStore::Use(const Lesson& lesson, const std::string& tenant) {
+  if (SequencePtr cached = cache_.Find(lesson)) {
+    cache_.Use(*cached, tenant);
+    return cached;
+  }
+  const Entry* const entry = EntryOf(*lesson.teacher);
+  if (entry == nullptr) return nullptr;
+  const auto stored = entry->stored.find(absl::MakeConstSpan(lesson.tokens));
+  return stored == entry->stored.end() ? nullptr : stored->second;
+}
+
+SequencePtr TeacherStore::FindOrAdd(Lesson lesson, const std::string& tenant, int64_t call_bytes) {
+  if (SequencePtr found = cache_.Find(lesson)) return found;
+  SequencePtr added = Allocate(std::move(lesson), tenant, call_bytes);
+  if (added != nullptr) cache_.Add(added);
+  return added;
+}
+
+std::vector<SequencePtr> TeacherStore::Ask(const std::string& tenant, std::vector<Lesson> lessons,
+                                           Sequence::Stage stage, int64_t call_bytes) {
   // Those that are there are held first, so that room for the others is not made of them.
   std::vector<SequencePtr> sequences(lessons.size());
   std::ranges::transform(lessons, sequences.begin(),
-                         [&](const Lesson& lesson) { return cache_.Find(lesson); });
+                         [&](const Lesson& lesson) { return Use(lesson, tenant); });
   for (size_t i = 0; i < lessons.size(); ++i) {
     Entry* entry = EntryOf(*lessons[i].teacher);
-    if (entry != nullptr && sequences[i] == nullptr)
-      sequences[i] = FindOrAdd(std::move(lessons[i]));
+    if (entry != nullptr && sequences[i] == nullptr) {
+      if (entry->teacher->stored) continue;  // Only a prefetch gets here, and may pass it over.
+      sequences[i] = FindOrAdd(std::move(lessons[i]), tenant, call_bytes);
+    }
     if (entry == nullptr || sequences[i] == nullptr) {
       sequences.resize(i);
       break;
@@ -117,24 +163,53 @@ std::vector<SequencePtr> TeacherStore::Ask(std::vector<Lesson> lessons, Sequence
     entry->used_at = absl::Now();
     Sequence& sequence = *sequences[i];
     ++(sequence.stage == Sequence::Stage::kNew ? counts_.misses : counts_.hits);
-    if (sequence.stage < stage) entry->queue.Add(sequence, stage);
+    entry->queue.Ask(sequence, stage, tenant);
   }
   for (Entry& entry : std::views::values(entries_)) entry.queue.Dispatch(cache_);
   return sequences;
 }
 
-absl::StatusOr<TeacherStore::Ticket> TeacherStore::Await(std::vector<Lesson> lessons,
-                                                         std::function<void(absl::Status)> done) {
-  ABSL_RETURN_IF_ERROR(budget_.CheckLimit(CacheBytes(lessons), "the call's teacher states"));
-  const absl::MutexLock lock(mu_);
+int64_t TeacherStore::StoredBytes() const {
+  int64_t bytes = 0;
+  for (const Entry& entry : std::views::values(entries_)) bytes += entry.stored_bytes;
+  return bytes;
+}
+
+absl::Status TeacherStore::CheckAnswerable(const std::vector<Lesson>& lessons, int64_t bytes) {
   for (const Lesson& lesson : lessons) {
-    if (EntryOf(*lesson.teacher) == nullptr) return Dropped(*lesson.teacher);
+    const Teacher& teacher = *lesson.teacher;
+    const Entry* const entry = EntryOf(teacher);
+    if (entry == nullptr) return Dropped(teacher.name);
+    if (!teacher.stored || entry->stored.contains(absl::MakeConstSpan(lesson.tokens))) continue;
+    return absl::DeadlineExceededError(absl::StrFormat(
+        "the teacher %s has no worker, and a sequence of %d tokens is not among its stored states",
+        Quote(teacher.name), lesson.tokens.size()));
+  }
+  ABSL_RETURN_IF_ERROR(budget_.CheckLimit(bytes, "the call's teacher states"));
+  const int64_t stored = StoredBytes();
+  if (bytes <= budget_.limit_bytes() - stored) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the call's teacher states need %d bytes, but stored states take %d of the %d that "
+      "--teacher_cache allows",
+      bytes, stored, budget_.limit_bytes()));
+}
+
+absl::StatusOr<TeacherStore::Ticket> TeacherStore::Await(const std::string& tenant,
+                                                         std::vector<Lesson> lessons,
+                                                         std::function<void(absl::Status)> done) {
+  const int64_t bytes = CacheBytes(lessons);
+  const absl::MutexLock lock(mu_);
+  ABSL_RETURN_IF_ERROR(CheckAnswerable(lessons, bytes));
+  if (bytes > 0 && !in_use_.Allows(tenant, bytes, budget_.limit_bytes() - StoredBytes())) {
+    return BusyError("the tenant's other calls are using its share of --teacher_cache");
   }
   const size_t wanted = lessons.size();
-  Ticket ticket = {Ask(std::move(lessons), Sequence::Stage::kAwaited), std::make_shared<Waiter>()};
+  Ticket ticket = {Ask(tenant, std::move(lessons), Sequence::Stage::kAwaited, bytes),
+                   std::make_shared<Waiter>()};
   if (ticket.sequences.size() < wanted) {
     return BusyError("the states that other calls are using fill --teacher_cache");
   }
+  if (bytes > 0) ticket.in_use = in_use_.Take(tenant, bytes);
   for (const SequencePtr& sequence : ticket.sequences) {
     std::vector<std::weak_ptr<Waiter>>& waiters = sequence->waiters;
     const bool counted = !waiters.empty() && waiters.back().lock() == ticket.waiter;
@@ -151,9 +226,9 @@ absl::StatusOr<TeacherStore::Ticket> TeacherStore::Await(std::vector<Lesson> les
   return ticket;
 }
 
-void TeacherStore::Prefetch(std::vector<Lesson> lessons) {
+void TeacherStore::Prefetch(const std::string& tenant, std::vector<Lesson> lessons) {
   const absl::MutexLock lock(mu_);
-  Ask(std::move(lessons), Sequence::Stage::kPrefetched);
+  Ask(tenant, std::move(lessons), Sequence::Stage::kPrefetched, 0);
 }
 
 void TeacherStore::Settle(const SequencePtr& sequence, const absl::Status& status) {
@@ -173,7 +248,7 @@ void TeacherStore::Settle(const SequencePtr& sequence, const absl::Status& statu
 }
 
 void TeacherStore::Erase(const Teacher& teacher) {
-  const absl::Status dropped = Dropped(teacher);
+  const absl::Status dropped = Dropped(teacher.name);
   for (const SequencePtr& sequence : cache_.AllOf(teacher)) Settle(sequence, dropped);
   for (WorkQueue::Worker* worker : EntryOf(teacher)->queue.workers()) {
     worker->status = dropped;
@@ -182,23 +257,46 @@ void TeacherStore::Erase(const Teacher& teacher) {
   entries_.erase(&teacher);
 }
 
-int TeacherStore::Drop(const std::string& owner, const std::string& name) {
+int TeacherStore::Drop(const std::string& owner, const std::string& name,
+                       const std::optional<std::string>& version) {
   const absl::MutexLock lock(mu_);
   int dropped = 0;
   for (auto next = entries_.begin(); next != entries_.end();) {
     const TeacherPtr teacher = next++->second.teacher;
     if (teacher->owner != owner || teacher->name != name) continue;
+    if (version && teacher->version != *version) continue;
     Erase(*teacher);
+    dropped_.Add({owner, name, teacher->version});
     ++dropped;
   }
   return dropped;
+}
+
+void TeacherStore::MarkLeft(const std::string& owner, const std::string& name,
+                            const std::string& version) {
+  const absl::MutexLock lock(mu_);
+  if (Entry* const entry = FindVersion({owner, name, version})) entry->left = true;
+}
+
+bool TeacherStore::DropAbandoned(const std::string& owner,
+                                 absl::FunctionRef<bool(const Teacher&)> is_held) {
+  const absl::MutexLock lock(mu_);
+  const Entry* oldest = nullptr;
+  for (const Entry& entry : std::views::values(entries_)) {
+    const Teacher& teacher = *entry.teacher;
+    if (teacher.owner != owner || teacher.stored || !entry.left || is_held(teacher)) continue;
+    if (!entry.queue.workers().empty() || entry.queue.front() != nullptr) continue;
+    if (oldest == nullptr || entry.used_at < oldest->used_at) oldest = &entry;
+  }
+  if (oldest != nullptr) Erase(*oldest->teacher);
+  return oldest != nullptr;
 }
 
 void TeacherStore::Expire(absl::Time unused, absl::Time deserted) {
   const absl::MutexLock lock(mu_);
   for (auto next = entries_.begin(); next != entries_.end();) {
     Entry& entry = next++->second;
-    if (!entry.queue.workers().empty()) continue;
+    if (entry.teacher->stored || !entry.queue.workers().empty()) continue;
     const TeacherPtr teacher = entry.teacher;
     while (entry.deserted_at < deserted && entry.queue.front() != nullptr) {
       Settle(cache_.Find(entry.queue.front()->lesson),

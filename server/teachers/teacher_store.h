@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -11,24 +12,30 @@
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "lossd/server/base/memory_budget.h"
+#include "lossd/server/base/shares.h"
+#include "lossd/server/teachers/dropped_teachers.h"
 #include "lossd/server/teachers/state_cache.h"
 #include "lossd/server/teachers/teacher.h"
 #include "lossd/server/teachers/work_queue.h"
 
 namespace lossd::server {
 
-// Every tenant's teachers, with their queues and their cached states. Calls ask for sequences here,
-// and a TeacherSession answers them. Thread-safe.
+class StatesPut;
+
+// Every tenant's teachers, with their queues and their states. Calls ask for sequences here. A
+// TeacherSession answers them, unless a StatesPut has stored them. Thread-safe.
 class TeacherStore {
  public:
   struct Listing {
     TeacherPtr teacher;
     int workers = 0;
     int64_t queued_tokens = 0;
+    uint64_t incarnation = 0;
   };
 
   struct Counts {
@@ -41,6 +48,7 @@ class TeacherStore {
   struct Ticket {
     std::vector<SequencePtr> sequences;
     std::shared_ptr<Waiter> waiter;
+    Shares::Part in_use;
   };
 
   explicit TeacherStore(MemoryBudget& budget) : budget_(budget), cache_(budget) {}
@@ -53,33 +61,51 @@ class TeacherStore {
   // By name. Of one owner's versions, the first is the one that Find gives by default.
   std::vector<Listing> List() const ABSL_LOCKS_EXCLUDED(mu_);
 
+  std::vector<DroppedTeachers::Version> ListDropped() const ABSL_LOCKS_EXCLUDED(mu_);
+
   // Returns the number of versions dropped.
-  int Drop(const std::string& owner, const std::string& name) ABSL_LOCKS_EXCLUDED(mu_);
+  int Drop(const std::string& owner, const std::string& name,
+           const std::optional<std::string>& version = {}) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Calls `done`, which must not block, once every lesson's states are there or one has failed:
-  // perhaps before it returns. RESOURCE_EXHAUSTED if they can never fit; BusyError if not now.
-  absl::StatusOr<Ticket> Await(std::vector<Lesson> lessons, std::function<void(absl::Status)> done)
+  // perhaps before it returns. RESOURCE_EXHAUSTED if they can never fit; BusyError if not now, or
+  // not within the share of the tenant that asks.
+  absl::StatusOr<Ticket> Await(const std::string& tenant, std::vector<Lesson> lessons,
+                               std::function<void(absl::Status)> done) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Queues, behind what the tenant's calls wait for, as many of the lessons as there is room for.
+  void Prefetch(const std::string& tenant, std::vector<Lesson> lessons) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // A client that held it has gone.
+  void MarkLeft(const std::string& owner, const std::string& name, const std::string& version)
       ABSL_LOCKS_EXCLUDED(mu_);
 
-  // Queues, behind what calls wait for, as many of the lessons as there is room for.
-  void Prefetch(std::vector<Lesson> lessons) ABSL_LOCKS_EXCLUDED(mu_);
+  // Drops the owner's teacher that has gone longest unused, of those that are abandoned. False if
+  // there is none.
+  bool DropAbandoned(const std::string& owner, absl::FunctionRef<bool(const Teacher&)> is_held)
+      ABSL_LOCKS_EXCLUDED(mu_);
 
-  // Of the teachers with no worker: drops those last used before `unused`, and fails the work of
-  // those whose last one left before `deserted`.
+  // Of the teachers that need a worker and have none: drops those last used before `unused`, and
+  // fails the work of those whose last one left before `deserted`.
   void Expire(absl::Time unused, absl::Time deserted) ABSL_LOCKS_EXCLUDED(mu_);
 
   Counts counts() const ABSL_LOCKS_EXCLUDED(mu_);
   int64_t CountSessions() const ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
+  friend class StatesPut;
   friend class TeacherSession;
 
   struct Entry {
     TeacherPtr teacher;
+    uint64_t incarnation = 0;
     WorkQueue queue;
+    StoredStates stored;
+    int64_t stored_bytes = 0;
     absl::Time added_at;
     absl::Time used_at;
     absl::Time deserted_at = absl::InfinitePast();
+    bool left = false;  // By a client, since a call last named it.
 
     // Of a name's versions, the current one has the least: the newest, those with workers first.
     std::pair<bool, int64_t> rank() const {
@@ -87,17 +113,40 @@ class TeacherStore {
     }
   };
 
-  // The entry of that owner, name and version, which is added if it is new.
-  absl::StatusOr<Entry*> Register(Teacher teacher) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // The entry of that owner, name and version, or null.
+  Entry* FindVersion(const Teacher& teacher) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // The same if it matches, and null if a new one may be added.
+  absl::StatusOr<Entry*> CheckRegister(const Teacher& teacher) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // The same, which is added if it is new.
+  absl::StatusOr<Entry*> Register(const TeacherPtr& teacher) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   // Null once the teacher has been dropped.
   Entry* EntryOf(const Teacher& teacher) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
-  // The cache's entry, made if need be by evicting others. Null if there is no room.
-  SequencePtr FindOrAdd(Lesson lesson) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Makes room for a sequence, if need be by evicting others. Null if there is none. See
+  // StateCache::Victim for `call_bytes`.
+  SequencePtr Allocate(Lesson lesson, const std::string& tenant, int64_t call_bytes)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // The cache's entry or the stored sequence, or null. Counts as the tenant's use.
+  SequencePtr Use(const Lesson& lesson, const std::string& tenant)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // The cache's entry, which is allocated if it is new.
+  SequencePtr FindOrAdd(Lesson lesson, const std::string& tenant, int64_t call_bytes)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  int64_t StoredBytes() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // Fails if a lesson's teacher is gone or can never answer, or if `bytes` can never be cached.
+  absl::Status CheckAnswerable(const std::vector<Lesson>& lessons, int64_t bytes)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   // Finds or queues the lessons, up to the first for which there is no room.
-  std::vector<SequencePtr> Ask(std::vector<Lesson> lessons, Sequence::Stage stage)
+  std::vector<SequencePtr> Ask(const std::string& tenant, std::vector<Lesson> lessons,
+                               Sequence::Stage stage, int64_t call_bytes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   // Tells those who wait for it. Unless `status` is OK, also forgets it.
@@ -108,8 +157,11 @@ class TeacherStore {
 
   MemoryBudget& budget_;
   mutable absl::Mutex mu_;
-  std::map<const Teacher*, Entry> entries_ ABSL_GUARDED_BY(mu_);
+  Shares in_use_;  // Of the cache, by tickets.
   StateCache cache_ ABSL_GUARDED_BY(mu_);
+  std::map<const Teacher*, Entry> entries_ ABSL_GUARDED_BY(mu_);
+  std::list<const StatesPut*> puts_ ABSL_GUARDED_BY(mu_);
+  DroppedTeachers dropped_ ABSL_GUARDED_BY(mu_);
   Counts counts_ ABSL_GUARDED_BY(mu_);
   int64_t sessions_ ABSL_GUARDED_BY(mu_) = 0;
 };

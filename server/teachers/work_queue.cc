@@ -8,21 +8,32 @@
 
 namespace lossd::server {
 
-Sequence::List* WorkQueue::ListOf(Sequence::Stage stage) {
-  if (stage == Sequence::Stage::kAwaited) return &awaited_;
-  return stage == Sequence::Stage::kPrefetched ? &prefetched_ : nullptr;
+Sequence::List* WorkQueue::ListOf(Sequence::Stage stage, const std::string& tenant) {
+  if (stage == Sequence::Stage::kAwaited) return &lists_[tenant].awaited;
+  return stage == Sequence::Stage::kPrefetched ? &lists_[tenant].prefetched : nullptr;
 }
 
-void WorkQueue::Add(Sequence& sequence, Sequence::Stage stage) {
-  const bool again = sequence.stage == Sequence::Stage::kRunning;
+void WorkQueue::Ask(Sequence& sequence, Sequence::Stage stage, const std::string& tenant) {
+  if (sequence.stage > stage) return;
+  Sequence::List& list = *ListOf(stage, tenant);
+  if (sequence.stage == stage && ListOf(stage, sequence.queued_for)->size() <= list.size() + 1)
+    return;
   Remove(sequence);
-  Sequence::List& list = *ListOf(sequence.stage = stage);
-  sequence.in_queue = list.insert(again ? list.begin() : list.end(), &sequence);
+  sequence.stage = stage;
+  sequence.queued_for = tenant;
+  sequence.in_queue = list.insert(list.end(), &sequence);
+  queued_tokens_ += sequence.length();
+}
+
+void WorkQueue::Return(Sequence& sequence) {
+  Sequence::List& list = lists_[sequence.queued_for].awaited;
+  sequence.stage = Sequence::Stage::kAwaited;
+  sequence.in_queue = list.insert(list.begin(), &sequence);
   queued_tokens_ += sequence.length();
 }
 
 void WorkQueue::Remove(Sequence& sequence) {
-  Sequence::List* list = ListOf(sequence.stage);
+  Sequence::List* list = ListOf(sequence.stage, sequence.queued_for);
   if (list == nullptr) return;
   list->erase(sequence.in_queue);
   queued_tokens_ -= sequence.length();
@@ -30,8 +41,13 @@ void WorkQueue::Remove(Sequence& sequence) {
 }
 
 Sequence* WorkQueue::front() const {
-  if (!awaited_.empty()) return awaited_.front();
-  return prefetched_.empty() ? nullptr : prefetched_.front();
+  Sequence* next = nullptr;
+  for (const auto& [tenant, lists] : lists_) {
+    const Sequence::List& list = lists.awaited.empty() ? lists.prefetched : lists.awaited;
+    if (list.empty()) continue;
+    if (next == nullptr || order_.Before(tenant, next->queued_for)) next = list.front();
+  }
+  return next;
 }
 
 void WorkQueue::Assign(const SequencePtr& sequence, Worker& worker) {
@@ -41,7 +57,7 @@ void WorkQueue::Assign(const SequencePtr& sequence, Worker& worker) {
   worker.held.insert(sequence);
 }
 
-void WorkQueue::Dispatch(StateCache& cache) {
+void WorkQueue::Dispatch(const StateCache& cache) {
   const auto asks = [](const Worker* worker) { return !worker->pulls.empty(); };
   const auto idle = [&](const Worker* worker) { return asks(worker) && worker->held.empty(); };
   while (front() != nullptr) {
@@ -55,10 +71,12 @@ void WorkQueue::Dispatch(StateCache& cache) {
     worker.pulls.pop_front();
     std::vector<Tokens>& work = worker.outbox.emplace_back();
     for (int64_t tokens = 0; front() != nullptr && tokens < share;) {
-      tokens += front()->length();
+      const SequencePtr next = cache.Find(front()->lesson);
+      tokens += next->length();
       if (tokens > most && !work.empty()) break;
-      work.push_back(front()->lesson.tokens);
-      Assign(cache.Find(front()->lesson), worker);
+      work.push_back(next->lesson.tokens);
+      order_.Charge(next->queued_for, static_cast<double>(next->length()));
+      Assign(next, worker);
     }
     workers_.splice(workers_.end(), workers_, chosen);
     worker.wake();

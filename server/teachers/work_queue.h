@@ -5,17 +5,20 @@
 #include <deque>
 #include <functional>
 #include <list>
+#include <map>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "lossd/server/base/fair_order.h"
 #include "lossd/server/teachers/state_cache.h"
 
 namespace lossd::server {
 
-// One teacher's sequences that are still to be run, and the workers that take them. Not
-// thread-safe.
+// One teacher's sequences that are still to be run, and the workers that take them. Tenants get
+// equal numbers of tokens, and of each one's, what its calls wait for goes first. Not thread-safe.
 class WorkQueue {
  public:
   struct Worker {
@@ -28,8 +31,11 @@ class WorkQueue {
     absl::Status status;  // Why it must go.
   };
 
-  // Queues a sequence that is new or was running, or moves a prefetched one up.
-  void Add(Sequence& sequence, Sequence::Stage stage);
+  // Queues a new sequence for the tenant. Moves one that is queued, if it would then run sooner.
+  void Ask(Sequence& sequence, Sequence::Stage stage, const std::string& tenant);
+
+  // Queues one that was running, and that calls wait for, at the front.
+  void Return(Sequence& sequence);
 
   // Does nothing if it is not queued.
   void Remove(Sequence& sequence);
@@ -38,7 +44,7 @@ class WorkQueue {
   Sequence* front() const;
 
   // Answers what pulls it can. Idle workers get equal parts, so that all work on a lone call.
-  void Dispatch(StateCache& cache);
+  void Dispatch(const StateCache& cache);
 
   // Makes a new or queued sequence that worker's.
   void Assign(const SequencePtr& sequence, Worker& worker);
@@ -51,10 +57,16 @@ class WorkQueue {
   int64_t queued_tokens() const { return queued_tokens_; }
 
  private:
-  Sequence::List* ListOf(Sequence::Stage stage);
+  struct Lists {
+    Sequence::List awaited;
+    Sequence::List prefetched;
+  };
 
-  Sequence::List awaited_;
-  Sequence::List prefetched_;
+  // Null unless the stage is one of the queue's.
+  Sequence::List* ListOf(Sequence::Stage stage, const std::string& tenant);
+
+  std::map<std::string, Lists> lists_;  // By tenant.
+  FairOrder order_;
   int64_t queued_tokens_ = 0;
   std::list<Worker*> workers_;  // The last to have had work comes last.
 };

@@ -89,7 +89,7 @@ def test_versions_of_a_teacher_keep_their_own_states_and_a_client_keeps_its_vers
 
 def test_precomputed_states_need_no_worker(start, monkeypatch):
     _, client = start(teacher_timeout="200ms")
-    monkeypatch.setattr("lossd.client._STATES_BYTES_AT_ONCE", 1000)
+    monkeypatch.setattr("lossd._served.stored._MOST_BYTES_HELD", 1000)
     model, student = Model(dtype=torch.bfloat16), Student(client)
     head = client.put_head("frozen", **vars(model.head))
 

@@ -9,6 +9,7 @@ import lossd
 from lossd.v1 import teacher_pb2 as pb
 from tests.e2e.harness import wait_until_free
 from tests.e2e.teachers import TOKENIZER, Model, Student, Worker, served, spec_of, teach, tokens
+from tests.e2e.test_teachers_in_process import check
 
 MODEL = Model()
 IDS = tokens()
@@ -112,3 +113,25 @@ def test_dropping_a_teacher_ends_its_workers_and_frees_what_it_held(start):
         assert [client.drop_teacher("big") for _ in range(2)] == [1, 0]
         assert worker.wait_for_end() == grpc.StatusCode.NOT_FOUND
     wait_until_free(client, "resident", "teacher_cache", "calls")
+
+
+@pytest.mark.parametrize("in_process", [False, True], ids=["served", "engine"])
+def test_a_call_for_a_dropped_teacher_says_so_without_waiting(start, in_process):
+    """A call that waited would end by saying that the server has no such teacher."""
+    _, client = start()
+
+    def distil(teacher):
+        route = lossd.Engine() if in_process else client
+        check(teacher(IDS), [MODEL.padded(IDS)], [MODEL.head] * 4, client=route)
+
+    with Worker(client, "big", MODEL, paused=True) as worker, ThreadPoolExecutor() as threads:
+        teacher = client.teacher("big", TOKENIZER)
+        waiting = threads.submit(distil, teacher)
+        worker.wait_until_given(4)
+        client.drop_teacher("big")
+        with pytest.raises(lossd.NotFound, match='"big" was dropped'):
+            waiting.result()
+    with Worker(client, "big", Model(seed=1)), pytest.raises(lossd.NotFound, match="was dropped"):
+        distil(teacher)
+    with Worker(client, "big", MODEL):
+        distil(teacher)

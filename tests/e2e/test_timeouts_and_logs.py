@@ -10,6 +10,7 @@ import pytest
 import lossd
 from lossd import distribution
 from tests.e2e.harness import Server, eventually
+from tests.e2e.teachers import Model, Worker
 
 ROWS = np.ones((2, 4), np.float32)
 BREAKS = "\n\r\x0b\x0c\x1b\x1e\x7f\x85\x9b\u2028\u2029\u202e\u2066"
@@ -70,7 +71,7 @@ def test_a_wait_for_a_teacher_names_its_limit(server):
 
 def test_a_clients_text_stays_on_its_line_of_the_servers_log(server):
     with lossd.Client(server.address) as client:
-        client.put_teacher(f"é{BREAKS}名", client.put_head("h", ROWS), None, [])
+        Worker(client, f"é{BREAKS}名", Model()).kill()
     eventually(lambda: b"has left" in server.log_path.read_bytes(), "the worker's end is logged")
     log = server.log_path.read_bytes().decode()
     assert all(re.match(r"[IWE]\d{4} ", line) and line.isprintable() for line in log.splitlines())

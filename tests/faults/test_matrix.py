@@ -108,6 +108,7 @@ ONE_REQUEST = {
     "ReadTeacherStates": {"tokens": tokens_for("prefetching")},
     "ListTeachers": {},
     "DropTeacher": {"name": "unknown"},
+    "Hold": {"heads": [ref("unknown")]},
     "GetServerInfo": {},
 }
 

@@ -67,14 +67,34 @@ class Script {
     return call;
   }
 
+  // It never ends by itself, as a worker's stream does not.
+  Peer& OpenHold() {
+    v1::HoldRequest request;
+    *request.add_heads() = HeadNamed(choices_.Below(kHeads));
+    return *workers_.emplace_back(&Open(server::NewHoldHandler, {request}));
+  }
+
+  Peer& OpenPut(int teacher) {
+    std::deque<v1::TeachRequest> requests = {Registration(teacher, choices_)};
+    requests.front().mutable_spec()->set_stored(true);
+    const v1::TeacherTokens tokens = Tokens(4, choices_);
+    for (const v1::TeacherSequence& sequence : tokens.sequences()) {
+      std::ranges::move(Answer(teacher, sequence, choices_), std::back_inserter(requests));
+    }
+    requests.emplace_back().mutable_commit();
+    return Open(server::NewTeachHandler, std::move(requests));
+  }
+
   Peer& OpenRead() {
-    const int choice = choices_.Below(4);
+    const int choice = choices_.Below(5);
+    if (choice == 4) return OpenHold();
     if (choice == 2) return Open(server::NewReadTeacherHeadHandler, {HeadRead(choices_)});
     if (choice == 3) return Open(server::NewReadTeacherStatesHandler, {StatesRead(choices_)});
     return Open(server::NewReadAccumulatorHandler, {Read(choices_)});
   }
 
   Peer& OpenWorker(int teacher) {
+    if (choices_.OneIn(4)) return OpenPut(teacher);
     auto& worker = Open(server::NewTeachHandler, {Registration(teacher, choices_)});
     const auto pull = [this, &worker] {
       worker.unsent.emplace_back().mutable_pull()->set_max_tokens(choices_.Of({100, 1, 4}));

@@ -46,10 +46,14 @@ class Subject {
     });
   }
 
-  // With no stream open, all but the heads to be kept must expire.
+  // With no stream open, all but kept heads and stored teachers must expire.
   void CheckAllIsReturned() {
     for (server::Tenant* tenant : tenants) {
       for (const auto& [key, spec] : tenant->heads.List({})) tenant->heads.Drop(key.name, {});
+    }
+    for (const auto& listing : state->teachers.List()) {
+      const server::Teacher& teacher = *listing.teacher;
+      if (teacher.stored) state->teachers.Drop(teacher.owner, teacher.name, teacher.version);
     }
     Eventually("every reservation is returned", [&] {
       state->Expire(absl::InfiniteFuture());

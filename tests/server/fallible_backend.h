@@ -2,9 +2,12 @@
 #define LOSSD_TESTS_SERVER_FALLIBLE_BACKEND_H_
 
 #include <atomic>
+#include <deque>
+#include <future>
 #include <memory>
 #include <utility>
 
+#include "absl/synchronization/mutex.h"
 #include "lossd/kernels/backend.h"
 
 namespace lossd::server {
@@ -17,6 +20,27 @@ class FallibleBackend final : public kernels::Backend {
 
   // 1 for the next; 0 for none.
   void RefuseAllocation(int number) { allocations_to_refusal_ = number; }
+
+  // While this is set, a step ends only by EndStep.
+  void HoldSteps(bool hold) { holds_steps_ = hold; }
+
+  // Ends the oldest, and waits for its callback. False if there is none.
+  bool EndStep() {
+    absl::ReleasableMutexLock lock(mu_);
+    if (held_.empty()) return false;
+    auto done = std::move(held_.front());
+    held_.pop_front();
+    lock.Release();
+    std::promise<void> ended;
+    const std::future<void> future = ended.get_future();
+    inner_->WhenDone(
+        [done = std::move(done), ended = std::move(ended)](absl::Status status) mutable {
+          std::move(done)(std::move(status));
+          ended.set_value();
+        });
+    future.wait();
+    return true;
+  }
 
   int64_t allocated_bytes() const { return allocated_bytes_; }
   int64_t fences() const { return fences_; }
@@ -39,6 +63,10 @@ class FallibleBackend final : public kernels::Backend {
 
   void WhenDone(absl::AnyInvocable<void(absl::Status) &&> done) override {
     ++fences_;
+    if (holds_steps_) {
+      const absl::MutexLock lock(mu_);
+      return held_.push_back(std::move(done));
+    }
     if (fail_at_next_step_) failed_ = true;  // As on a GPU, a failure shows only afterwards.
     inner_->WhenDone([this, done = std::move(done)](absl::Status status) mutable {
       status.Update(health());
@@ -65,6 +93,9 @@ class FallibleBackend final : public kernels::Backend {
  private:
   const std::unique_ptr<kernels::Backend> inner_ = kernels::OpenBackend({"cpu"}).value();
   std::atomic<bool> fail_at_next_step_ = false;
+  std::atomic<bool> holds_steps_ = false;
+  absl::Mutex mu_;
+  std::deque<absl::AnyInvocable<void(absl::Status) &&>> held_ ABSL_GUARDED_BY(mu_);
   std::atomic<bool> failed_ = false;
   std::atomic<int64_t> allocations_to_refusal_ = 0;
   std::atomic<int64_t> allocated_bytes_ = 0;

@@ -99,7 +99,8 @@ class TeacherTest : public testing::Test {
   absl::StatusOr<absl::Cord> Read(int first) {
     ABSL_ASSIGN_OR_RETURN(const CallSpec spec, ByName(first));
     const News news;
-    ABSL_ASSIGN_OR_RETURN(StatesRead read, StatesRead::Open(*state_, spec.lessons, news.wake()));
+    ABSL_ASSIGN_OR_RETURN(StatesRead read,
+                          StatesRead::Open(*state_, tenant_, spec.lessons, news.wake()));
     while (!read.answer()) news.Wait();
     ABSL_RETURN_IF_ERROR(read.answer()->status());
     absl::Cord bytes;
@@ -113,7 +114,7 @@ class TeacherTest : public testing::Test {
     const auto any = [&] { return static_cast<int>(random() % (kSequences - 1)); };
     int answered = 0;
     while (answered < rounds) {
-      if (const auto spec = ByName(any()); spec.ok()) state_->teachers.Prefetch(spec->lessons);
+      if (const auto spec = ByName(any()); spec.ok()) state_->teachers.Prefetch("", spec->lessons);
       if (const auto spec = ByName(any()); spec.ok()) const Caller cancelled(*state_, *spec);
       const int first = any();
       const absl::StatusOr<absl::Cord> states = Read(first);

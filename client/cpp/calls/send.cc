@@ -2,6 +2,7 @@
 
 #include "absl/status/status_macros.h"
 #include "lossd/client/teachers/lookup.h"
+#include "lossd/client/transport/holds.h"
 #include "lossd/client/transport/retry.h"
 
 namespace lossd::client::internal {
@@ -12,6 +13,7 @@ absl::StatusOr<Reply> Send(Connections& connections, const Call& call, const Dea
   for (const auto& [input, rows] : call.inputs) ABSL_RETURN_IF_ERROR(rows.AwaitFirst());
   absl::StatusOr<Reply> reply;
   const auto attempt = [&] {
+    connections.holds().Renew(deadline);
     reply = open.emplace(connections, call, deadline).Forward();
     if (!reply.ok() || !call.header.await_backward()) open.reset();
     return reply.status();

@@ -10,6 +10,7 @@
 #include "lossd/client/calls/send.h"
 #include "lossd/client/heads/transfers.h"
 #include "lossd/client/transport/fork.h"
+#include "lossd/client/transport/holds.h"
 #include "lossd/client/transport/retry.h"
 #include "lossd/client/transport/rpc.h"
 
@@ -23,6 +24,12 @@ constexpr absl::Duration kDropPatience = absl::Seconds(5);
 std::string RandomId() {
   std::random_device random;
   return absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
+}
+
+std::shared_ptr<const void> HoldSums(Connections& connections, const std::string& series) {
+  v1::HoldRequest sums;
+  sums.add_accumulators(series);
+  return connections.holds().Add(std::move(sums));
 }
 
 absl::Status LostIfMissing(const absl::Status& status) {
@@ -40,6 +47,7 @@ v1::Contribution StepSum::NewContribution() {
   contribution.set_id(RandomId());
   absl::MutexLock lock(mu_);
   contribution.set_accumulator(NameOf(step_));
+  if (hold_ == nullptr) hold_ = HoldSums(*connections_, name_);
   return contribution;
 }
 
@@ -113,7 +121,9 @@ absl::Status StepSum::Replay(const ReadOptions& options) {
   ABSL_ASSIGN_OR_RETURN(const Deadline deadline, connections_->Begin());
   ABSL_ASSIGN_OR_RETURN(const Step step, BeginRead(options, /*ends=*/false));
   ABSL_RETURN_IF_ERROR(Drop(NameOf(step), deadline));  // The server may have no room for two.
-  const std::string name = RandomId();
+  const std::string series = RandomId();
+  const std::shared_ptr<const void> hold = HoldSums(*connections_, series);
+  const std::string name = series + "/0";
   const absl::Status status = SendAgainAndDownload(step, name, options, deadline);
   Drop(name, deadline.Within(kDropPatience)).IgnoreError();
   return status;

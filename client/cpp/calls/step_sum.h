@@ -75,6 +75,7 @@ class StepSum {
   const std::string name_;
 
   absl::Mutex mu_;
+  std::shared_ptr<const void> hold_ ABSL_GUARDED_BY(mu_);  // From the first contribution on.
   Step step_ ABSL_GUARDED_BY(mu_);
   int64_t running_ ABSL_GUARDED_BY(mu_) = 0;
   bool reading_ ABSL_GUARDED_BY(mu_) = false;

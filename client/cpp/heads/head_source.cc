@@ -12,6 +12,7 @@
 #include "lossd/client/heads/fingerprint.h"
 #include "lossd/client/heads/transfers.h"
 #include "lossd/client/tensors/views.h"
+#include "lossd/client/transport/holds.h"
 #include "lossd/client/transport/rpc.h"
 
 namespace lossd::client::internal {
@@ -36,6 +37,11 @@ absl::Status AddNorm(const Norm& norm, int64_t hidden, v1::PutHeadHeader& header
                           Float32Bytes("the norm's bias", *norm.bias, hidden));
   }
   return absl::OkStatus();
+}
+
+void Hold(Connections& connections, const v1::HeadRef& ref, const Deadline& deadline) {
+  connections.holds().AddHead(ref);
+  connections.holds().Renew(deadline);
 }
 
 }  // namespace
@@ -72,6 +78,7 @@ absl::StatusOr<std::shared_ptr<HeadSource>> HeadSource::Put(
   spec.mutable_ref()->set_version(Fingerprint(header, digest, head->bias_bytes_));
   ABSL_RETURN_IF_ERROR(
       PutHead(*connections, header, head->weight_, head->bias_, deadline, options.progress));
+  Hold(*connections, spec.ref(), deadline);
   head->connections_ = std::move(connections);
   return head;
 }
@@ -81,7 +88,9 @@ absl::StatusOr<std::shared_ptr<HeadSource>> HeadSource::Get(
     std::optional<std::string_view> version) {
   v1::ListHeadsRequest request;
   request.set_name(name);
-  ABSL_ASSIGN_OR_RETURN(const auto held, CallUnary(*connections, &Stub::ListHeads, request));
+  ABSL_ASSIGN_OR_RETURN(const Deadline deadline, connections->Begin());
+  ABSL_ASSIGN_OR_RETURN(const auto held,
+                        CallUnary(*connections, &Stub::ListHeads, request, deadline));
   if (held.heads().empty()) {
     return absl::NotFoundError(
         absl::StrFormat("the server holds no head \"%s\"; put it, as `lossd put-head` does", name));
@@ -90,6 +99,7 @@ absl::StatusOr<std::shared_ptr<HeadSource>> HeadSource::Get(
     if (version ? spec.ref().version() != *version : held.heads_size() > 1) continue;
     std::shared_ptr<HeadSource> head(new HeadSource);
     *head->header_.mutable_spec() = spec;
+    Hold(*connections, spec.ref(), deadline);
     head->connections_ = std::move(connections);
     return head;
   }
@@ -126,7 +136,9 @@ absl::Status HeadSource::Restore(Connections& connections, const Deadline& deadl
         "cannot be uploaded again; put it again after every change",
         ref.name()));
   }
-  return PutHead(connections, header_, weight_, bias_, deadline);
+  ABSL_RETURN_IF_ERROR(PutHead(connections, header_, weight_, bias_, deadline));
+  Hold(connections, ref, deadline);
+  return absl::OkStatus();
 }
 
 bool HeadSource::Keep(int64_t most_bytes) {
@@ -142,6 +154,7 @@ absl::Status HeadSource::Release() {
   ABSL_ASSIGN_OR_RETURN(const Deadline deadline, connections_->Begin());
   absl::MutexLock lock(mu_);
   released_ = true;
+  connections_->holds().RemoveHead(spec().ref().name(), spec().ref().version());
   v1::DropHeadRequest request;
   request.set_name(spec().ref().name());
   request.set_version(spec().ref().version());

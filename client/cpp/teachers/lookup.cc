@@ -30,18 +30,9 @@ absl::Status Missing(const std::string& address, const std::string& name,
       "%s has no teacher \"%s\"%s; start its worker with `lossd teacher`", address, name, others));
 }
 
-}  // namespace
-
-v1::TeacherRef RefOf(const v1::TeacherSpec& spec) {
-  v1::TeacherRef ref;
-  ref.set_name(spec.name());
-  ref.set_version(spec.version());
-  if (!spec.tokenizer().empty()) ref.set_tokenizer(spec.tokenizer());
-  return ref;
-}
-
-absl::StatusOr<v1::TeacherInfo> FindTeacher(Connections& connections, const v1::TeacherRef& ref,
-                                            absl::Time until, const Deadline& deadline) {
+absl::StatusOr<v1::TeacherInfo> Find(Connections& connections, const v1::TeacherRef& ref,
+                                     absl::Time until, const Deadline& deadline,
+                                     bool even_if_dropped) {
   // The last request gets some time, so that the failure is the teacher's and not its own.
   const Deadline asking = deadline.At(std::max(deadline.time, until + absl::Seconds(1)));
   while (true) {
@@ -52,6 +43,13 @@ absl::StatusOr<v1::TeacherInfo> FindTeacher(Connections& connections, const v1::
       if (spec.name() != ref.name()) continue;
       if (!ref.has_version() || spec.version() == ref.version()) return info;
     }
+    for (const v1::TeacherRef& dropped : listed.dropped()) {
+      if (even_if_dropped || dropped.name() != ref.name() || dropped.version() != ref.version())
+        continue;
+      return absl::NotFoundError(absl::StrFormat(
+          "the teacher \"%s\" was dropped from %s; once it is there again, ask for it again",
+          ref.name(), connections.options().address));
+    }
     if (!deadline.At(until).Pause(kTeacherPause) && !deadline.stopped()) {
       const absl::Status missing = Missing(connections.options().address, ref.name(), listed);
       if (until < deadline.time) return missing;
@@ -60,10 +58,27 @@ absl::StatusOr<v1::TeacherInfo> FindTeacher(Connections& connections, const v1::
   }
 }
 
+}  // namespace
+
+v1::TeacherRef RefOf(const v1::TeacherSpec& spec) {
+  v1::TeacherRef ref;
+  ref.set_name(spec.name());
+  ref.set_version(spec.version());
+  ref.set_head_version(spec.head().version());
+  if (!spec.tokenizer().empty()) ref.set_tokenizer(spec.tokenizer());
+  return ref;
+}
+
+absl::StatusOr<v1::TeacherInfo> FindTeacher(Connections& connections, const v1::TeacherRef& ref,
+                                            absl::Time until, const Deadline& deadline) {
+  return Find(connections, ref, until, deadline, /*even_if_dropped=*/true);
+}
+
 absl::Status AwaitTeachers(Connections& connections, const v1::TeacherTokens& tokens,
                            const Deadline& deadline) {
   for (const v1::TeacherRef& teacher : tokens.teachers()) {
-    ABSL_RETURN_IF_ERROR(FindTeacher(connections, teacher, deadline.time, deadline).status());
+    ABSL_RETURN_IF_ERROR(
+        Find(connections, teacher, deadline.time, deadline, /*even_if_dropped=*/false).status());
   }
   return absl::OkStatus();
 }

@@ -16,7 +16,7 @@ v1::TeacherRef RefOf(const v1::TeacherSpec& spec);
 absl::StatusOr<v1::TeacherInfo> FindTeacher(Connections& connections, const v1::TeacherRef& ref,
                                             absl::Time until, const Deadline& deadline);
 
-// Until the server has them all, or the deadline.
+// Until the server has them all, or the deadline. NOT_FOUND at once if one has been dropped.
 absl::Status AwaitTeachers(Connections& connections, const v1::TeacherTokens& tokens,
                            const Deadline& deadline);
 

@@ -13,6 +13,7 @@
 #include "lossd/client/teachers/sequences.h"
 #include "lossd/client/tensors/packed_rows.h"
 #include "lossd/client/tensors/views.h"
+#include "lossd/client/transport/holds.h"
 #include "lossd/client/transport/retry.h"
 #include "lossd/client/transport/rpc.h"
 #include "lossd/kernels/api/checks.h"
@@ -48,6 +49,7 @@ absl::Status CheckPart(std::string_view name, const std::optional<MutableTensorV
 // Until it gets through, even if the server must first get the teachers back, as after a restart.
 absl::Status Read(Connections& connections, const v1::TeacherTokens& tokens,
                   const Deadline& deadline, absl::FunctionRef<absl::Status()> attempt) {
+  connections.holds().Renew(deadline);
   absl::Status status = connections.Retry(deadline, attempt);
   for (Restores restores(connections); IsMissing(status) && restores.Again();) {
     ABSL_RETURN_IF_ERROR(AwaitTeachers(connections, tokens, deadline));

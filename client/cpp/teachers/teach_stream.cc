@@ -1,12 +1,9 @@
 #include "lossd/client/teachers/teach_stream.h"
 
 #include <algorithm>
-#include <array>
 #include <stop_token>
 #include <utility>
-#include <vector>
 
-#include "absl/strings/str_format.h"
 #include "lossd/client/stop.h"
 #include "lossd/client/teacher_session.h"
 #include "lossd/client/tensors/packed_rows.h"
@@ -17,23 +14,6 @@ namespace lossd::client::internal {
 namespace {
 
 constexpr int64_t kStatesPieceBytes = 4 * kPieceBytes;
-
-absl::StatusOr<std::vector<int32_t>> CheckedTokens(const StoredSequence& sequence,
-                                                   const v1::TeacherSpec& spec,
-                                                   const v1::TensorSpec& weight) {
-  ABSL_ASSIGN_OR_RETURN(const auto ids, CopyIntegers("token_ids", sequence.token_ids));
-  if (sequence.token_ids.shape.size() != 1 || ids.empty()) {
-    return absl::InvalidArgumentError("token_ids must be [tokens], and not empty");
-  }
-  const int64_t vocab = spec.has_input_vocab() ? spec.input_vocab() : weight.shape(0);
-  if (const auto [least, most] = std::ranges::minmax(ids); least < 0 || most >= vocab) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("token_ids has a token outside [0, %d)", vocab));
-  }
-  const std::array<int64_t, 2> shape = {std::ssize(ids), weight.shape(1)};
-  ABSL_RETURN_IF_ERROR(CheckFloats("a sequence", sequence.states, shape, weight.dtype()));
-  return std::vector<int32_t>(ids.begin(), ids.end());
-}
 
 }  // namespace
 
@@ -72,7 +52,7 @@ absl::Status TeachStream::Write(const v1::TeachRequest& request) {
   ABSL_RETURN_IF_ERROR(CheckNotForked());
   const std::stop_callback stopping(StopScope::Current(), [this] { rpc_.Cancel(); });
   absl::MutexLock lock(mu_);
-  if (!end_) stream_->Write(request);
+  if (end_ || !stream_->Write(request)) takes_writes_ = false;
   return absl::OkStatus();
 }
 
@@ -92,31 +72,6 @@ absl::Status TeachStream::WriteStates(std::span<const int32_t> token_ids,
     ABSL_RETURN_IF_ERROR(Write(request));
   }
   return absl::OkStatus();
-}
-
-void TeachStream::EndWrites() {
-  absl::MutexLock lock(mu_);
-  if (!end_) stream_->WritesDone();
-}
-
-absl::Status PutTeacher(Connections& connections, v1::TeacherSpec spec, HeadSource& head,
-                        std::span<const StoredSequence> sequences) {
-  *spec.mutable_head() = head.spec().ref();
-  std::vector<std::vector<int32_t>> tokens;
-  for (const StoredSequence& sequence : sequences) {
-    ABSL_ASSIGN_OR_RETURN(tokens.emplace_back(),
-                          CheckedTokens(sequence, spec, head.spec().weight()));
-  }
-  ABSL_ASSIGN_OR_RETURN(const Deadline deadline, connections.Begin());
-  return connections.Retry(deadline, [&]() -> absl::Status {
-    ABSL_RETURN_IF_ERROR(head.Restore(connections, deadline));
-    ABSL_ASSIGN_OR_RETURN(const auto stream, TeachStream::Open(connections, spec, deadline));
-    for (size_t i = 0; i < sequences.size(); ++i) {
-      ABSL_RETURN_IF_ERROR(stream->WriteStates(tokens[i], sequences[i].states));
-    }
-    stream->EndWrites();
-    return stream->Read().status();
-  });
 }
 
 }  // namespace lossd::client::internal

@@ -1,6 +1,7 @@
 #ifndef LOSSD_CLIENT_TEACHERS_TEACH_STREAM_H_
 #define LOSSD_CLIENT_TEACHERS_TEACH_STREAM_H_
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -10,8 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "lossd/client/heads/head_source.h"
-#include "lossd/client/teacher.h"
+#include "lossd/client/tensor.h"
 #include "lossd/client/transport/rpc.h"
 
 namespace lossd::client::internal {
@@ -32,7 +32,11 @@ class TeachStream {
   // These do nothing once the stream has ended.
   absl::Status Write(const v1::TeachRequest& request) ABSL_LOCKS_EXCLUDED(mu_);
   absl::Status WriteStates(std::span<const int32_t> token_ids, const TensorView& states);
-  void EndWrites() ABSL_LOCKS_EXCLUDED(mu_);
+
+  // False once a write has found the stream ended. Read then says why.
+  bool takes_writes() const { return takes_writes_; }
+
+  void Cancel() { rpc_.Cancel(); }
 
  private:
   TeachStream(Connections& connections, const Deadline& deadline);
@@ -41,11 +45,8 @@ class TeachStream {
   std::unique_ptr<grpc::ClientReaderWriter<v1::TeachRequest, v1::TeachResponse>> stream_;
   absl::Mutex mu_;  // Keeps a write from meeting the stream's Finish.
   std::optional<absl::Status> end_ ABSL_GUARDED_BY(mu_);
+  std::atomic<bool> takes_writes_ = true;
 };
-
-// As in Client.
-absl::Status PutTeacher(Connections& connections, v1::TeacherSpec spec, HeadSource& head,
-                        std::span<const StoredSequence> sequences);
 
 }  // namespace lossd::client::internal
 

@@ -15,6 +15,7 @@
 #include "grpcpp/support/channel_arguments.h"
 #include "lossd/client/stop.h"
 #include "lossd/client/transport/fork.h"
+#include "lossd/client/transport/holds.h"
 #include "lossd/client/transport/retry.h"
 #include "lossd/client/transport/rpc.h"
 
@@ -68,11 +69,13 @@ absl::Status CheckTokenIsSafe(const ReplicaMap& replicas, const Options& options
 
 }  // namespace
 
-Connections::Connections(Options options) : options_(std::move(options)) {}
+Connections::Connections(Options options)
+    : options_(std::move(options)), holds_(std::make_shared<Holds>(*this)) {}
 
 void Connections::Close() {
   if (IsForkedChild()) return;
   closing_.request_stop();
+  holds_->Close();
   absl::MutexLock lock(mu_);
   // An operation that is ending may still take one. This kind connects to nothing.
   for (auto& channel : channels_) channel = grpc::CreateChannel(server_, nullptr);

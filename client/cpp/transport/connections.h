@@ -30,6 +30,8 @@ namespace lossd::client::internal {
 // The most streams that a call can have: its own and 15 lanes.
 inline constexpr int kMaxConnections = 16;
 
+class Holds;
+
 // A pool of connections to one server, opened on first use. Thread-safe.
 class Connections {
  public:
@@ -37,6 +39,8 @@ class Connections {
   explicit Connections(Options options);
 
   const Options& options() const { return options_; }
+
+  Holds& holds() const { return *holds_; }
 
   // Stops every operation's deadline, and lets go of the connections.
   void Close() ABSL_LOCKS_EXCLUDED(mu_);
@@ -89,6 +93,7 @@ class Connections {
   std::atomic<bool> reached_ = false;
   std::atomic<uint64_t> outages_ = 0;
   std::atomic<uint64_t> next_ = 0;
+  const std::shared_ptr<Holds> holds_;
 };
 
 // Says whether to put back once more what a server has lost: after every restart, and else only a

@@ -10,12 +10,11 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from lossd import _core, distribution
-from lossd._base.arrays import Array, Host, adopted, float_dtype, kind_of
+from lossd._base.arrays import Array, kind_of
 from lossd._base.travel import digests, outgoing
-from lossd._served import call, upload
+from lossd._served import call, stored, upload
 from lossd._served import distribution as served_distribution
 from lossd._served.call import Call, OpenCall
-from lossd._served.tokens import integers
 from lossd._served.versions import Versions
 from lossd.accumulator import Accumulator
 from lossd.credentials import Credentials
@@ -24,7 +23,13 @@ from lossd.head import BorrowedHead, Head, HeadInfo, Norm
 from lossd.objectives import LogProbs
 from lossd.request import Request, takes_request
 from lossd.result import Result
-from lossd.teacher import Teacher, TeacherInfo, TeacherStates, tokenizer_fingerprint
+from lossd.teacher import (
+    Teacher,
+    TeacherInfo,
+    TeacherStates,
+    teacher_version,
+    tokenizer_fingerprint,
+)
 from lossd.v1 import head_pb2, service_pb2, teacher_pb2
 
 if TYPE_CHECKING:
@@ -33,8 +38,6 @@ if TYPE_CHECKING:
 DEFAULT_ADDRESS = _core.DEFAULT_ADDRESS
 
 _REPLAY = "4GiB"
-# Stored states are held until the server has confirmed them, so that they can be sent again.
-_STATES_BYTES_AT_ONCE = 64 << 20
 
 
 def address_or_default(address: str | None) -> str:
@@ -112,7 +115,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Closes the connections. What the server holds stays until it is released or expires."""
+        """Closes the connections. The server may then give the room of its heads to others."""
         self.native.close()
         self.versions.clear()
 
@@ -133,9 +136,9 @@ class Client:
         """Uploads a [vocab, hidden] weight, cast to `dtype` if given, unless the server has it.
 
         Its logits are softcap(logit_scale * (norm(x) weight^T + bias)). Earlier versions of the
-        name stay until they are released. With `keep` the head does not expire. `progress` is told
-        the bytes of each piece of the weight that is sent. Of several clients that put the same
-        head at once, one sends it and the others wait.
+        name stay until they are released. With `keep` it outlasts the lease and this client.
+        `progress` is told the bytes of each piece of the weight that is sent. Of several clients
+        that put the same head at once, one sends it and the others wait.
         """
         weight, options = upload.describe(BorrowedHead(weight, bias, logit_scale, softcap), dtype)
         digest = digests([weight])[0] if kind_of(weight).on_gpu else None
@@ -167,7 +170,7 @@ class Client:
 
     @reading_arguments()
     def teacher(
-        self, name: str, tokenizer: Any, *, wait: float = 0.0, version: bytes | None = None
+        self, name: str, tokenizer: Any, *, wait: float = 0.0, version: str | bytes | None = None
     ) -> Teacher:
         """The teacher's current version, to which the result stays pinned.
 
@@ -175,7 +178,7 @@ class Client:
         be the teacher's too; None skips that check. `wait` is the seconds for it to appear.
         """
         fingerprint = None if tokenizer is None else tokenizer_fingerprint(tokenizer)
-        return Teacher(self.native.teacher(name, fingerprint, version, wait), self)
+        return Teacher(self.native.teacher(name, fingerprint, teacher_version(version), wait), self)
 
     def put_teacher(
         self,
@@ -184,35 +187,25 @@ class Client:
         tokenizer: Any,
         states: Iterable[tuple[Array, Array]],
         *,
-        version: bytes | None = None,
+        version: str | bytes | None = None,
     ) -> Teacher:
         """A teacher without a worker, from pairs of token ids and their [tokens, hidden] states.
 
-        They stay while the server's cache has room. Calls with one name and version add to one
-        teacher. The 16-byte `version` defaults to a fingerprint of the head and the tokenizer, so
-        give one if the model has changed and its head has not.
+        All are stored or none, and they stay until the teacher is dropped. Calls with one name and
+        version add to one teacher, and other states for tokens that it has are refused. `version`
+        is any text. It defaults to a fingerprint of the head and the tokenizer, so give one if the
+        model has changed and its head has not.
         """
         if not isinstance(head, Head):
             raise InvalidArgument("head must be what Client.put_head returned")
         fingerprint = b"" if tokenizer is None else tokenizer_fingerprint(tokenizer)
-        version = version or hashlib.sha256(head.info.version + fingerprint).digest()[:16]
+        version = (
+            teacher_version(version or None)
+            or hashlib.sha256(head.info.version + fingerprint).digest()[:16]
+        )
         with reading_arguments():
             spec = teacher_pb2.TeacherSpec(name=name, version=version, tokenizer=fingerprint)
-        put = functools.partial(self.native.put_teacher, spec.SerializeToString(), head.native)
-        held: list[tuple[Host, _core.HostTensor]] = []
-        held_bytes = 0
-        for number, pair in enumerate(states):
-            if held_bytes >= _STATES_BYTES_AT_ONCE:
-                put(held)
-                held, held_bytes = [], 0
-            with reading_arguments():
-                ids, hidden = pair
-                own = float_dtype(f"sequence {number}", adopted(hidden).dtype)
-                hidden = adopted(hidden, "float32" if head.info.dtype == "float32" else own)
-                # The caller may reuse its array.
-                held.append((integers("token_ids", ids), outgoing(hidden, snapshot=True)))
-            held_bytes += hidden.nbytes
-        put(held)
+        stored.put(self.native, spec.SerializeToString(), head, states)
         return self.teacher(name, None, version=version)
 
     def list_teachers(self) -> list[TeacherInfo]:
@@ -221,9 +214,9 @@ class Client:
         return [TeacherInfo.from_proto(info) for info in infos]
 
     @reading_arguments()
-    def drop_teacher(self, name: str) -> int:
-        """Frees a teacher and its cached states. Returns how many versions there were."""
-        return self.native.drop_teacher(name)
+    def drop_teacher(self, name: str, version: str | bytes | None = None) -> int:
+        """Frees one version of a teacher, or all, and their states. Returns how many there were."""
+        return self.native.drop_teacher(name, teacher_version(version))
 
     def server_info(self) -> service_pb2.GetServerInfoResponse:
         """The server's version, its device and the memory in use."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -41,6 +42,18 @@ def tokenizer_fingerprint(tokenizer: Any) -> bytes:
     )
 
 
+def teacher_version(version: str | bytes | None) -> bytes | None:
+    """As the protocol has it: 16 bytes stand for themselves, and any other text is hashed."""
+    if version is None or (isinstance(version, bytes) and len(version) == 16):
+        return version
+    if not isinstance(version, str | bytes):
+        raise InvalidArgument(
+            f"version is of type {type(version).__name__}, but must be text or bytes"
+        )
+    text = version.encode(errors="surrogatepass") if isinstance(version, str) else version
+    return hashlib.sha256(text).digest()[:16]
+
+
 @dataclass(frozen=True)
 class TeacherInfo:
     """One version of a teacher, as the server described it."""
@@ -58,6 +71,8 @@ class TeacherInfo:
     """Whether it is another tenant's."""
     readable: bool
     """Whether an Engine may use it."""
+    stored: bool = False
+    """Whether its states were put, and come from no worker."""
 
     @staticmethod
     def from_proto(info: teacher_pb2.TeacherInfo) -> TeacherInfo:
@@ -71,6 +86,7 @@ class TeacherInfo:
             workers=info.workers,
             shared=info.shared,
             readable=info.readable,
+            stored=info.spec.stored,
         )
 
 

@@ -49,8 +49,8 @@ class DistributionStream final : public DistributionHandler {
     loss_ = LossName(header.objective());
     context_.metrics.CountReceived(header.labels().size() + header.class_weights().size());
     ABSL_ASSIGN_OR_RETURN(DistributionSpec spec, DecodeHeader(header));
-    ABSL_ASSIGN_OR_RETURN(call_,
-                          DistributionCall::Open(context_.state, std::move(spec), context_.wake));
+    ABSL_ASSIGN_OR_RETURN(call_, DistributionCall::Open(context_.state, context_.tenant,
+                                                        std::move(spec), context_.wake));
     return absl::OkStatus();
   }
 

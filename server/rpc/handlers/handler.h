@@ -16,6 +16,7 @@
 #include "lossd/v1/compute.pb.h"
 #include "lossd/v1/distribution.pb.h"
 #include "lossd/v1/head.pb.h"
+#include "lossd/v1/hold.pb.h"
 #include "lossd/v1/teacher.pb.h"
 
 namespace lossd::server {
@@ -65,6 +66,7 @@ using ComputeHandler = Handler<v1::ComputeRequest, v1::ComputeResponse>;
 using DistributionHandler =
     Handler<v1::ComputeDistributionRequest, v1::ComputeDistributionResponse>;
 using TeachHandler = Handler<v1::TeachRequest, v1::TeachResponse>;
+using HoldHandler = Handler<v1::HoldRequest, v1::HoldResponse>;
 using PutHeadHandler = Handler<v1::PutHeadRequest, v1::PutHeadResponse>;
 using ReadAccumulatorHandler = Handler<v1::ReadAccumulatorRequest, v1::ReadAccumulatorResponse>;
 using ReadTeacherHeadHandler = Handler<v1::ReadTeacherHeadRequest, v1::ReadTeacherHeadResponse>;
@@ -74,6 +76,7 @@ using ReadTeacherStatesHandler =
 std::unique_ptr<ComputeHandler> NewComputeHandler(HandlerContext context);
 std::unique_ptr<DistributionHandler> NewDistributionHandler(HandlerContext context);
 std::unique_ptr<TeachHandler> NewTeachHandler(HandlerContext context);
+std::unique_ptr<HoldHandler> NewHoldHandler(HandlerContext context);
 std::unique_ptr<PutHeadHandler> NewPutHeadHandler(HandlerContext context);
 std::unique_ptr<ReadAccumulatorHandler> NewReadAccumulatorHandler(HandlerContext context);
 std::unique_ptr<ReadTeacherHeadHandler> NewReadTeacherHeadHandler(HandlerContext context);

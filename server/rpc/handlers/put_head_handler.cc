@@ -41,11 +41,14 @@ class PutHeadStream final : public PutHeadHandler {
     ABSL_RETURN_IF_ERROR(context_.state.CheckNotDraining());
     ABSL_ASSIGN_OR_RETURN(const HeadKey key, DecodeHeadRef("head", header.spec().ref()));
     ABSL_ASSIGN_OR_RETURN(const kernels::HeadSpec spec, DecodeHeadSpec(header.spec()));
-    ABSL_ASSIGN_OR_RETURN(std::string norm, DecodeNormParameters(header, spec));
-    ABSL_ASSIGN_OR_RETURN(upload_, context_.tenant.heads.BeginUpload(
-                                       key, spec, header.rows().begin(),
-                                       header.has_rows() ? header.rows().end() : spec.vocab,
-                                       {std::move(norm), header.keep()}));
+    ABSL_ASSIGN_OR_RETURN(const std::string norm, DecodeNormParameters(header, spec));
+    const auto begin = [&] {
+      return context_.tenant.heads.BeginUpload(key, spec, header.rows().begin(),
+                                               header.has_rows() ? header.rows().end() : spec.vocab,
+                                               {norm, header.keep()});
+    };
+    ABSL_ASSIGN_OR_RETURN(upload_, context_.state.WithRoom(context_.tenant, spec.device_bytes(),
+                                                           /*on_device=*/true, begin));
     return absl::OkStatus();
   }
 

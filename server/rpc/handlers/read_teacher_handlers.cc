@@ -125,8 +125,8 @@ class StatesStream final : public TeacherRead<ReadTeacherStatesHandler> {
                           FindTeachers(request.tokens(), context_.state, context_.tenant));
     ABSL_RETURN_IF_ERROR(Begin(teachers));
     ABSL_ASSIGN_OR_RETURN(std::vector<Lesson> lessons, DecodeLessons(request.tokens(), teachers));
-    ABSL_ASSIGN_OR_RETURN(read_,
-                          StatesRead::Open(context_.state, std::move(lessons), context_.wake));
+    ABSL_ASSIGN_OR_RETURN(read_, StatesRead::Open(context_.state, context_.tenant,
+                                                  std::move(lessons), context_.wake));
     return absl::OkStatus();
   }
 

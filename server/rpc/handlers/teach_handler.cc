@@ -1,12 +1,14 @@
-// A teacher worker's stream.
+// A teacher worker's stream, or one that puts a stored teacher's states.
 
 #include <utility>
 
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
+#include "absl/time/clock.h"
 #include "lossd/server/rpc/handlers/handler.h"
 #include "lossd/server/rpc/messages/decode.h"
 #include "lossd/server/rpc/messages/decode_teachers.h"
+#include "lossd/server/teachers/states_put.h"
 #include "lossd/server/teachers/teacher_session.h"
 
 namespace lossd::server {
@@ -17,24 +19,25 @@ class TeachStream final : public TeachHandler {
   explicit TeachStream(HandlerContext context) : context_(std::move(context)) {}
 
   absl::Status OnMessage(Request request) override {
-    if (request.has_spec() == (session_ != nullptr)) {
+    if (request.has_spec() == (session_ || put_)) {
       return absl::InvalidArgumentError("the spec must be the first message, and no other");
     }
     if (request.has_spec()) return Register(request.spec());
+    if (put_) return Store(request);
+    if (request.has_commit()) return absl::InvalidArgumentError("only stored states are committed");
     if (request.has_pull()) return session_->Pull(request.pull().max_tokens());
     if (request.has_failure()) {
       const auto& ids = request.failure().token_ids();
       return session_->Fail({ids.begin(), ids.end()}, request.failure().reason());
     }
     if (!request.has_states()) return absl::InvalidArgumentError("the message is empty");
-    if (const auto& ids = request.states().token_ids(); !ids.empty()) {
-      ABSL_RETURN_IF_ERROR(session_->Begin({ids.begin(), ids.end()}));
-    }
-    context_.metrics.CountReceived(request.states().data().size());
-    return session_->Append(request.states().data());
+    return Receive(request.states(), *session_);
   }
 
   absl::Status OnInputEnd() override {
+    if (ended_) return absl::OkStatus();
+    if (put_)
+      return absl::InvalidArgumentError("the stream ended without a commit, so nothing was stored");
     if (!session_) {
       return absl::InvalidArgumentError("the stream ended before its spec");
     }
@@ -43,13 +46,14 @@ class TeachStream final : public TeachHandler {
   }
 
   absl::StatusOr<Move> Poll() override {
-    if (!session_) return Move{};
+    if (!session_ && !put_) return Move{};
     Response response;
     if (!std::exchange(told_registered_, true)) {
       response.mutable_registered();
       return Move{std::move(response)};
     }
     if (ended_) return Move{.done = true};
+    if (put_) return Move{};
     const std::optional<std::vector<Tokens>> work = session_->TakeWork();
     if (!work) return Move{};
     for (const Tokens& tokens : *work) {
@@ -62,6 +66,7 @@ class TeachStream final : public TeachHandler {
   absl::Status status() const override { return session_ ? session_->status() : absl::OkStatus(); }
 
   std::optional<absl::Time> client_deadline() const override {
+    if (put_) return stored_at_ + context_.state.options.open_call_timeout;
     return session_ ? std::optional(session_->deadline(context_.state.options)) : std::nullopt;
   }
 
@@ -76,15 +81,51 @@ class TeachStream final : public TeachHandler {
     ABSL_RETURN_IF_ERROR(context_.state.CheckNotDraining());
     ABSL_ASSIGN_OR_RETURN(Teacher teacher,
                           DecodeTeacherSpec(spec, context_.state, context_.tenant));
-    ABSL_ASSIGN_OR_RETURN(
-        session_, TeacherSession::Open(context_.state.teachers, std::move(teacher), context_.wake));
+    if (teacher.stored) return OpenPut(teacher);
+    const auto open = [&] {
+      return TeacherSession::Open(context_.state.teachers, teacher, context_.wake);
+    };
+    ABSL_ASSIGN_OR_RETURN(session_,
+                          context_.state.WithRoom(context_.tenant, 0, /*on_device=*/false, open));
     name_ = spec.name();
     LOG(INFO) << "a worker of the teacher " << Quote(name_) << " has joined";
     return absl::OkStatus();
   }
 
+  absl::Status OpenPut(const Teacher& teacher) {
+    State& state = context_.state;
+    Tenant& tenant = context_.tenant;
+    const auto reserve = [&state, &tenant](int64_t bytes) {
+      return state.WithRoom(tenant, bytes, /*on_device=*/false,
+                            [&] { return tenant.quota.ReserveWithoutParent(bytes, "a sequence"); });
+    };
+    const auto open = [&] { return StatesPut::Open(state.teachers, teacher, reserve); };
+    ABSL_ASSIGN_OR_RETURN(put_, state.WithRoom(tenant, 0, /*on_device=*/false, open));
+    stored_at_ = absl::Now();
+    return absl::OkStatus();
+  }
+
+  absl::Status Store(const Request& request) {
+    stored_at_ = absl::Now();
+    if (!ended_ && request.has_states()) return Receive(request.states(), *put_);
+    if (std::exchange(ended_, true) || !request.has_commit()) {
+      return absl::InvalidArgumentError("a stored teacher takes states, and then one commit");
+    }
+    return put_->Commit();
+  }
+
+  absl::Status Receive(const v1::StatesPiece& piece, auto& receiver) {
+    if (const auto& ids = piece.token_ids(); !ids.empty()) {
+      ABSL_RETURN_IF_ERROR(receiver.Begin({ids.begin(), ids.end()}));
+    }
+    context_.metrics.CountReceived(piece.data().size());
+    return receiver.Append(piece.data());
+  }
+
   HandlerContext context_;
-  std::unique_ptr<TeacherSession> session_;
+  std::unique_ptr<TeacherSession> session_;  // At most one of these two is set.
+  std::unique_ptr<StatesPut> put_;
+  absl::Time stored_at_;
   std::string name_;
   bool told_registered_ = false;
   bool ended_ = false;

@@ -19,6 +19,7 @@ void EncodeTeacher(const Teacher& teacher, v1::TeacherInfo& out) {
   spec.set_tokenizer(teacher.tokenizer);
   spec.set_input_vocab(teacher.input_vocab);
   spec.set_max_length(teacher.max_length);
+  spec.set_stored(teacher.stored);
 }
 
 }  // namespace
@@ -58,19 +59,29 @@ absl::Status Answer(State& state, Tenant& tenant, const v1::PrefetchRequest& req
   ABSL_ASSIGN_OR_RETURN(const std::vector<TeacherPtr> teachers,
                         FindTeachers(request.tokens(), state, tenant));
   ABSL_ASSIGN_OR_RETURN(std::vector<Lesson> lessons, DecodeLessons(request.tokens(), teachers));
-  state.teachers.Prefetch(std::move(lessons));
+  state.teachers.Prefetch(tenant.name, std::move(lessons));
   return absl::OkStatus();
 }
 
 absl::Status Answer(State& state, Tenant& tenant, const v1::ListTeachersRequest& request,
                     v1::ListTeachersResponse& response) {
+  const auto is_wanted = [&](const auto& teacher) {
+    return (!request.has_name() || teacher.name == request.name()) &&
+           teacher.owner == state.access.OwnerOfTeacher(tenant.name, teacher.name);
+  };
+  for (const DroppedTeachers::Version& dropped : state.teachers.ListDropped()) {
+    if (!is_wanted(dropped)) continue;
+    v1::TeacherRef& ref = *response.add_dropped();
+    ref.set_name(dropped.name);
+    ref.set_version(dropped.version);
+  }
   for (const TeacherStore::Listing& listing : state.teachers.List()) {
     const Teacher& teacher = *listing.teacher;
-    if (request.has_name() && teacher.name != request.name()) continue;
-    if (teacher.owner != state.access.OwnerOfTeacher(tenant.name, teacher.name)) continue;
+    if (!is_wanted(teacher)) continue;
     v1::TeacherInfo& info = *response.add_teachers();
     EncodeTeacher(teacher, info);
     info.set_workers(listing.workers);
+    info.set_incarnation(listing.incarnation);
     info.set_shared(teacher.owner != tenant.name);
     info.set_readable(
         state.access.CheckMayReadTeacher(tenant.name, teacher.owner, teacher.name).ok());
@@ -81,7 +92,8 @@ absl::Status Answer(State& state, Tenant& tenant, const v1::ListTeachersRequest&
 absl::Status Answer(State& state, Tenant& tenant, const v1::DropTeacherRequest& request,
                     v1::DropTeacherResponse& response) {
   ABSL_RETURN_IF_ERROR(state.access.CheckOwnsTeacher(tenant.name, request.name()));
-  response.set_dropped(state.teachers.Drop(tenant.name, request.name()));
+  const auto version = request.has_version() ? std::optional(request.version()) : std::nullopt;
+  response.set_dropped(state.teachers.Drop(tenant.name, request.name(), version));
   return absl::OkStatus();
 }
 

@@ -19,6 +19,11 @@ absl::StatusOr<TeacherPtr> FindTeacher(const v1::TeacherRef& ref, State& state,
       state.teachers.Find(state.access.OwnerOfTeacher(tenant.name, ref.name()), ref.name(),
                           ref.has_version() ? std::optional(ref.version()) : std::nullopt));
   if (ref.has_tokenizer()) ABSL_RETURN_IF_ERROR(teacher->CheckTokenizer(ref.tokenizer()));
+  if (ref.has_head_version() && ref.head_version() != teacher->head_key.version) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "that version of the teacher %s has been made anew with another head; ask for it again",
+        Quote(ref.name())));
+  }
   return teacher;
 }
 
@@ -70,7 +75,8 @@ absl::StatusOr<Teacher> DecodeTeacherSpec(const v1::TeacherSpec& spec, State& st
   Teacher teacher = {.owner = tenant.name,
                      .name = spec.name(),
                      .version = spec.version(),
-                     .tokenizer = spec.tokenizer()};
+                     .tokenizer = spec.tokenizer(),
+                     .stored = spec.stored()};
   ABSL_ASSIGN_OR_RETURN(teacher.head_key, DecodeHeadRef("teacher's head", spec.head()));
   ABSL_ASSIGN_OR_RETURN(teacher.head, tenant.heads.Find(teacher.head_key));
   teacher.input_vocab = spec.has_input_vocab() ? spec.input_vocab() : teacher.head->spec().vocab;

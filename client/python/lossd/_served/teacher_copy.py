@@ -34,7 +34,9 @@ class TeacherCopy:
         self.kind: Kind | None = None
         """Of the arrays with which an Engine last used it."""
         self._client, self._teacher = client, teacher
-        self._spec = teacher_pb2.TeacherInfo.FromString(teacher.info).head
+        self._described = teacher_pb2.TeacherInfo.FromString(teacher.info)
+        self._spec = self._described.head
+        self._incarnation: int | None = self._described.incarnation
         self._info = HeadInfo.from_proto(self._spec)
         self._row_bytes = self._info.hidden * NUMPY_DTYPES[self._info.dtype].itemsize
         self._heads: dict[Kind, BorrowedHead] = {}
@@ -64,6 +66,8 @@ class TeacherCopy:
     def states(self, sequences: Sequence[Host], kind: Kind) -> Array:
         """[their tokens, hidden], end to end. There must be at least one."""
         keys = [tokens.tobytes() for tokens in sequences]
+        if self._described.spec.stored:
+            self._forget_if_made_anew()
         with self._lock:
             begun = [self._parts.get(key) or self._last_used.get(key) for key in keys]
         # What went wrong ahead of need may have passed.
@@ -77,6 +81,19 @@ class TeacherCopy:
             self._last_used = parts
             self._parts = {key: it for key, it in self._parts.items() if key not in parts}
         return kind.join(hosts)
+
+    def _forget_if_made_anew(self) -> None:
+        """A worker's version stands for its states. A stored one may be made anew with others."""
+        own, listed = self._described.spec, self._client.list_teachers()
+        incarnations = (
+            info.incarnation
+            for info in map(teacher_pb2.TeacherInfo.FromString, listed)
+            if (info.spec.name, info.spec.version) == (own.name, own.version)
+        )
+        now = next(incarnations, None)
+        with self._lock:
+            if now is None or now != self._incarnation:
+                self._incarnation, self._parts, self._last_used = now, {}, {}
 
     def _rows_held(self) -> int:
         return sum(part.rows.stop - part.rows.start for part in self._parts.values())

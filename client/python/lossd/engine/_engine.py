@@ -97,7 +97,7 @@ class Engine:
         tokenizer: Any,
         *,
         wait: float = 0.0,
-        version: bytes | None = None,
+        version: str | bytes | None = None,
         server: Client | None = None,
     ) -> Teacher:
         """As Client.teacher of `server`, by default $LOSSD_ADDRESS's, for losses that run here."""

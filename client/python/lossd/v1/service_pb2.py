@@ -16,10 +16,11 @@ from lossd.v1 import accumulator_pb2 as lossd_dot_v1_dot_accumulator__pb2
 from lossd.v1 import compute_pb2 as lossd_dot_v1_dot_compute__pb2
 from lossd.v1 import distribution_pb2 as lossd_dot_v1_dot_distribution__pb2
 from lossd.v1 import head_pb2 as lossd_dot_v1_dot_head__pb2
+from lossd.v1 import hold_pb2 as lossd_dot_v1_dot_hold__pb2
 from lossd.v1 import teacher_pb2 as lossd_dot_v1_dot_teacher__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16lossd/v1/service.proto\x12\x08lossd.v1\x1a\x1alossd/v1/accumulator.proto\x1a\x16lossd/v1/compute.proto\x1a\x1blossd/v1/distribution.proto\x1a\x13lossd/v1/head.proto\x1a\x16lossd/v1/teacher.proto\"\x16\n\x14GetServerInfoRequest\"\xd3\x01\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x17\n\x0fworkspace_bytes\x18\x03 \x01(\x03\x12J\n\x0ereserved_bytes\x18\x04 \x03(\x0b\x32\x32.lossd.v1.GetServerInfoResponse.ReservedBytesEntry\x1a\x34\n\x12ReservedBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32\xa4\t\n\x0bLossService\x12\x42\n\x07\x43ompute\x12\x18.lossd.v1.ComputeRequest\x1a\x19.lossd.v1.ComputeResponse(\x01\x30\x01\x12\x66\n\x13\x43omputeDistribution\x12$.lossd.v1.ComputeDistributionRequest\x1a%.lossd.v1.ComputeDistributionResponse(\x01\x30\x01\x12@\n\x07PutHead\x12\x18.lossd.v1.PutHeadRequest\x1a\x19.lossd.v1.PutHeadResponse(\x01\x12\x44\n\tClaimHead\x12\x1a.lossd.v1.ClaimHeadRequest\x1a\x1b.lossd.v1.ClaimHeadResponse\x12\x44\n\tListHeads\x12\x1a.lossd.v1.ListHeadsRequest\x1a\x1b.lossd.v1.ListHeadsResponse\x12\x41\n\x08\x44ropHead\x12\x19.lossd.v1.DropHeadRequest\x1a\x1a.lossd.v1.DropHeadResponse\x12X\n\x0fReadAccumulator\x12 .lossd.v1.ReadAccumulatorRequest\x1a!.lossd.v1.ReadAccumulatorResponse0\x01\x12V\n\x0f\x44ropAccumulator\x12 .lossd.v1.DropAccumulatorRequest\x1a!.lossd.v1.DropAccumulatorResponse\x12<\n\x05Teach\x12\x16.lossd.v1.TeachRequest\x1a\x17.lossd.v1.TeachResponse(\x01\x30\x01\x12\x41\n\x08Prefetch\x12\x19.lossd.v1.PrefetchRequest\x1a\x1a.lossd.v1.PrefetchResponse\x12X\n\x0fReadTeacherHead\x12 .lossd.v1.ReadTeacherHeadRequest\x1a!.lossd.v1.ReadTeacherHeadResponse0\x01\x12^\n\x11ReadTeacherStates\x12\".lossd.v1.ReadTeacherStatesRequest\x1a#.lossd.v1.ReadTeacherStatesResponse0\x01\x12M\n\x0cListTeachers\x12\x1d.lossd.v1.ListTeachersRequest\x1a\x1e.lossd.v1.ListTeachersResponse\x12J\n\x0b\x44ropTeacher\x12\x1c.lossd.v1.DropTeacherRequest\x1a\x1d.lossd.v1.DropTeacherResponse\x12P\n\rGetServerInfo\x12\x1e.lossd.v1.GetServerInfoRequest\x1a\x1f.lossd.v1.GetServerInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16lossd/v1/service.proto\x12\x08lossd.v1\x1a\x1alossd/v1/accumulator.proto\x1a\x16lossd/v1/compute.proto\x1a\x1blossd/v1/distribution.proto\x1a\x13lossd/v1/head.proto\x1a\x13lossd/v1/hold.proto\x1a\x16lossd/v1/teacher.proto\"\x16\n\x14GetServerInfoRequest\"\xd3\x01\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x17\n\x0fworkspace_bytes\x18\x03 \x01(\x03\x12J\n\x0ereserved_bytes\x18\x04 \x03(\x0b\x32\x32.lossd.v1.GetServerInfoResponse.ReservedBytesEntry\x1a\x34\n\x12ReservedBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32\xdd\t\n\x0bLossService\x12\x42\n\x07\x43ompute\x12\x18.lossd.v1.ComputeRequest\x1a\x19.lossd.v1.ComputeResponse(\x01\x30\x01\x12\x66\n\x13\x43omputeDistribution\x12$.lossd.v1.ComputeDistributionRequest\x1a%.lossd.v1.ComputeDistributionResponse(\x01\x30\x01\x12@\n\x07PutHead\x12\x18.lossd.v1.PutHeadRequest\x1a\x19.lossd.v1.PutHeadResponse(\x01\x12\x44\n\tClaimHead\x12\x1a.lossd.v1.ClaimHeadRequest\x1a\x1b.lossd.v1.ClaimHeadResponse\x12\x44\n\tListHeads\x12\x1a.lossd.v1.ListHeadsRequest\x1a\x1b.lossd.v1.ListHeadsResponse\x12\x41\n\x08\x44ropHead\x12\x19.lossd.v1.DropHeadRequest\x1a\x1a.lossd.v1.DropHeadResponse\x12X\n\x0fReadAccumulator\x12 .lossd.v1.ReadAccumulatorRequest\x1a!.lossd.v1.ReadAccumulatorResponse0\x01\x12V\n\x0f\x44ropAccumulator\x12 .lossd.v1.DropAccumulatorRequest\x1a!.lossd.v1.DropAccumulatorResponse\x12<\n\x05Teach\x12\x16.lossd.v1.TeachRequest\x1a\x17.lossd.v1.TeachResponse(\x01\x30\x01\x12\x41\n\x08Prefetch\x12\x19.lossd.v1.PrefetchRequest\x1a\x1a.lossd.v1.PrefetchResponse\x12X\n\x0fReadTeacherHead\x12 .lossd.v1.ReadTeacherHeadRequest\x1a!.lossd.v1.ReadTeacherHeadResponse0\x01\x12^\n\x11ReadTeacherStates\x12\".lossd.v1.ReadTeacherStatesRequest\x1a#.lossd.v1.ReadTeacherStatesResponse0\x01\x12M\n\x0cListTeachers\x12\x1d.lossd.v1.ListTeachersRequest\x1a\x1e.lossd.v1.ListTeachersResponse\x12J\n\x0b\x44ropTeacher\x12\x1c.lossd.v1.DropTeacherRequest\x1a\x1d.lossd.v1.DropTeacherResponse\x12\x37\n\x04Hold\x12\x15.lossd.v1.HoldRequest\x1a\x16.lossd.v1.HoldResponse0\x01\x12P\n\rGetServerInfo\x12\x1e.lossd.v1.GetServerInfoRequest\x1a\x1f.lossd.v1.GetServerInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,12 +29,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GETSERVERINFORESPONSE_RESERVEDBYTESENTRY']._loaded_options = None
   _globals['_GETSERVERINFORESPONSE_RESERVEDBYTESENTRY']._serialized_options = b'8\001'
-  _globals['_GETSERVERINFOREQUEST']._serialized_start=162
-  _globals['_GETSERVERINFOREQUEST']._serialized_end=184
-  _globals['_GETSERVERINFORESPONSE']._serialized_start=187
-  _globals['_GETSERVERINFORESPONSE']._serialized_end=398
-  _globals['_GETSERVERINFORESPONSE_RESERVEDBYTESENTRY']._serialized_start=346
-  _globals['_GETSERVERINFORESPONSE_RESERVEDBYTESENTRY']._serialized_end=398
-  _globals['_LOSSSERVICE']._serialized_start=401
-  _globals['_LOSSSERVICE']._serialized_end=1589
+  _globals['_GETSERVERINFOREQUEST']._serialized_start=183
+  _globals['_GETSERVERINFOREQUEST']._serialized_end=205
+  _globals['_GETSERVERINFORESPONSE']._serialized_start=208
+  _globals['_GETSERVERINFORESPONSE']._serialized_end=419
+  _globals['_GETSERVERINFORESPONSE_RESERVEDBYTESENTRY']._serialized_start=367
+  _globals['_GETSERVERINFORESPONSE_RESERVEDBYTESENTRY']._serialized_end=419
+  _globals['_LOSSSERVICE']._serialized_start=422
+  _globals['_LOSSSERVICE']._serialized_end=1667
 # @@protoc_insertion_point(module_scope)

@@ -2,6 +2,7 @@ from lossd.v1 import accumulator_pb2 as _accumulator_pb2
 from lossd.v1 import compute_pb2 as _compute_pb2
 from lossd.v1 import distribution_pb2 as _distribution_pb2
 from lossd.v1 import head_pb2 as _head_pb2
+from lossd.v1 import hold_pb2 as _hold_pb2
 from lossd.v1 import teacher_pb2 as _teacher_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor

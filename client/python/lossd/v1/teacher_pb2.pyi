@@ -8,14 +8,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class TeacherRef(_message.Message):
-    __slots__ = ("name", "version", "tokenizer")
+    __slots__ = ("name", "version", "tokenizer", "head_version")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    HEAD_VERSION_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: bytes
     tokenizer: bytes
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[bytes] = ..., tokenizer: _Optional[bytes] = ...) -> None: ...
+    head_version: bytes
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[bytes] = ..., tokenizer: _Optional[bytes] = ..., head_version: _Optional[bytes] = ...) -> None: ...
 
 class TeacherSequence(_message.Message):
     __slots__ = ("teacher", "token_ids")
@@ -86,20 +88,22 @@ class ReadTeacherStatesResponse(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class TeacherSpec(_message.Message):
-    __slots__ = ("name", "version", "head", "tokenizer", "input_vocab", "max_length")
+    __slots__ = ("name", "version", "head", "tokenizer", "input_vocab", "max_length", "stored")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     INPUT_VOCAB_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: bytes
     head: _head_pb2.HeadRef
     tokenizer: bytes
     input_vocab: int
     max_length: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[bytes] = ..., head: _Optional[_Union[_head_pb2.HeadRef, _Mapping]] = ..., tokenizer: _Optional[bytes] = ..., input_vocab: _Optional[int] = ..., max_length: _Optional[int] = ...) -> None: ...
+    stored: bool
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[bytes] = ..., head: _Optional[_Union[_head_pb2.HeadRef, _Mapping]] = ..., tokenizer: _Optional[bytes] = ..., input_vocab: _Optional[int] = ..., max_length: _Optional[int] = ..., stored: bool = ...) -> None: ...
 
 class Pull(_message.Message):
     __slots__ = ("max_tokens",)
@@ -123,17 +127,23 @@ class SequenceFailure(_message.Message):
     reason: str
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., reason: _Optional[str] = ...) -> None: ...
 
+class Commit(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class TeachRequest(_message.Message):
-    __slots__ = ("spec", "pull", "states", "failure")
+    __slots__ = ("spec", "pull", "states", "failure", "commit")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     PULL_FIELD_NUMBER: _ClassVar[int]
     STATES_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
     spec: TeacherSpec
     pull: Pull
     states: StatesPiece
     failure: SequenceFailure
-    def __init__(self, spec: _Optional[_Union[TeacherSpec, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., states: _Optional[_Union[StatesPiece, _Mapping]] = ..., failure: _Optional[_Union[SequenceFailure, _Mapping]] = ...) -> None: ...
+    commit: Commit
+    def __init__(self, spec: _Optional[_Union[TeacherSpec, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., states: _Optional[_Union[StatesPiece, _Mapping]] = ..., failure: _Optional[_Union[SequenceFailure, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ...) -> None: ...
 
 class Registered(_message.Message):
     __slots__ = ()
@@ -160,30 +170,36 @@ class ListTeachersRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ...) -> None: ...
 
 class TeacherInfo(_message.Message):
-    __slots__ = ("spec", "head", "workers", "shared", "readable")
+    __slots__ = ("spec", "head", "workers", "shared", "readable", "incarnation")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
     READABLE_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
     spec: TeacherSpec
     head: _head_pb2.HeadSpec
     workers: int
     shared: bool
     readable: bool
-    def __init__(self, spec: _Optional[_Union[TeacherSpec, _Mapping]] = ..., head: _Optional[_Union[_head_pb2.HeadSpec, _Mapping]] = ..., workers: _Optional[int] = ..., shared: bool = ..., readable: bool = ...) -> None: ...
+    incarnation: int
+    def __init__(self, spec: _Optional[_Union[TeacherSpec, _Mapping]] = ..., head: _Optional[_Union[_head_pb2.HeadSpec, _Mapping]] = ..., workers: _Optional[int] = ..., shared: bool = ..., readable: bool = ..., incarnation: _Optional[int] = ...) -> None: ...
 
 class ListTeachersResponse(_message.Message):
-    __slots__ = ("teachers",)
+    __slots__ = ("teachers", "dropped")
     TEACHERS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
     teachers: _containers.RepeatedCompositeFieldContainer[TeacherInfo]
-    def __init__(self, teachers: _Optional[_Iterable[_Union[TeacherInfo, _Mapping]]] = ...) -> None: ...
+    dropped: _containers.RepeatedCompositeFieldContainer[TeacherRef]
+    def __init__(self, teachers: _Optional[_Iterable[_Union[TeacherInfo, _Mapping]]] = ..., dropped: _Optional[_Iterable[_Union[TeacherRef, _Mapping]]] = ...) -> None: ...
 
 class DropTeacherRequest(_message.Message):
-    __slots__ = ("name",)
+    __slots__ = ("name", "version")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    version: bytes
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[bytes] = ...) -> None: ...
 
 class DropTeacherResponse(_message.Message):
     __slots__ = ("dropped",)
