@@ -77,6 +77,7 @@ def test_a_teacher_follows_its_student_there_and_back_and_leaves_nothing_behind(
         lossd.Client(b.address) as second,
         serving("average", model, f"{a.address},{b.address}", 2) as worker,
     ):
+        old = first.teacher("average", tokenizer())
         for student in students:
             model.load_state_dict(student.state_dict())
             version = worker.refresh()
@@ -84,13 +85,18 @@ def test_a_teacher_follows_its_student_there_and_back_and_leaves_nothing_behind(
                 assert [each.version for each in client.list_teachers()] == [version]
                 assert sum(each.name == "average" for each in client.list_heads()) == 1
                 assert_loss(losses_by_name(client, "average", TOKENS), local_losses(model, TOKENS))
+        with pytest.raises(lossd.NotFound, match="dropped"):
+            remote_losses(first, TOKENS, teacher_hidden=old(TOKENS))
     with pytest.raises(lossd.FailedPrecondition, match="stopped"):
         worker.refresh()
 
 
-def test_a_refresh_leaves_the_old_version_to_its_other_worker(client, name):
+def test_the_old_version_stays_until_its_last_worker_has_moved_on(client, name):
     staying, moving = tiny(), tiny()
-    with serving(name, staying, client.address), serving(name, moving, client.address) as worker:
+    with (
+        serving(name, staying, client.address) as last,
+        serving(name, moving, client.address) as worker,
+    ):
         old = client.teacher(name, tokenizer())
         eventually(lambda: client.teacher(name, None).info.workers == 2, "both are counted")
         follow(moving, tiny(seed=1))
@@ -98,6 +104,9 @@ def test_a_refresh_leaves_the_old_version_to_its_other_worker(client, name):
         assert_loss(losses_by_name(client, name, TOKENS), local_losses(moving, TOKENS))
         losses = remote_losses(client, TOKENS, teacher_hidden=old(TOKENS))
         assert_loss(losses, local_losses(staying, TOKENS))
+        follow(staying, tiny(seed=1))
+        assert last.refresh() == worker.version
+        assert [it.version for it in client.list_teachers() if it.name == name] == [worker.version]
 
 
 def test_a_server_that_restarts_is_not_given_a_changed_head_for_the_old_version(tmp_path, caplog):

@@ -129,20 +129,25 @@ class Worker:
             if current.spec.version == last:
                 return last
             for client in clients:
-                self._drop_own_versions(client)
+                self._drop_own_versions(client, last)
             self._published.add(current.spec.version)
             self._replicas.redial(clients)
         self.wait(0)
         return current.spec.version
 
-    def _drop_own_versions(self, client: Client) -> None:
-        """Or their heads would fill the server. Only a whole name can be dropped."""
+    def _drop_own_versions(self, client: Client, last: bytes) -> None:
+        """Those that no other worker serves. Or their heads would fill the server."""
         name = self._current.spec.name
         with contextlib.suppress(errors.Error):
-            known = [each for each in client.list_teachers() if each.name == name]
-            alone = sum(each.workers for each in known) <= 1
-            if alone and {each.version for each in known} <= self._published:
-                client.drop_teacher(name)
+            own = [
+                it
+                for it in client.list_teachers()
+                if it.name == name and it.version in self._published
+            ]
+            # The last goes last, since that ends the session and closes the client.
+            for each in sorted(own, key=lambda it: it.version == last):
+                if each.workers <= (each.version == last):
+                    client.drop_teacher(name, each.version)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Until the worker ends, and says whether it has. Raises what ended it, if not stop()."""
