@@ -49,7 +49,7 @@ def serve(args: argparse.Namespace) -> None:
     with lossd.local_server(listen=_ADDRESS, **flags), contextlib.ExitStack() as workers:
         for name in args.workloads:
             model = _random_model(WORKLOADS[name].vocab, WORKLOADS[name].teacher)
-            workers.enter_context(Worker(name, model, None, address=_ADDRESS))
+            workers.enter_context(Worker(name, model, None, address=_ADDRESS, private=True))
         signal.pause()
 
 

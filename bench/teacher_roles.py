@@ -120,7 +120,9 @@ def serve_teacher(pipe: Connection, args: argparse.Namespace, address: str, toke
     tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process would leak.
     model = random_model("teacher", args)
     model.model.register_forward_pre_hook(count, with_kwargs=True)
-    with Worker("teacher", model, None, address=address, batch_tokens=args.batch_tokens) as worker:
+    with Worker(
+        "teacher", model, None, address=address, batch_tokens=args.batch_tokens, private=True
+    ) as worker:
         pipe.send(sum(weight.nbytes for weight in model.parameters()))
         worker.wait()
 

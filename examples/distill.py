@@ -129,7 +129,7 @@ def distil(
         sys.exit(f"{args.student} has no tokenizer")
     held_out, *batches = read_batches(args, tokenizer).to(student.device)
     teacher = wait_for_teacher(client, name, tokenizer, worker)
-    logit_scale, softcap = scale_and_softcap(student.config)
+    logit_scale, softcap = scale_and_softcap(student)
     head = student.get_output_embeddings()
 
     def divergence(tokens: torch.Tensor) -> torch.Tensor:
