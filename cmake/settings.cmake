@@ -44,4 +44,8 @@ function(lossd_library name)
   target_compile_features(lossd_${name} PUBLIC cxx_std_20)
   target_include_directories(lossd_${name} PUBLIC
     $<BUILD_INTERFACE:${lossd_include}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  # Other builds share the compiler's cache between folders, which a precompiled header would spoil.
+  if(LOSSD_SANITIZE AND name MATCHES "^(kernels|server_core|server_rpc)$")
+    target_precompile_headers(lossd_${name} PRIVATE ${PROJECT_SOURCE_DIR}/cmake/precompiled.h)
+  endif()
 endfunction()

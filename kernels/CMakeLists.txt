@@ -10,7 +10,7 @@ target_link_libraries(lossd_kernels
   PRIVATE absl::check absl::log DNNL::dnnl OpenMP::OpenMP_CXX $<BUILD_INTERFACE:xsimd>)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set_source_files_properties(cpu/score.cc cpu/convert.cc PROPERTIES
-    COMPILE_OPTIONS -march=x86-64-v3)
+    COMPILE_OPTIONS -march=x86-64-v3 SKIP_PRECOMPILE_HEADERS ON)
 endif()
 
 include(CheckLanguage)

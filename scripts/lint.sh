@@ -16,12 +16,20 @@ buf format --diff --exit-code proto
 sources 'cc|h|cu|cuh' | xargs clang-format --dry-run --Werror
 
 # Clang cannot parse this CUDA toolkit, so kernels are left to nvcc's warnings. A file is checked
-# again only if its object file, and so anything that it includes, has changed.
+# again only if its object file, and so anything that it includes, has changed. The flags replace
+# the targets' own, which must agree with the precompiled header's.
+printf '%s\n' -O3 -fPIC -fopenmp -fvisibility=default -fno-stack-protector \
+  "-isystem$PWD/.tools/cpp/include" "-idirafter$(g++ -print-file-name=include)" \
+  "--sysroot=$PWD/.tools/cpp/$(uname -m)-conda-linux-gnu/sysroot" >build/tidy.flags
+mapfile -t flags <build/tidy.flags
+clang++-22 "${flags[@]}" -std=gnu++20 -DNDEBUG -fpch-instantiate-templates -x c++-header \
+  cmake/precompiled.h -o build/tidy.pch
 tidy() {
-  local source=$1 object=$2
+  local source=$1 object=$2 flags
   [[ $object.tidy -nt $object && $object.tidy -nt .clang-tidy ]] && return
-  clang-tidy --quiet -p build --extra-arg="-isystem$PWD/.tools/cpp/include" \
-    --extra-arg="-idirafter$(g++ -print-file-name=include)" "$source" \
+  mapfile -t flags <build/tidy.flags
+  flags+=(-include-pch "$PWD/build/tidy.pch")
+  clang-tidy --quiet -p build "${flags[@]/#/--extra-arg=}" "$source" \
     2> >(grep -v 'warnings\? generated' >&2) && touch "$object.tidy"
 }
 export -f tidy
