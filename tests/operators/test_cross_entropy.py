@@ -137,7 +137,7 @@ def test_no_live_rows_give_zero(plain, rows):
 def test_a_label_out_of_range_is_named_or_if_unchecked_gives_nan(plain, label):
     grad, labels = plain.put(torch.ones(2, 19)), torch.tensor([3, label], device=plain.device)
     given = {"logits": plain.random(2, 19), "labels": labels, "class_weights": plain.random(19)}
-    with pytest.raises(ValueError, match=rf"row 1 is {label}, but must be in \[0, 19\)"):
+    with pytest.raises(ValueError, match=rf"{label} in row 1, but .* in \[0, 19\)"):
         run_loss("cross_entropy", **given, grad=grad)
     assert (grad == 1).all()
     assert math.isnan(run_loss("cross_entropy", **given, grad=grad, check_labels=False).loss)

@@ -118,8 +118,9 @@ class AdmissionTest : public testing::Test {
  protected:
   absl::Status Enqueue(const std::string& tenant, int64_t bytes) {
     auto place = budget_.Enqueue(bytes, "it", [this, tenant] { granted_ += tenant; }, tenant);
-    if (place.ok()) held_[tenant].push_back(*std::move(place));
-    return place.status();
+    if (!place.ok()) return place.status();
+    held_[tenant].push_back(*std::move(place));
+    return absl::OkStatus();
   }
 
   void EndOldest(const std::string& tenant) {

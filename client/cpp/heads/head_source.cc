@@ -146,8 +146,9 @@ bool HeadSource::Keep(int64_t most_bytes) {
   if (released_ || weight_.bytes() == 0 || weight_.has_storage()) return true;
   if (weight_.bytes() > most_bytes) return false;
   absl::StatusOr<PackedRows> copy = weight_.Snapshot();
-  if (copy.ok()) weight_ = *std::move(copy);
-  return copy.ok();
+  if (!copy.ok()) return false;
+  weight_ = *std::move(copy);
+  return true;
 }
 
 absl::Status HeadSource::Release() {

@@ -60,7 +60,7 @@ def test_any_upstream_gradient(client, tensor_device, objective, dtype, through)
 @pytest.mark.served
 def test_only_the_entropy_costs_a_second_call(client, monkeypatch, objective, series, expected):
     opened, make = [], Call.__init__
-    monkeypatch.setattr(Call, "__init__", lambda *given: opened.append(make(*given)))
+    monkeypatch.setattr(Call, "__init__", lambda *a, **k: opened.append(make(*a, **k)))
     out = per_token(client, objective, trainable(random_call(objective)))
     getattr(out, series).backward(noise(4, 7))
     assert len(opened) == expected
