@@ -46,12 +46,14 @@ class Backend {
   // Not OK once the device has failed for good, which only a new process mends.
   virtual absl::Status health() const = 0;
 
-  // The next four block, are thread-safe, and neither wait for the queue nor hold it up.
+  // The next five block, are thread-safe, and neither wait for the queue nor hold it up.
 
   // Uninitialised. RESOURCE_EXHAUSTED if the device is full.
   virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
   virtual absl::Status Write(void* device, const absl::Cord& bytes) = 0;
   virtual absl::StatusOr<absl::Cord> Read(const void* device, int64_t bytes) = 0;
+  // Within the device, between matrices of one shape and dtype.
+  virtual absl::Status Copy(const Matrix& from, const Matrix& to) = 0;
 
   // Has `work` call lossd::operators on this device, and waits for their results.
   virtual absl::Status RunOperators(absl::FunctionRef<absl::Status(operators::Device)> work) = 0;

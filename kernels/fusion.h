@@ -15,8 +15,11 @@ namespace lossd::kernels {
 
 inline constexpr int kTileColumns = 192;
 
-// What a fused projection needs for each row, to keep its tiles' sums.
-constexpr int64_t TileRowBytes(int64_t vocab) { return CeilDiv(vocab, kTileColumns) * 28 + 32; }
+// What a fused projection needs for each row, to keep its tiles' sums. Against a teacher it keeps
+// the logits too, and so fewer sums.
+constexpr int64_t TileRowBytes(int64_t vocab, bool against_teacher) {
+  return CeilDiv(vocab, kTileColumns) * (against_teacher ? 16 : 28) + 32;
+}
 
 // Whether this operand of a projection, the rows or the weight, can go through the fused kernels.
 inline bool CanFuse(const Matrix& operand) {

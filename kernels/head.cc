@@ -35,6 +35,11 @@ absl::Status HeadSpec::Check() const {
         "the weight has shape [%d, %d], past the limit of [%d, %d] for [vocab, hidden]", vocab,
         hidden, kMaxVocab, kMaxHidden));
   }
+  if (frozen_columns < 0 || frozen_columns >= hidden) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("frozen_columns is %d, but must be in [0, %d), the weight's columns",
+                        frozen_columns, hidden));
+  }
   const FinalNorm final = norm.value_or(FinalNorm{});
   const double cap = softcap.value_or(1);
   return FirstError({CheckNumber("logit_scale", logit_scale, static_cast<float>(logit_scale) != 0,

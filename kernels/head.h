@@ -36,11 +36,17 @@ struct HeadSpec {
   double logit_scale = 1;
   std::optional<double> softcap;
   std::optional<FinalNorm> norm;
+  // The weight's first columns, which get no gradient. A low-rank adapter is the columns after
+  // them, and its own hidden states are those columns of x.
+  int64_t frozen_columns = 0;
 
   bool operator==(const HeadSpec&) const = default;
 
   // INVALID_ARGUMENT, or RESOURCE_EXHAUSTED past a limit.
   absl::Status Check() const;
+
+  // Those of grad_weight.
+  int64_t trained_columns() const { return hidden - frozen_columns; }
 
   int64_t weight_bytes() const { return RoundUp(vocab * hidden * SizeOf(dtype), 256); }
   int64_t bias_bytes() const { return has_bias ? vocab * 4 : 0; }

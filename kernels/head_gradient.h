@@ -15,7 +15,7 @@ namespace lossd::kernels {
 
 struct HeadGradientSpec {
   int64_t vocab = 0;
-  int64_t hidden = 0;
+  int64_t hidden = 0;  // HeadSpec::trained_columns()
   bool weight = true;
   bool bias = false;
 

@@ -80,7 +80,9 @@ absl::Status CheckPrecision(const Request& request, const DeviceTraits& device, 
     return absl::InvalidArgumentError(
         absl::StrFormat("precision \"fast\" needs fp8, which %s lacks", device.description));
   }
-  if (const int64_t hidden = request.head->spec().hidden; hidden % kFp8Multiple != 0) {
+  const HeadSpec& head = request.head->spec();
+  for (const int64_t hidden : {head.hidden, head.frozen_columns}) {
+    if (hidden % kFp8Multiple == 0) continue;
     return absl::InvalidArgumentError(absl::StrFormat(
         "precision \"fast\" needs a hidden size that is a multiple of %d, but it is %d",
         kFp8Multiple, hidden));

@@ -50,12 +50,13 @@ struct HeadParts {
 
 client::Head PutHead(const Client& self, const nb::bytes& header, const HostTensor& weight,
                      const nb::bytes& bias, std::optional<std::pair<uint64_t, uint64_t>> digest,
-                     const nb::object& progress) {
+                     const nb::object& progress, const std::optional<client::Head>& base) {
   const auto sent = std::make_shared<std::atomic<int64_t>>();
   const HeadParts parts = {Parse<v1::PutHeadHeader>(header), StringOf(bias)};
-  const auto put = [self, parts, view = weight.view(), digest, sent] {
+  const auto put = [self, parts, view = weight.view(), digest, sent, base] {
     client::HeadOptions options = parts.Options();
     if (digest) options.digest = {digest->first, digest->second};
+    options.base = base;
     options.progress = [&](int64_t bytes) { *sent += bytes; };
     return self.PutHead(parts.header.spec().ref().name(), view, options);
   };
@@ -140,7 +141,7 @@ void BindClient(nb::module_& module) {
       .def("accumulator",
            [](const Client& self, const std::string& name) { return self.NewAccumulator(name); })
       .def("put_head", PutHead, "header"_a, "weight"_a, "bias"_a, "digest"_a.none(),
-           "progress"_a.none())
+           "progress"_a.none(), "base"_a.none())
       .def(
           "get_head",
           [](const Client& self, const std::string& name, const Version& given) {

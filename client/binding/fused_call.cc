@@ -93,12 +93,14 @@ kernels::Wanted WantedOf(const Spec& spec) {
 
 absl::StatusOr<kernels::HeadSpec> HeadSpecOf(const Spec& spec, const std::string& prefix,
                                              const Matrix& weight, bool has_bias) {
-  kernels::HeadSpec head = {.vocab = weight.rows,
-                            .hidden = weight.cols,
-                            .dtype = weight.dtype,
-                            .has_bias = has_bias,
-                            .logit_scale = spec.Get<double>(prefix + "logit_scale").value_or(1),
-                            .softcap = spec.Get<double>(prefix + "softcap")};
+  kernels::HeadSpec head = {
+      .vocab = weight.rows,
+      .hidden = weight.cols,
+      .dtype = weight.dtype,
+      .has_bias = has_bias,
+      .logit_scale = spec.Get<double>(prefix + "logit_scale").value_or(1),
+      .softcap = spec.Get<double>(prefix + "softcap"),
+      .frozen_columns = spec.Get<int64_t>(prefix + "frozen_columns").value_or(0)};
   if (const std::optional<int64_t> kind = spec.Get<int64_t>(prefix + "norm")) {
     ABSL_ASSIGN_OR_RETURN(head.norm, kernels::MakeNorm(static_cast<kernels::NormKind>(*kind),
                                                        spec.Get<double>(prefix + "eps"),

@@ -85,11 +85,14 @@ Args LossArgs(const Arguments& in) {
 absl::Status CallDivergence(std::string_view name, const Arguments& in, Device device) {
   Jsd jsd;
   Kl kl;
+  Tvd tvd;
   in.Take("beta", jsd.beta);
   in.Take("log_target", kl.log_target);
   in.Take("eps", kl.eps);
+  in.Take("logits", kl.logits);
+  in.Take("logits", tvd.logits);
   auto args = LossArgs<DivergenceArgs>(in);
-  args.measure = name == "jsd" ? Measure(jsd) : name == "kl" ? Measure(kl) : Measure(Tvd{});
+  args.measure = name == "jsd" ? Measure(jsd) : name == "kl" ? Measure(kl) : Measure(tvd);
   args.student = in["student"];
   args.teacher = in["teacher"];
   args.elements = in.Maybe("elements");

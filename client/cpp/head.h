@@ -20,6 +20,30 @@ class HeadSource;
 class Operation;
 }  // namespace internal
 
+// One version of a head, from Client::PutHead or GetHead. Cheap to copy, and thread-safe.
+//
+// It remembers where the weight lies, to upload it again should the server lose it. So that memory
+// must stay readable while calls name the head. If its contents have changed by the time they are
+// needed, the call fails with FAILED_PRECONDITION. Destroying a Head frees nothing on the server.
+class Head {
+ public:
+  // Its name, version, shape and options.
+  const v1::HeadSpec& spec() const;
+
+  // Frees this version on the server, where calls that are using it finish first. From then on the
+  // weight's memory is not read.
+  absl::Status Release() const;
+
+ private:
+  friend class Client;
+  friend class internal::HeadSource;
+  friend class internal::Operation;
+
+  explicit Head(std::shared_ptr<internal::HeadSource> source) : source_(std::move(source)) {}
+
+  std::shared_ptr<internal::HeadSource> source_;
+};
+
 // A model's final norm, for hidden states taken before it. head.proto has the formulas.
 struct Norm {
   v1::NormKind kind = v1::NORM_KIND_UNSPECIFIED;
@@ -40,33 +64,14 @@ struct HeadOptions {
   std::optional<kernels::Digest> digest;
   // Is told the size of each piece of the weight that PutHead sends, by several threads.
   std::function<void(int64_t bytes)> progress;
+  // For a low-rank adapter. The head's weight is the base's, which is not sent again, and then the
+  // columns that are given. Hidden states have all the columns, and grad_weight only the given
+  // ones.
+  std::optional<Head> base;
 };
 
 // Of a tensor's bytes, whatever its row stride. A head's version is made from its weight's.
 absl::StatusOr<kernels::Digest> DigestOf(const TensorView& tensor);
-
-// One version of a head, from Client::PutHead or GetHead. Cheap to copy, and thread-safe.
-//
-// It remembers where the weight lies, to upload it again should the server lose it. So that memory
-// must stay readable while calls name the head. If its contents have changed by the time they are
-// needed, the call fails with FAILED_PRECONDITION. Destroying a Head frees nothing on the server.
-class Head {
- public:
-  // Its name, version, shape and options.
-  const v1::HeadSpec& spec() const;
-
-  // Frees this version on the server, where calls that are using it finish first. From then on the
-  // weight's memory is not read.
-  absl::Status Release() const;
-
- private:
-  friend class Client;
-  friend class internal::Operation;
-
-  explicit Head(std::shared_ptr<internal::HeadSource> source) : source_(std::move(source)) {}
-
-  std::shared_ptr<internal::HeadSource> source_;
-};
 
 }  // namespace lossd::client
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -46,6 +47,13 @@ class CpuBackend final : public Backend {
   absl::StatusOr<absl::Cord> Read(const void* device, int64_t bytes) override {
     if (bytes == 0) return absl::Cord();
     return absl::Cord(std::string(static_cast<const char*>(device), bytes));
+  }
+
+  absl::Status Copy(const Matrix& from, const Matrix& to) override {
+    for (int64_t row = 0; row < from.rows; ++row) {
+      std::memcpy(to.Rows(row, 1).data, from.Rows(row, 1).data, from.row_bytes());
+    }
+    return absl::OkStatus();
   }
 
   // On the calling thread alone: there are many callers, and the queue has the other cores.

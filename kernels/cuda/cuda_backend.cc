@@ -79,6 +79,11 @@ class CudaBackend final : public Backend {
     return result;
   }
 
+  absl::Status Copy(const Matrix& from, const Matrix& to) override {
+    const DeviceGuard guard(index_);
+    return Watch(transfers_->Copy(from, to));
+  }
+
   absl::Status RunOperators(absl::FunctionRef<absl::Status(operators::Device)> work) override {
     const DeviceGuard guard(index_);
     absl::Status status = work(operators::Device::Cuda(cudaStreamPerThread));

@@ -126,7 +126,7 @@ std::optional<cudaError_t> Launch(const Function& function, const ProjectArgs& a
       score.precision != Precision::kExact || !Suits(args.student, score.student_map)) {
     return std::nullopt;
   }
-  static_assert(sizeof(TileSums) <= TileRowBytes(1) - TileRowBytes(0));
+  static_assert(sizeof(TileSums) <= TileRowBytes(1, false) - TileRowBytes(0, false));
   auto* const guesses = reinterpret_cast<float*>(args.tiles);
   const KeepExponentials tiles = {.vocab = score.vocab,
                                   .stride = score.stride,
@@ -154,7 +154,8 @@ std::optional<cudaError_t> Launch(const Function& function, const ProjectArgs& a
       !FitsCluster(score, device)) {
     return std::nullopt;
   }
-  static_assert(sizeof(ExpSum<float>) + 2 * sizeof(KnownSoftmax) <= TileRowBytes(1));
+  static_assert(sizeof(ExpSum<float>) <= TileRowBytes(1, true) - TileRowBytes(0, true));
+  static_assert(2 * sizeof(KnownSoftmax) <= TileRowBytes(0, true));
   KeepLogits tiles = {.vocab = score.vocab,
                       .stride = score.stride,
                       .tiles = TilesOf(score),

@@ -93,4 +93,14 @@ absl::StatusOr<absl::Cord> Transfers::Read(const void* device, int64_t bytes) {
   return result;
 }
 
+absl::Status Transfers::Copy(const Matrix& from, const Matrix& to) {
+  Stage* const stage = Acquire();  // For its event.
+  const absl::Cleanup release = [&] { Release(stage); };
+  const int64_t size = SizeOf(from.dtype);
+  const cudaError_t error =
+      cudaMemcpy2DAsync(to.data, to.pitch() * size, from.data, from.pitch() * size,
+                        from.row_bytes(), from.rows, cudaMemcpyDeviceToDevice, to_device_.get());
+  return Await(error, *stage, to_device_);
+}
+
 }  // namespace lossd::kernels

@@ -11,6 +11,7 @@
 #include "absl/strings/cord.h"
 #include "absl/synchronization/mutex.h"
 #include "lossd/kernels/cuda/handles.h"
+#include "lossd/kernels/matrix.h"
 
 namespace lossd::kernels {
 
@@ -24,6 +25,9 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
 
   // While the pool is at least half free, the result is a pinned buffer itself, with no copy.
   absl::StatusOr<absl::Cord> Read(const void* device, int64_t bytes);
+
+  // Within the device.
+  absl::Status Copy(const Matrix& from, const Matrix& to);
 
  private:
   struct Stage {

@@ -160,7 +160,8 @@ absl::Status CheckGradients(const Shapes& shapes, const Gradients& gradients) {
   const auto& [wanted, head] = std::tie(shapes.wanted, shapes.head);
   return FirstError(
       {check("grad_input", gradients.input, wanted.grad_input, shapes.input_rows, head.hidden),
-       check("grad_weight", gradients.head.weight, wanted.grad_weight, head.vocab, head.hidden),
+       check("grad_weight", gradients.head.weight, wanted.grad_weight, head.vocab,
+             head.trained_columns()),
        check("grad_bias", gradients.head.bias,
              wanted.grad_bias ? std::optional(DType::kFloat32) : std::nullopt, head.vocab, 1)});
 }

@@ -87,7 +87,8 @@ void Job::MeasureRows(const DeviceTraits& device) {
   shapes_.gather_row_bytes += gathered(request_.hidden, *request_.head, {0, shapes_.rows});
   // Top tokens too become a row of logits. A reference's take the student's place.
   shapes_.logit_sides = shapes_.needs_teacher || plan_.top_tokens ? 2 : int{one_side};
-  shapes_.tile_row_bytes = device.is_hopper ? TileRowBytes(shapes_.vocab) : 0;
+  shapes_.tile_row_bytes =
+      device.is_hopper ? TileRowBytes(shapes_.vocab, shapes_.needs_teacher) : 0;
 }
 
 Range Job::ChunkFrom(int64_t begin, int64_t most_rows) const {

@@ -50,8 +50,10 @@ Schedule::Saved Schedule::LayOutSaved(const Shapes& shapes, Scratch& memory) con
         memory.Take(narrow_range ? DType::kFloat32 : *wanted.grad_input, shapes.input_rows, hidden);
   }
   if (route == Route::kEarly && !AddsDirectly(shapes)) {
-    if (wanted.grad_weight)
-      saved.sum.weight = memory.Take(DType::kFloat32, shapes.head.vocab, hidden);
+    if (wanted.grad_weight) {
+      saved.sum.weight =
+          memory.Take(DType::kFloat32, shapes.head.vocab, shapes.head.trained_columns());
+    }
     if (wanted.grad_bias) saved.sum.bias = memory.Take(DType::kFloat32, shapes.head.vocab, 1);
   }
   if (route == Route::kAgainByColumns) saved.tapes = memory.TakeArray<RowTape>(shapes.rows);
@@ -96,7 +98,7 @@ Schedule::Working Schedule::LayOutBackward(const Shapes& shapes, Scratch& memory
   if (passes && wanted.grad_weight.value_or(DType::kFloat32) != DType::kFloat32 &&
       !(OnePassCanWrite(shapes) && PassRows(shapes) >= shapes.rows)) {
     working.sum = memory.Take(DType::kFloat32, by_columns ? tile_columns : shapes.head.vocab,
-                              shapes.head.hidden);
+                              shapes.head.trained_columns());
   }
   working.steps.scratch = memory.TakeBytes(
       std::max({by_rows ? shapes.ProjectBytes(slice) + shapes.LogitBytes(slice) : 0,

@@ -65,7 +65,7 @@ Schedule AtTheKnee(const Shapes& shapes, int64_t most_rows) {
   // G is kept while it takes no more than a sum and one pass's rows would; or two passes', where
   // the other way is to project again.
   const bool early = shapes.knows_weights();
-  const int64_t sum_bytes = shapes.head.vocab * shapes.head.hidden * 4;
+  const int64_t sum_bytes = shapes.head.vocab * shapes.head.trained_columns() * 4;
   if (shapes.rows <= (early ? 1 : 2) * kKneePassRows + sum_bytes / shapes.gradient_row_bytes()) {
     return with(Route::kKeep, GainsByEarlyInput(shapes), most_rows);
   }
@@ -80,15 +80,15 @@ double Cost(const Shapes& shapes, const Schedule& schedule) {
     return rows >= static_cast<double>(shapes.rows) ? 1 : 1 + 400 / rows;
   };
   const auto [chunk, slice] = schedule.tiling;
-  const double student = shapes.head.hidden;
+  const double student = shapes.head.hidden, trained = shapes.head.trained_columns();
   const double again = student + (shapes.needs_teacher ? shapes.teacher_hidden : 0);
   double cost = (student + shapes.teacher_hidden) * gemm(slice);
   if (shapes.wanted.grad_input) cost += student * gemm(chunk);
-  if (shapes.wanted.head()) cost += student * pass(schedule.PassRows(shapes));
+  if (shapes.wanted.head()) cost += trained * pass(schedule.PassRows(shapes));
   if (schedule.ProjectsRowsAgain(shapes)) cost += again * gemm(slice);
   if (schedule.route == Route::kAgainByColumns) {
     cost += again * gemm(schedule.tile_rows) * gemm(schedule.tile_columns);
-    cost += student * (gemm(schedule.tile_columns) - 1);
+    cost += trained * (gemm(schedule.tile_columns) - 1);
   }
   if (GainsByEarlyInput(shapes) && !schedule.early_input) cost *= 1.01;
   return cost;
@@ -100,9 +100,9 @@ int64_t Need(const Shapes& shapes, const Schedule& schedule) {
   int64_t lent = 0;
   if (wanted.upstream != Arrival::kKnown) {
     const auto size = [](std::optional<DType> dtype) { return dtype ? SizeOf(*dtype) : 0; };
-    lent = shapes.input_rows * size(wanted.grad_input);
-    if (!wanted.adds) lent += shapes.head.vocab * size(wanted.grad_weight);
-    lent *= shapes.head.hidden;
+    const HeadSpec& head = shapes.head;
+    lent = shapes.input_rows * head.hidden * size(wanted.grad_input);
+    if (!wanted.adds) lent += head.vocab * head.trained_columns() * size(wanted.grad_weight);
   }
   return schedule.SavedBytes(shapes) +
          std::max(schedule.ForwardBytes(shapes) - lent, schedule.BackwardBytes(shapes));

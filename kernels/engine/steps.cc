@@ -212,17 +212,19 @@ absl::Status Steps::AddInput(const Job& job, Range rows, std::byte* grad, Fp8Hea
 absl::StatusOr<Steps::Weighted> Steps::WeighRows(std::span<const Part> parts, const HeadSum& sum,
                                                  Scratch& memory) {
   const Shapes& shapes = parts.front().job->shapes();
-  const int64_t count = RowsOf(parts);
+  const int64_t count = RowsOf(parts), columns = shapes.head.trained_columns();
   Weighted weighted = {.peak = memory.TakeArray<float>(1)};
   ABSL_RETURN_IF_ERROR(queue_.Zero(weighted.peak, sizeof(float)));
   for (const auto& [job, rows, weights] : parts) {
     ABSL_RETURN_IF_ERROR(queue_.FindPeak({weights.From(rows.begin), rows.size(), weighted.peak}));
   }
   const auto weigh = [&](bool ones, Matrix& out) -> absl::Status {
-    out = memory.Take(shapes.head.dtype, count, ones ? 1 : shapes.head.hidden);
+    out = memory.Take(shapes.head.dtype, count, ones ? 1 : columns);
     int64_t row = 0;
     for (const auto& [job, rows, weights] : parts) {
-      ABSL_RETURN_IF_ERROR(queue_.Gather({.in = ones ? Matrix{} : job->request().hidden,
+      const Matrix hidden =
+          job->request().hidden.Columns(job->shapes().head.frozen_columns, columns);
+      ABSL_RETURN_IF_ERROR(queue_.Gather({.in = ones ? Matrix{} : hidden,
                                           .source = job->arrays().source + rows.begin,
                                           .weights = weights.From(rows.begin),
                                           .peak = weighted.peak,
@@ -234,8 +236,7 @@ absl::StatusOr<Steps::Weighted> Steps::WeighRows(std::span<const Part> parts, co
   if (sum.weight.data != nullptr) ABSL_RETURN_IF_ERROR(weigh(/*ones=*/false, weighted.hidden));
   if (sum.bias.data != nullptr) ABSL_RETURN_IF_ERROR(weigh(/*ones=*/true, weighted.ones));
   if (shapes.splits()) {
-    weighted.split = {memory.TakeFp8(shapes.vocab, count),
-                      memory.TakeFp8(shapes.head.hidden, count)};
+    weighted.split = {memory.TakeFp8(shapes.vocab, count), memory.TakeFp8(columns, count)};
   }
   return weighted;
 }

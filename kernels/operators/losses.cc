@@ -72,7 +72,12 @@ absl::Status CheckMeasure(const Measure& measure) {
   if (const auto* jsd = std::get_if<Jsd>(&measure)) {
     return kernels::CheckFraction("beta", jsd->beta);
   }
-  if (const auto* kl = std::get_if<Kl>(&measure)) return kernels::CheckFraction("eps", kl->eps);
+  if (const auto* kl = std::get_if<Kl>(&measure)) {
+    if (kl->logits && kl->log_target) {
+      return absl::InvalidArgumentError("logits and log_target exclude each other");
+    }
+    return kernels::CheckFraction("eps", kl->eps);
+  }
   return absl::OkStatus();
 }
 
@@ -105,6 +110,12 @@ absl::Status CheckLabels(std::span<const int64_t> labels, int64_t vocab, int64_t
   return kernels::CheckLabels("labels", labels, vocab, ignore_index);
 }
 
+bool IsOfLogits(const Measure& measure) {
+  if (const auto* kl = std::get_if<Kl>(&measure)) return kl->logits;
+  const auto* tvd = std::get_if<Tvd>(&measure);
+  return tvd != nullptr && tvd->logits;
+}
+
 absl::Status Divergence(const DivergenceArgs& args, Device device) {
   const Model model = {"student", args.student.shape};
   DivergenceLaunch launch;
@@ -113,6 +124,10 @@ absl::Status Divergence(const DivergenceArgs& args, Device device) {
   ABSL_ASSIGN_OR_RETURN(launch.teacher, model.Fit("teacher", args.teacher));
   ABSL_ASSIGN_OR_RETURN(launch.elements, model.Fit("elements", args.elements));
   launch.upstream_per_element = args.upstream && args.upstream->shape.size() == 2;
+  if (IsOfLogits(args.measure) && (args.elements || launch.upstream_per_element)) {
+    return absl::InvalidArgumentError(
+        "a divergence of logits has a term for each row, and no elements");
+  }
   if (args.reduction == Reduction::kMean) launch.terms_per_row = launch.vocab;
   return RunOn(device, launch, args.measure);
 }

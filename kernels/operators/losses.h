@@ -51,12 +51,18 @@ struct Jsd {
 struct Kl {
   bool log_target = false;
   double eps = 1e-10;
+  bool logits = false;  // The student is logits. Not with log_target.
 };
 
 // Student and teacher are probabilities.
-struct Tvd {};
+struct Tvd {
+  bool logits = false;  // Both are logits.
+};
 
 using Measure = std::variant<Jsd, Kl, Tvd>;
+
+// Such a measure has no `elements`, and takes no `upstream` for each.
+bool IsOfLogits(const Measure& measure);
 
 struct DivergenceArgs {
   Measure measure;

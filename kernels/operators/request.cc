@@ -31,9 +31,14 @@ absl::StatusOr<DistributionLoss> TakeLoss(std::string_view name, kernels::NamedO
     if (kl.log_target && options.contains("eps"))
       return Invalid("eps has no meaning with log_target");
     TakeOption("eps", options, kl.eps);
+    TakeOption("logits", options, kl.logits);
     return DivergenceArgs{kl};
   }
-  if (name == "tvd") return DivergenceArgs{Tvd{}};
+  if (name == "tvd") {
+    Tvd tvd;
+    TakeOption("logits", options, tvd.logits);
+    return DivergenceArgs{tvd};
+  }
   if (name != "cross_entropy") return Invalid("there is no loss %s", name);
   CrossEntropyArgs args;
   TakeOption("label_smoothing", options, args.label_smoothing);
@@ -87,6 +92,7 @@ absl::Status CheckOptions(const DistributionRequest& request) {
   }
   DivergenceArgs args = std::get<DivergenceArgs>(request.loss);
   args.student = args.teacher = none;
+  if (request.elements) args.elements = Output{.shape = none.shape};
   args.totals = &totals;
   return Divergence(args, Device::Cpu());
 }

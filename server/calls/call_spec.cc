@@ -57,7 +57,7 @@ absl::Status CallSpec::Check() const {
 
 kernels::HeadGradientSpec CallSpec::head_gradient() const {
   const kernels::HeadSpec& head = request.head->spec();
-  return {head.vocab, head.hidden, grad_weight.has_value(), grad_bias.has_value()};
+  return {head.vocab, head.trained_columns(), grad_weight.has_value(), grad_bias.has_value()};
 }
 
 kernels::Matrix CallSpec::grad_input_shape() const {

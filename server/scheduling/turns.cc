@@ -143,10 +143,10 @@ std::byte* Turns::Claim(const std::shared_ptr<Job>& job, int64_t chunk) {
 absl::Status Turns::Commit(Job& job, Target target, double scale,
                            const std::optional<std::vector<float>>& row_scales) {
   const kernels::HeadSpec& head = job.shapes().head;
-  if (target->spec().vocab != head.vocab || target->spec().hidden != head.hidden) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("the gradient has shape [%d, %d], but the head [%d, %d]",
-                        target->spec().vocab, target->spec().hidden, head.vocab, head.hidden));
+  if (target->spec().vocab != head.vocab || target->spec().hidden != head.trained_columns()) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the gradient has shape [%d, %d], but the head [%d, %d]", target->spec().vocab,
+        target->spec().hidden, head.vocab, head.trained_columns()));
   }
   job.target_ = std::move(target);
   job.target_weights_ =

@@ -13,11 +13,35 @@ namespace {
 
 constexpr absl::Duration kClaimLasts = absl::Seconds(10);
 
+// The weight's columns that are sent.
+kernels::Matrix SentColumns(const kernels::HeadSpec& spec, void* data) {
+  return {data, spec.dtype, spec.vocab, spec.trained_columns()};
+}
+
+absl::Status CheckBase(const kernels::HeadSpec& spec, const kernels::Head* base) {
+  if (base == nullptr) {
+    if (spec.frozen_columns == 0) return absl::OkStatus();
+    return absl::NotFoundError("the server lacks the head's base; upload that first");
+  }
+  const kernels::Matrix own = base->weight();
+  if (own.rows == spec.vocab && own.cols == spec.frozen_columns && own.dtype == spec.dtype) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "the base has shape [%d, %d] in %s, but the head's frozen columns are [%d, %d] in %s",
+      own.rows, own.cols, NameOf(own.dtype), spec.vocab, spec.frozen_columns, NameOf(spec.dtype)));
+}
+
 }  // namespace
+
+int64_t HeadStore::BytesOf(const kernels::HeadSpec& spec) {
+  return spec.device_bytes() + (spec.frozen_columns > 0 ? SentColumns(spec, nullptr).bytes() : 0);
+}
 
 struct HeadStore::Entry {
   Reservation reservation;
   std::unique_ptr<kernels::Head> head;
+  kernels::Buffer sent;  // With a base, where the other columns arrive.
   // Shared while bytes are written, and exclusive to set `complete`, so that none come after it.
   absl::Mutex writing;
   std::atomic<bool> complete = false;
@@ -35,10 +59,17 @@ struct HeadStore::Entry {
 };
 
 HeadStore::Upload::Upload(HeadStore& store, HeadKey key, std::shared_ptr<Entry> entry,
-                          int64_t begin, int64_t end)
-    : store_(store), key_(std::move(key)), entry_(std::move(entry)), begin_(begin), end_(end) {
+                          std::shared_ptr<const kernels::Head> base, int64_t begin, int64_t end)
+    : store_(store),
+      key_(std::move(key)),
+      entry_(std::move(entry)),
+      base_(std::move(base)),
+      begin_(begin),
+      end_(end) {
   const kernels::Head& head = *entry_->head;
-  const kernels::Matrix rows = head.weight().Rows(begin, end - begin);
+  const kernels::Matrix rows =
+      SentColumns(head.spec(), base_ ? entry_->sent.get() : head.weight().data)
+          .Rows(begin, end - begin);
   weight_ = {"weight", static_cast<std::byte*>(rows.data), rows.bytes()};
   bias_ = {"bias", nullptr, 0};
   if (head.bias() != nullptr) {
@@ -75,6 +106,18 @@ absl::Status HeadStore::Upload::AppendTo(Part& part, const absl::Cord& bytes) {
   return complete() ? absl::OkStatus() : store_.backend_.Write(to, bytes);
 }
 
+absl::Status HeadStore::Upload::Join() {
+  const kernels::HeadSpec& spec = entry_->head->spec();
+  const int64_t count = end_ - begin_;
+  const kernels::Matrix rows = entry_->head->weight().Rows(begin_, count);
+  const absl::ReaderMutexLock lock(entry_->writing);
+  if (complete()) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(store_.backend_.Copy(base_->weight().Rows(begin_, count),
+                                            rows.Columns(0, spec.frozen_columns)));
+  return store_.backend_.Copy(SentColumns(spec, entry_->sent.get()).Rows(begin_, count),
+                              rows.Columns(spec.frozen_columns, spec.trained_columns()));
+}
+
 absl::Status HeadStore::Upload::Finish() {
   for (const Part& part : {weight_, bias_}) {
     if (part.received == part.bytes) continue;
@@ -82,6 +125,7 @@ absl::Status HeadStore::Upload::Finish() {
         absl::StrFormat("the upload ended after %d bytes of %s, but rows [%d, %d) have %d",
                         part.received, part.name, begin_, end_, part.bytes));
   }
+  if (base_) ABSL_RETURN_IF_ERROR(Join());
   const absl::MutexLock lock(entry_->writing);
   if (entry_->rows.ranges() >= kMaxGaps) {
     return absl::ResourceExhaustedError("the upload has too many separate ranges of rows");
@@ -114,6 +158,11 @@ absl::StatusOr<std::unique_ptr<HeadStore::Upload>> HeadStore::BeginUpload(
   }
   const absl::MutexLock lock(mu_);
   auto found = entries_.find(key);
+  if (found == entries_.end() || !found->second->complete) {
+    const absl::Status of_base = CheckBase(spec, options.base.get());
+    if (!of_base.ok()) claims_.erase(key);
+    ABSL_RETURN_IF_ERROR(of_base);
+  }
   if (found == entries_.end()) {
     auto claim = claims_.extract(key);  // A refusal ends it.
     if (std::ssize(entries_) >= kMaxHeads) {
@@ -121,9 +170,12 @@ absl::StatusOr<std::unique_ptr<HeadStore::Upload>> HeadStore::BeginUpload(
           absl::StrFormat("there are %d heads, which is the limit; release some", kMaxHeads));
     }
     auto entry = std::make_shared<Entry>();
-    ABSL_ASSIGN_OR_RETURN(entry->reservation, budget_.Reserve(spec.device_bytes(), "the head"),
+    ABSL_ASSIGN_OR_RETURN(entry->reservation, budget_.Reserve(BytesOf(spec), "the head"),
                           _ << "release the versions that are no longer needed");
     ABSL_ASSIGN_OR_RETURN(entry->head, kernels::Head::Allocate(backend_, spec));
+    if (options.base) {
+      ABSL_ASSIGN_OR_RETURN(entry->sent, backend_.Allocate(SentColumns(spec, nullptr).bytes()));
+    }
     if (spec.norm)
       ABSL_RETURN_IF_ERROR(backend_.Write(entry->head->norm(), absl::Cord(options.norm)));
     claims_.insert(std::move(claim));
@@ -135,7 +187,7 @@ absl::StatusOr<std::unique_ptr<HeadStore::Upload>> HeadStore::BeginUpload(
   }
   ++found->second->uploads;
   found->second->keep |= options.keep;
-  return std::unique_ptr<Upload>(new Upload(*this, key, found->second, begin, end));
+  return std::unique_ptr<Upload>(new Upload(*this, key, found->second, options.base, begin, end));
 }
 
 absl::StatusOr<std::shared_ptr<const kernels::Head>> HeadStore::Find(const HeadKey& key) {

@@ -62,12 +62,16 @@ class HeadStore {
       int64_t received = 0;
     };
 
-    Upload(HeadStore& store, HeadKey key, std::shared_ptr<Entry> entry, int64_t begin, int64_t end);
+    Upload(HeadStore& store, HeadKey key, std::shared_ptr<Entry> entry,
+           std::shared_ptr<const kernels::Head> base, int64_t begin, int64_t end);
     absl::Status AppendTo(Part& part, const absl::Cord& bytes);
+    // Puts the base's rows and those that were sent side by side.
+    absl::Status Join();
 
     HeadStore& store_;
     HeadKey key_;
     std::shared_ptr<Entry> entry_;
+    std::shared_ptr<const kernels::Head> base_;
     int64_t begin_;
     int64_t end_;
     Part weight_;
@@ -80,7 +84,12 @@ class HeadStore {
   struct UploadOptions {
     std::string norm;  // As Head::norm(), if the spec has one.
     bool keep;         // Exempts the head from Expire and DropAbandoned.
+    // Has the frozen columns, if the spec has any. Only the others are then sent.
+    std::shared_ptr<const kernels::Head> base;
   };
+
+  // What the store takes from its budget for such a head.
+  static int64_t BytesOf(const kernels::HeadSpec& spec);
 
   HeadStore(kernels::Backend& backend, MemoryBudget& budget) : backend_(backend), budget_(budget) {}
 

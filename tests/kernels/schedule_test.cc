@@ -29,7 +29,7 @@ Shapes Distillation(int64_t rows, bool trainable = true, Arrival upstream = Arri
                    .can_replay = true,
                    .is_cuda = true,
                    .logit_sides = 2,
-                   .tile_row_bytes = TileRowBytes(kVocab)};
+                   .tile_row_bytes = TileRowBytes(kVocab, true)};
   if (trainable) shapes.wanted.grad_weight = DType::kBFloat16;
   return shapes;
 }

@@ -181,3 +181,31 @@ def test_no_live_rows_give_zero(plain, operator, rows):
     given = {"student": student, "teacher": teacher, "labels": labels, "ignore_index": 7}
     result = run_loss(operator, **given, grad=grad, reduction="mean")
     assert (result.loss, result.live_rows) == (0, 0) and not grad.any()
+
+
+@pytest.mark.parametrize("operator", ["kl", "tvd"])
+def test_a_divergence_of_logits_matches_float64(arena, operator):
+    for vocab in (7, 1003, 20_008):
+        student, teacher = (2 * arena.normal(5, vocab) for _ in range(2))
+        student[0, 3] = teacher[0, 3] = 30  # Nearly all the mass, so that 1 - q must not cancel.
+        teacher[0, 4] = 18
+        student, teacher = (
+            arena.put(student),
+            arena.put(teacher if operator == "tvd" else teacher.softmax(-1)),
+        )
+        (leaf,), labels = leaves(student), arena.labels(5, 2)
+        upstream = 1024 + 100 * torch.arange(5.0, device=arena.device)
+        if operator == "tvd":
+            terms = DIVERGENCES["tvd"](leaf.softmax(-1), teacher.double().softmax(-1))
+        else:
+            terms = DIVERGENCES["kl"](leaf.log_softmax(-1), teacher.double())
+        rows = terms.sum(1) * (labels != -100)
+        rows.backward(upstream.double())
+        given = {"student": student, "teacher": teacher, "labels": labels, "reduction": "none"}
+        grad = arena.empty(5, vocab)
+        result = run_loss(operator, **given, logits=True, grad=grad, upstream=upstream)
+        assert_scalar(result.row_losses, rows)
+        assert_rounded(grad, leaf.grad)
+        if operator == "kl" and arena.dtype == torch.float32:
+            assert_rounded(grad[0], leaf.grad[0])
+    arena.check()

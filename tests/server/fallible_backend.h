@@ -61,6 +61,10 @@ class FallibleBackend final : public kernels::Backend {
                            });
   }
 
+  absl::Status Copy(const kernels::Matrix& from, const kernels::Matrix& to) override {
+    return inner_->Copy(from, to);
+  }
+
   void WhenDone(absl::AnyInvocable<void(absl::Status) &&> done) override {
     ++fences_;
     if (holds_steps_) {

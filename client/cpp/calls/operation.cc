@@ -152,7 +152,7 @@ void Operation::Leave(const absl::Status& status, const Request& request) {
     whole = kept.ok();
     if (whole) rows = *std::move(kept);
   }
-  request.accumulator->sum_->Leave(status, request.head->spec().weight(),
+  request.accumulator->sum_->Leave(status, request.head->spec(),
                                    whole ? std::move(again) : nullptr);
 }
 

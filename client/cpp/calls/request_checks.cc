@@ -1,6 +1,7 @@
 #include "lossd/client/calls/request_checks.h"
 
 #include <algorithm>
+#include <array>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
@@ -61,15 +62,16 @@ absl::Status CheckLargeTensors(const Request& request) {
     return absl::InvalidArgumentError(
         "a call with an accumulator returns no grad_weight or grad_bias; read the accumulator");
   }
-  return CheckHeadGradients(request.head->spec().weight(), request.grad_weight, request.grad_bias);
+  return CheckHeadGradients(request.head->spec(), request.grad_weight, request.grad_bias);
 }
 
-absl::Status CheckHeadGradients(const v1::TensorSpec& weight,
+absl::Status CheckHeadGradients(const v1::HeadSpec& head,
                                 const std::optional<MutableTensorView>& grad_weight,
                                 const std::optional<MutableTensorView>& grad_bias) {
-  const std::span<const int64_t> shape(weight.shape().data(), weight.shape().size());
+  const std::array<int64_t, 2> shape = {head.weight().shape(0),
+                                        head.weight().shape(1) - head.frozen_columns()};
   if (grad_weight) ABSL_RETURN_IF_ERROR(CheckFloats("grad_weight", *grad_weight, shape));
-  return grad_bias ? CheckFloats("grad_bias", *grad_bias, shape.first(1)) : absl::OkStatus();
+  return grad_bias ? CheckFloats("grad_bias", *grad_bias, {shape.data(), 1}) : absl::OkStatus();
 }
 
 std::optional<int64_t> VocabOf(const Request& request) {

@@ -16,8 +16,8 @@ namespace lossd::client::internal {
 // The heads, the hidden states and the gradients' views, against each other.
 absl::Status CheckLargeTensors(const Request& request);
 
-// The views for the gradients of a head with this weight.
-absl::Status CheckHeadGradients(const v1::TensorSpec& weight,
+// The views for the gradients of this head.
+absl::Status CheckHeadGradients(const v1::HeadSpec& head,
                                 const std::optional<MutableTensorView>& grad_weight,
                                 const std::optional<MutableTensorView>& grad_bias);
 

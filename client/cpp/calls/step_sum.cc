@@ -63,7 +63,7 @@ void StepSum::Enter() {
   ++step_.contributions;
 }
 
-void StepSum::Leave(const absl::Status& status, const v1::TensorSpec& weight,
+void StepSum::Leave(const absl::Status& status, const v1::HeadSpec& head,
                     std::shared_ptr<const Call> again) {
   absl::MutexLock lock(mu_);
   --running_;
@@ -72,7 +72,7 @@ void StepSum::Leave(const absl::Status& status, const v1::TensorSpec& weight,
     --step_.contributions;
     return;
   }
-  weight_ = weight;
+  head_ = head;
   const int64_t most = connections_->options().replay_bytes;
   if (again != nullptr) step_.kept_bytes += again->SnapshotBytes();
   if (!status.ok()) {
@@ -156,10 +156,10 @@ absl::StatusOr<StepSum::Step> StepSum::BeginRead(const ReadOptions& options, boo
     return absl::InvalidArgumentError("a read needs a view for grad_weight or grad_bias");
   }
   absl::MutexLock lock(mu_, absl::Condition(this, &StepSum::IsQuiet));
-  if (!weight_ || options.expected.value_or(step_.contributions) == 0) {
+  if (!head_ || options.expected.value_or(step_.contributions) == 0) {
     return absl::FailedPreconditionError("nothing has been added to the accumulator in this step");
   }
-  ABSL_RETURN_IF_ERROR(CheckHeadGradients(*weight_, options.grad_weight, options.grad_bias));
+  ABSL_RETURN_IF_ERROR(CheckHeadGradients(*head_, options.grad_weight, options.grad_bias));
   reading_ = ends;
   return step_;
 }

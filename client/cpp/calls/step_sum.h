@@ -15,7 +15,7 @@
 #include "lossd/client/calls/call.h"
 #include "lossd/client/transport/connections.h"
 #include "lossd/v1/accumulator.pb.h"
-#include "lossd/v1/tensor.pb.h"
+#include "lossd/v1/head.pb.h"
 
 namespace lossd::client::internal {
 
@@ -35,7 +35,7 @@ class StepSum {
   // Counts a call, and keeps the step from ending until Leave is told how the call did. `again`
   // would make the same contribution, from snapshots alone; null if that was not possible.
   void Enter() ABSL_LOCKS_EXCLUDED(mu_);
-  void Leave(const absl::Status& status, const v1::TensorSpec& weight,
+  void Leave(const absl::Status& status, const v1::HeadSpec& head,
              std::shared_ptr<const Call> again) ABSL_LOCKS_EXCLUDED(mu_);
 
   // As in Accumulator.
@@ -79,7 +79,7 @@ class StepSum {
   Step step_ ABSL_GUARDED_BY(mu_);
   int64_t running_ ABSL_GUARDED_BY(mu_) = 0;
   bool reading_ ABSL_GUARDED_BY(mu_) = false;
-  std::optional<v1::TensorSpec> weight_ ABSL_GUARDED_BY(mu_);  // Of the last call's head.
+  std::optional<v1::HeadSpec> head_ ABSL_GUARDED_BY(mu_);  // The last call's.
 };
 
 }  // namespace lossd::client::internal

@@ -76,7 +76,7 @@ std::string Fingerprint(const v1::PutHeadHeader& header, const Digest& weight,
   options.clear_ref();
   std::string summary =
       absl::StrCat(options.SerializeAsString(), weight.first, " ", weight.second, " ", bias);
-  absl::StrAppend(&summary, header.norm_weight(), header.norm_bias());
+  absl::StrAppend(&summary, header.norm_weight(), header.norm_bias(), header.base().version());
   return ToBytes(XXH3_128bits(summary.data(), summary.size()));
 }
 

@@ -1,6 +1,7 @@
 #include "lossd/client/heads/head_source.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <string>
 #include <utility>
@@ -13,10 +14,13 @@
 #include "lossd/client/heads/transfers.h"
 #include "lossd/client/tensors/views.h"
 #include "lossd/client/transport/holds.h"
+#include "lossd/client/transport/retry.h"
 #include "lossd/client/transport/rpc.h"
 
 namespace lossd::client::internal {
 namespace {
+
+constexpr absl::Duration kBasePause = absl::Milliseconds(10);
 
 absl::StatusOr<std::string> Float32Bytes(std::string_view name, const TensorView& view,
                                          int64_t size) {
@@ -64,11 +68,18 @@ absl::StatusOr<std::shared_ptr<HeadSource>> HeadSource::Put(
   }
   v1::PutHeadHeader& header = head->header_;
   header.set_keep(options.keep);
-  if (options.norm) ABSL_RETURN_IF_ERROR(AddNorm(*options.norm, weight.shape[1], header));
+  if (options.base) {
+    head->base_ = options.base->source_;
+    *header.mutable_base() = head->base_->spec().ref();
+    header.mutable_spec()->set_frozen_columns(head->base_->spec().weight().shape(1));
+  }
+  const std::array<int64_t, 2> shape = {weight.shape[0],
+                                        header.spec().frozen_columns() + weight.shape[1]};
+  if (options.norm) ABSL_RETURN_IF_ERROR(AddNorm(*options.norm, shape[1], header));
 
   ABSL_ASSIGN_OR_RETURN(const Deadline deadline, connections->Begin());
   v1::HeadSpec& spec = *header.mutable_spec();
-  *spec.mutable_weight() = WireSpec(weight.dtype, weight.shape);
+  *spec.mutable_weight() = WireSpec(weight.dtype, shape);
   spec.set_has_bias(options.bias.has_value());
   spec.set_logit_scale(options.logit_scale);
   if (options.softcap) spec.set_softcap(*options.softcap);
@@ -76,8 +87,7 @@ absl::StatusOr<std::shared_ptr<HeadSource>> HeadSource::Put(
   ABSL_ASSIGN_OR_RETURN(const kernels::Digest digest,
                         options.digest ? *options.digest : DigestOf(head->weight_));
   spec.mutable_ref()->set_version(Fingerprint(header, digest, head->bias_bytes_));
-  ABSL_RETURN_IF_ERROR(
-      PutHead(*connections, header, head->weight_, head->bias_, deadline, options.progress));
+  ABSL_RETURN_IF_ERROR(head->Upload(*connections, deadline, options.progress));
   Hold(*connections, spec.ref(), deadline);
   head->connections_ = std::move(connections);
   return head;
@@ -136,12 +146,22 @@ absl::Status HeadSource::Restore(Connections& connections, const Deadline& deadl
         "cannot be uploaded again; put it again after every change",
         ref.name()));
   }
-  ABSL_RETURN_IF_ERROR(PutHead(connections, header_, weight_, bias_, deadline));
+  ABSL_RETURN_IF_ERROR(Upload(connections, deadline));
   Hold(connections, ref, deadline);
   return absl::OkStatus();
 }
 
+absl::Status HeadSource::Upload(Connections& connections, const Deadline& deadline,
+                                const std::function<void(int64_t)>& progress) const {
+  while (true) {
+    absl::Status status = PutHead(connections, header_, weight_, bias_, deadline, progress);
+    if (base_ == nullptr || !IsMissing(status) || !deadline.Pause(kBasePause)) return status;
+    ABSL_RETURN_IF_ERROR(base_->Restore(connections, deadline));
+  }
+}
+
 bool HeadSource::Keep(int64_t most_bytes) {
+  if (base_ != nullptr && !base_->Keep(most_bytes)) return false;
   absl::MutexLock lock(mu_);
   if (released_ || weight_.bytes() == 0 || weight_.has_storage()) return true;
   if (weight_.bytes() > most_bytes) return false;

@@ -2,6 +2,7 @@
 #define LOSSD_CLIENT_HEADS_HEAD_SOURCE_H_
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -51,11 +52,16 @@ class HeadSource {
  private:
   HeadSource() = default;
 
+  // With its base, if the server lacks that too.
+  absl::Status Upload(Connections& connections, const Deadline& deadline,
+                      const std::function<void(int64_t)>& progress = nullptr) const;
+
   std::shared_ptr<Connections> connections_;
   v1::PutHeadHeader header_;
   PackedRows weight_;  // Empty if it is somebody else's.
   std::string bias_bytes_;
   PackedRows bias_;
+  std::shared_ptr<HeadSource> base_;  // Or null.
 
   absl::Mutex mu_;
   bool released_ ABSL_GUARDED_BY(mu_) = false;

@@ -41,8 +41,9 @@ class GradientRoom:
     def __init__(self, layout: GradientLayout, dtype: object) -> None:
         head, kind = layout.head, layout.kind
         name = float_dtype("the gradient's dtype", dtype or head.dtype)
+        columns = head.hidden - head.frozen_columns
         self._parts = (
-            Incoming(kind, (head.vocab, head.hidden), name) if layout.weight else None,
+            Incoming(kind, (head.vocab, columns), name) if layout.weight else None,
             Incoming(kind, (head.vocab,), name) if layout.bias else None,
         )
         self.weight, self.bias = map(tensor_of, self._parts)

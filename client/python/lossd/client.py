@@ -132,6 +132,7 @@ class Client:
         norm: Norm | None = None,
         keep: bool = False,
         progress: Callable[[int], object] | None = None,
+        base: Head | None = None,
     ) -> Head:
         """Uploads a [vocab, hidden] weight, cast to `dtype` if given, unless the server has it.
 
@@ -139,8 +140,14 @@ class Client:
         name stay until they are released. With `keep` it outlasts the lease and this client.
         `progress` is told the bytes of each piece of the weight that is sent. Of several clients
         that put the same head at once, one sends it and the others wait.
+
+        With `base`, the head's weight is that one's, frozen, and then these columns: a low-rank
+        adapter. Hidden states have all the columns, and grad_weight only these.
         """
-        weight, options = upload.describe(BorrowedHead(weight, bias, logit_scale, softcap), dtype)
+        if not isinstance(base, Head | None):
+            raise InvalidArgument("base must be what Client.put_head returned")
+        own = BorrowedHead(weight, bias, logit_scale, softcap)
+        weight, options = upload.describe(own, dtype or (base and base.info.dtype))
         digest = digests([weight])[0] if kind_of(weight).on_gpu else None
         sent = upload.put(
             self.native,
@@ -151,6 +158,7 @@ class Client:
             norm=norm,
             keep=keep,
             progress=progress,
+            base=base,
         )
         return Head(sent, self)
 

@@ -48,6 +48,8 @@ class KL(Objective):
     """The teacher is log-probabilities too."""
     eps: float | None = None
     """The least probability inside the logarithm; 1e-10 by default. Not with log_target."""
+    logits: bool = False
+    """The student is logits. There are then no elements. Not with log_target."""
     reduction: Reduction = "batchmean"
 
 
@@ -56,6 +58,8 @@ class TVD(Objective):
     """Total variation distance of two probabilities."""
 
     _field = "tvd"
+    logits: bool = False
+    """Both are logits. There are then no elements."""
     reduction: Reduction = "batchmean"
 
 

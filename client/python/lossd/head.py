@@ -86,6 +86,8 @@ class HeadInfo:
     softcap: float | None
     norm: str | None = None
     """The kind of its final norm."""
+    frozen_columns: int = 0
+    """How many of `hidden` are its base's."""
 
     @staticmethod
     def from_proto(spec: head_pb2.HeadSpec) -> "HeadInfo":
@@ -100,6 +102,7 @@ class HeadInfo:
             logit_scale=spec.logit_scale,
             softcap=spec.softcap if spec.HasField("softcap") else None,
             norm=norm if spec.HasField("norm") else None,
+            frozen_columns=spec.frozen_columns,
         )
 
     def ref(self) -> head_pb2.HeadRef:
@@ -144,6 +147,8 @@ class BorrowedHead:
     norm: Array | None = None
     """[2, hidden] in float32: a final norm's weight and bias."""
     norm_settings: Settings = ()
+    base: Array | None = None
+    """A frozen weight, whose columns come before those of `weight`."""
 
     def __enter__(self) -> "BorrowedHead":
         return self
@@ -155,11 +160,12 @@ class BorrowedHead:
         """Does nothing, so that a program for a server's head runs with this one."""
 
     def arrays(self, prefix: str = "") -> dict[str, Array]:
-        named = {"weight": self.weight, "bias": self.bias, "norm": self.norm}
+        named = {"weight": self.weight, "bias": self.bias, "norm": self.norm, "base": self.base}
         return {prefix + name: array for name, array in named.items() if array is not None}
 
     def settings(self, prefix: str = "") -> dict[str, object]:
         """What the engine must know of it besides."""
         softcap = None if self.softcap is None else float(self.softcap)
         own = (("logit_scale", float(self.logit_scale)), ("softcap", softcap), *self.norm_settings)
-        return {prefix + name: value for name, value in own}
+        frozen = () if self.base is None else (("frozen_columns", int(self.base.shape[-1])),)
+        return {prefix + name: value for name, value in (*own, *frozen)}

@@ -113,14 +113,83 @@ struct DivergenceRow {
   }
 };
 
-// Calls fn with the measure's DivergenceRow.
+// For DivergenceOfLogitsRow, so its slope is by log q.
+struct TvdOfLogs {
+  template <typename F>
+  LOSSD_INLINE Term<F> operator()(F log_q, F log_p) const {
+    const F q = Exp(log_q);
+    const Term<F> term = TvdOfProbabilities{}(q, Exp(log_p));
+    return {term.value, q * term.slope};
+  }
+};
+
+// The student is logits, and with kTeacherToo so is the teacher; the formula gets their
+// log-softmax. With its slopes h, the gradient by the logits is h - q sum(h).
+template <typename Formula, bool kTeacherToo>
+struct DivergenceOfLogitsRow {
+  static constexpr bool kHasPredictions = false;
+
+  Formula formula;
+
+  template <typename Team>
+  LOSSD_INLINE RowLoss operator()(const DivergenceLaunch& args, int64_t row, Team& team) const {
+    const View grad = args.grad.At(row);
+    if (!IsLive(args, row)) {
+      Fill(grad, args.vocab, 0, team);
+      return {};
+    }
+    const Views<2> in = {args.student.At(row), args.teacher.At(row)};
+    const auto exps = team.template Sweep<Pass::kOnly>(
+        in, Views<0>{}, args.vocab, kernels::ExpSumPair<float>{{1}, {1}},
+        [&](auto& sums, const auto& cell) {
+          sums.student.Add(cell.in[0], cell.index);
+          if constexpr (kTeacherToo) sums.teacher.Add(cell.in[1], cell.index);
+          return std::array<LanesOf<decltype(cell)>, 0>{};
+        });
+    const kernels::Softmax student(exps.student), teacher(exps.teacher);
+    const auto term_of = [&](const auto& cell) {
+      return formula(student.LogProb(cell.in[0]),
+                     kTeacherToo ? teacher.LogProb(cell.in[1]) : cell.in[1]);
+    };
+    const auto totals = team.template Sweep<Pass::kOnly>(
+        in, Views<0>{}, args.vocab, kernels::Sums<float, 2>{}, [&](auto& sums, const auto& cell) {
+          const auto term = term_of(cell);
+          sums.Merge({{term.value, term.slope}});
+          return std::array<LanesOf<decltype(cell)>, 0>{};
+        });
+    if (grad.data == nullptr) return {.loss = totals.values[0]};
+
+    const float* upstream = UpstreamOf(args, row);
+    const float scale = RowFactors(args).of_rest * (upstream != nullptr ? *upstream : 1);
+    const auto others = team.template Sweep<Pass::kOnly>(
+        in, Views<1>{grad}, args.vocab, kernels::Sums<float, 1>{},
+        [&](auto& sum, const auto& cell) {
+          using F = LanesOf<decltype(cell)>;
+          const F q = Exp(student.LogProb(cell.in[0]));
+          const F gradient = scale * (term_of(cell).slope - q * totals.values[1]);
+          sum.values[0] += Select(cell.index == student.argmax, F(0.f), gradient);
+          return std::array{gradient};
+        });
+    // The gradient adds up to 0. At a token with nearly all the mass, its own formula cancels.
+    if (team.leads() && exps.student.rest < 0.25f) {
+      team.Set(grad, static_cast<int64_t>(student.argmax), -others.values[0]);
+    }
+    return {.loss = totals.values[0]};
+  }
+};
+
+// Calls fn with the measure's row function.
 template <typename Fn>
 auto WithRowOf(const Measure& measure, Fn fn) {
   const auto with = [&](auto formula) { return fn(DivergenceRow<decltype(formula)>{formula}); };
   if (const auto* kl = std::get_if<Kl>(&measure)) {
-    return kl->log_target ? with(KlOfLogs{}) : with(KlOfProbabilities{static_cast<float>(kl->eps)});
+    const KlOfProbabilities formula = {static_cast<float>(kl->eps)};
+    if (kl->logits) return fn(DivergenceOfLogitsRow<KlOfProbabilities, false>{formula});
+    return kl->log_target ? with(KlOfLogs{}) : with(formula);
   }
-  if (std::holds_alternative<Tvd>(measure)) return with(TvdOfProbabilities{});
+  if (const auto* tvd = std::get_if<Tvd>(&measure)) {
+    return tvd->logits ? fn(DivergenceOfLogitsRow<TvdOfLogs, true>{}) : with(TvdOfProbabilities{});
+  }
   const double beta = std::get<Jsd>(measure).beta;
   if (beta == 0) return with(KlOfLogs{});
   if (beta == 1) return with(ReverseKlOfLogs{});

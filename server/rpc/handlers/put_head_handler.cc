@@ -41,14 +41,23 @@ class PutHeadStream final : public PutHeadHandler {
     ABSL_RETURN_IF_ERROR(context_.state.CheckNotDraining());
     ABSL_ASSIGN_OR_RETURN(const HeadKey key, DecodeHeadRef("head", header.spec().ref()));
     ABSL_ASSIGN_OR_RETURN(const kernels::HeadSpec spec, DecodeHeadSpec(header.spec()));
-    ABSL_ASSIGN_OR_RETURN(const std::string norm, DecodeNormParameters(header, spec));
+    HeadStore::UploadOptions options = {.keep = header.keep()};
+    ABSL_ASSIGN_OR_RETURN(options.norm, DecodeNormParameters(header, spec));
+    if (header.has_base() != (spec.frozen_columns > 0)) {
+      return absl::InvalidArgumentError("base and frozen_columns must be given together");
+    }
+    if (header.has_base()) {
+      ABSL_ASSIGN_OR_RETURN(const HeadKey base, DecodeHeadRef("base", header.base()));
+      options.base = context_.tenant.heads.Find(base).value_or(nullptr);
+    }
     const auto begin = [&] {
       return context_.tenant.heads.BeginUpload(key, spec, header.rows().begin(),
                                                header.has_rows() ? header.rows().end() : spec.vocab,
-                                               {norm, header.keep()});
+                                               options);
     };
-    ABSL_ASSIGN_OR_RETURN(upload_, context_.state.WithRoom(context_.tenant, spec.device_bytes(),
-                                                           /*on_device=*/true, begin));
+    ABSL_ASSIGN_OR_RETURN(upload_,
+                          context_.state.WithRoom(context_.tenant, HeadStore::BytesOf(spec),
+                                                  /*on_device=*/true, begin));
     return absl::OkStatus();
   }
 

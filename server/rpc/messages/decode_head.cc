@@ -47,6 +47,7 @@ void EncodeHead(const HeadKey& key, const kernels::HeadSpec& spec, v1::HeadSpec&
   out.mutable_weight()->set_dtype(EncodeType(spec.dtype));
   out.mutable_weight()->add_shape(spec.vocab);
   out.mutable_weight()->add_shape(spec.hidden);
+  out.set_frozen_columns(spec.frozen_columns);
   out.set_has_bias(spec.has_bias);
   out.set_logit_scale(spec.logit_scale);
   if (spec.softcap) out.set_softcap(*spec.softcap);
@@ -69,7 +70,8 @@ absl::StatusOr<kernels::HeadSpec> DecodeHeadSpec(const v1::HeadSpec& spec) {
       .dtype = weight.dtype,
       .has_bias = spec.has_bias(),
       .logit_scale = spec.has_logit_scale() ? spec.logit_scale() : 1,
-      .softcap = spec.has_softcap() ? std::optional(spec.softcap()) : std::nullopt};
+      .softcap = spec.has_softcap() ? std::optional(spec.softcap()) : std::nullopt,
+      .frozen_columns = spec.frozen_columns()};
   if (spec.has_norm()) {
     ABSL_ASSIGN_OR_RETURN(head.norm, DecodeNorm(spec.norm()));
   }

@@ -98,3 +98,11 @@ def check_distributions(student: Array, teacher: Array | None, labels: Array | N
         raise InvalidArgument(
             f"teacher has shape {tuple(teacher.shape)}, but student has shape {shape}"
         )
+
+
+def check_base(base: Array, weight: Array) -> None:
+    if len(base.shape) != 2 or base.shape[0] != weight.shape[0]:
+        raise InvalidArgument(
+            f"the base has shape {tuple(base.shape)}, but the weight {tuple(weight.shape)}; they "
+            "need the same number of rows"
+        )

@@ -9,12 +9,12 @@ from lossd import _core
 from lossd._base.arrays import Array, adopted, float_dtype, kind_of, to_host
 from lossd._base.checks import check_head
 from lossd._base.travel import Digest
-from lossd.head import BorrowedHead, Norm, norm_to_proto
+from lossd.head import BorrowedHead, Head, Norm, norm_to_proto
 from lossd.v1 import head_pb2
 
 
 class Options(NamedTuple):
-    """With its weight's digest, all that decides a head's version but a norm."""
+    """With its weight's digest, all that decides a head's version but a norm and a base."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -51,6 +51,7 @@ def put(
     norm: Norm | None = None,
     keep: bool = False,
     progress: Callable[[int], object] | None = None,
+    base: Head | None = None,
 ) -> _core.Head:
     spec = head_pb2.HeadSpec(
         ref=head_pb2.HeadRef(name=name),
@@ -60,7 +61,12 @@ def put(
     )
     header = head_pb2.PutHeadHeader(spec=spec, keep=bool(keep))
     if norm is not None:
-        header.MergeFrom(norm_to_proto(norm, options.shape[1]))
+        header.MergeFrom(norm_to_proto(norm, options.shape[1] + (base.info.hidden if base else 0)))
     return client.put_head(
-        header.SerializeToString(), weight, options.bias or b"", digest, progress
+        header.SerializeToString(),
+        weight,
+        options.bias or b"",
+        digest,
+        progress,
+        None if base is None else base.native,
     )

@@ -24,7 +24,8 @@ from lossd.head import BorrowedHead, Head
 _MOST_OF_OTHER_SHAPES = 3
 """Of the versions without an owner. Each holds a snapshot."""
 
-_Key = tuple[Digest, upload.Options]
+_Key = tuple[Digest, upload.Options, bytes | None]
+"""The last is the version of the base."""
 
 
 class Lent(NamedTuple):
@@ -37,6 +38,8 @@ class Lent(NamedTuple):
     trained: bool
     owner: object = None
     """The weight, if it stays the same object from step to step, as a JAX array does not."""
+    base: Head | None = None
+    """The server's copy of the head's base."""
 
 
 @dataclass
@@ -69,7 +72,8 @@ class Versions:
         It reads the contents every time, since a version counter misses writes through .data.
         """
         weights, options = zip(*(upload.describe(it.head, it.dtype) for it in heads), strict=True)
-        keys = zip(digests(weights), options, strict=True)
+        bases = (None if it.base is None else it.base.info.version for it in heads)
+        keys = zip(digests(weights), options, bases, strict=True)
         self.settle()
         return [
             self._use(lent, key, functools.partial(outgoing, weight, snapshot=True))
@@ -90,7 +94,7 @@ class Versions:
         def send() -> Head:
             snapshot.settle()
             held.clear()
-            return self._use(without_arrays, (snapshot.digest(), options), lambda: snapshot)
+            return self._use(without_arrays, (snapshot.digest(), options, None), lambda: snapshot)
 
         without_arrays = lent._replace(head=BorrowedHead(None))
         self._ahead = spawn(send)
@@ -105,7 +109,7 @@ class Versions:
         self._named = {}
 
     def _use(self, lent: Lent, key: _Key, snapshot: Callable[[], _core.HostTensor]) -> Head:
-        digest, options = key
+        digest, options, _ = key
         name = f"{lent.role}/{'x'.join(map(str, options.shape))}"
         with self._lock:
             versions = self._named[name] = self._named.pop(name, {})
@@ -119,7 +123,9 @@ class Versions:
             self._named = {it: held for it, held in self._named.items() if held or it == name}
             if version is None:
                 version = _Version(
-                    Head(upload.put(self._client, name, snapshot(), options, digest))
+                    Head(
+                        upload.put(self._client, name, snapshot(), options, digest, base=lent.base)
+                    )
                 )
             versions[key] = version
             version.trained |= lent.trained

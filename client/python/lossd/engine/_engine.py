@@ -11,7 +11,7 @@ from lossd import _core, distribution
 from lossd._base import report as _report
 from lossd._base import spec as _spec
 from lossd._base.arrays import Array, adopted, float_dtype, kind_of, to_host, to_hosts
-from lossd._base.checks import check_head
+from lossd._base.checks import check_base, check_head
 from lossd._base.fetched import Fetched
 from lossd.client import Client, default_client, parse_bytes
 from lossd.engine import _distribution, _fused, _teachers
@@ -70,6 +70,7 @@ class Engine:
         norm: Norm | None = None,
         keep: bool = False,
         progress: object = None,
+        base: BorrowedHead | None = None,
     ) -> BorrowedHead:
         """As Client.put_head. It sends and keeps nothing, and copies only to cast."""
         if dtype is not None or not hasattr(weight, "shape"):
@@ -78,8 +79,15 @@ class Engine:
         check_head(weight, bias)
         float_dtype("the weight", weight.dtype)
         head = BorrowedHead(weight, bias, logit_scale, softcap)
+        vocab, hidden = weight.shape
+        if base is not None:
+            frozen = _teachers.borrowed("base", base).weight
+            if base.base is not None:
+                raise InvalidArgument("base must be a head that has none itself")
+            check_base(frozen, weight)
+            head, hidden = dataclasses.replace(head, base=frozen), hidden + frozen.shape[1]
         if norm is not None:
-            header = norm_to_proto(norm, weight.shape[1])
+            header = norm_to_proto(norm, hidden)
             both = (header.norm_weight + header.norm_bias).ljust(2 * len(header.norm_weight), b"\0")
             head = dataclasses.replace(
                 head,
@@ -88,7 +96,7 @@ class Engine:
                 ),
                 norm_settings=norm_settings(header.spec.norm),
             )
-        _core.check_head(_spec.write(head.settings()), *weight.shape)
+        _core.check_head(_spec.write(head.settings()), vocab, hidden)
         return head
 
     def teacher(

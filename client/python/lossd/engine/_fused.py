@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lossd import _core
 from lossd._base import spec as _spec
 from lossd._base.arrays import Array, float_dtype, kind_of
-from lossd._base.checks import check_head, check_inputs, check_rows
+from lossd._base.checks import check_base, check_head, check_inputs, check_rows
 from lossd._base.fetched import Fetched
 
 
@@ -27,6 +27,8 @@ def check(arrays: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
     prefixes, shape = _prefixes(arrays), tuple(arrays["hidden"].shape)
     for prefix in prefixes:
         check_head(arrays[f"{prefix}weight"], arrays.get(f"{prefix}bias"))
+        if f"{prefix}base" in arrays:
+            check_base(arrays[f"{prefix}base"], arrays[f"{prefix}weight"])
     check_inputs(shape, arrays["weight"].shape[0], inputs)
     for prefix in filter(None, prefixes):
         check_rows("teacher_hidden", arrays[f"{prefix}hidden"].shape, shape[:-1], has_width=True)
@@ -34,14 +36,22 @@ def check(arrays: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
 
 def operand_dtypes(arrays: Mapping[str, Array], cast: str | None) -> dict[str, str]:
     """What each array is computed in. `cast` is for the student's hidden states and weight."""
-    dtypes = dict.fromkeys(arrays, "float32")
+    dtypes = {name: "float32" for name in arrays if not name.endswith("base")}
     for prefix in _prefixes(arrays):
         hidden, weight, to = f"{prefix}hidden", f"{prefix}weight", None if prefix else cast
-        dtypes[weight] = float_dtype("the weight", to or arrays[weight].dtype)
+        leading = arrays.get(f"{prefix}base", arrays[weight])
+        dtypes[weight] = float_dtype("the weight", to or leading.dtype)
         own = float_dtype(hidden, to or arrays[hidden].dtype)
         # Widening loses nothing. Any other difference is the engine's to refuse.
         dtypes[hidden] = "float32" if dtypes[weight] == "float32" else own
     return dtypes
+
+
+def _side_by_side(base: Array, weight: Array, dtype: str) -> Array:
+    kind, (vocab, columns) = kind_of(weight), base.shape
+    whole = kind.empty((vocab, columns + weight.shape[1]), dtype)
+    whole[:, :columns], whole[:, columns:] = kind.adopt(base), kind.adopt(weight)
+    return whole
 
 
 class FusedLoss:
@@ -61,7 +71,8 @@ class FusedLoss:
         self._arrays, exported, self._has_copies = {}, {}, False
         for name, dtype in operand_dtypes(arrays, self._settings.get("cast")).items():
             kind = kind_of(array := arrays[name])
-            cast = kind.cast(array, dtype)
+            base = arrays.get(name.replace("weight", "base")) if name.endswith("weight") else None
+            cast = kind.cast(array, dtype) if base is None else _side_by_side(base, array, dtype)
             own = self._arrays[name] = kind.as_rows(cast) if cast.ndim > 1 else kind.dense(cast)
             self._has_copies |= own is not array and kind.address(own) != kind.address(array)
             exported[name] = kind.export(own)

@@ -28,20 +28,24 @@ class DistributionJsd(_message.Message):
     def __init__(self, reduction: _Optional[str] = ..., beta: _Optional[float] = ...) -> None: ...
 
 class DistributionKl(_message.Message):
-    __slots__ = ("reduction", "log_target", "eps")
+    __slots__ = ("reduction", "log_target", "eps", "logits")
     REDUCTION_FIELD_NUMBER: _ClassVar[int]
     LOG_TARGET_FIELD_NUMBER: _ClassVar[int]
     EPS_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
     reduction: str
     log_target: bool
     eps: float
-    def __init__(self, reduction: _Optional[str] = ..., log_target: bool = ..., eps: _Optional[float] = ...) -> None: ...
+    logits: bool
+    def __init__(self, reduction: _Optional[str] = ..., log_target: bool = ..., eps: _Optional[float] = ..., logits: bool = ...) -> None: ...
 
 class DistributionTvd(_message.Message):
-    __slots__ = ("reduction",)
+    __slots__ = ("reduction", "logits")
     REDUCTION_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
     reduction: str
-    def __init__(self, reduction: _Optional[str] = ...) -> None: ...
+    logits: bool
+    def __init__(self, reduction: _Optional[str] = ..., logits: bool = ...) -> None: ...
 
 class DistributionCrossEntropy(_message.Message):
     __slots__ = ("reduction", "label_smoothing", "z_loss", "softcap")

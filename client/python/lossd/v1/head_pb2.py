@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from lossd.v1 import tensor_pb2 as lossd_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13lossd/v1/head.proto\x12\x08lossd.v1\x1a\x15lossd/v1/tensor.proto\"(\n\x07HeadRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x0c\"d\n\x08NormSpec\x12 \n\x04kind\x18\x01 \x01(\x0e\x32\x12.lossd.v1.NormKind\x12\x10\n\x03\x65ps\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05\x61lpha\x18\x03 \x01(\x01H\x01\x88\x01\x01\x42\x06\n\x04_epsB\x08\n\x06_alpha\"\xd0\x01\n\x08HeadSpec\x12\x1e\n\x03ref\x18\x01 \x01(\x0b\x32\x11.lossd.v1.HeadRef\x12$\n\x06weight\x18\x02 \x01(\x0b\x32\x14.lossd.v1.TensorSpec\x12\x10\n\x08has_bias\x18\x03 \x01(\x08\x12\x18\n\x0blogit_scale\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x07softcap\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12 \n\x04norm\x18\x06 \x01(\x0b\x32\x12.lossd.v1.NormSpecB\x0e\n\x0c_logit_scaleB\n\n\x08_softcap\"\x89\x01\n\rPutHeadHeader\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.lossd.v1.HeadSpec\x12 \n\x04rows\x18\x02 \x01(\x0b\x32\x12.lossd.v1.RowRange\x12\x13\n\x0bnorm_weight\x18\x03 \x01(\x0c\x12\x11\n\tnorm_bias\x18\x04 \x01(\x0c\x12\x0c\n\x04keep\x18\x05 \x01(\x08\"_\n\x0ePutHeadRequest\x12\'\n\x06header\x18\x01 \x01(\x0b\x32\x17.lossd.v1.PutHeadHeader\x12\x10\n\x04\x62ias\x18\x02 \x01(\x0c\x42\x02\x08\x01\x12\x12\n\x06weight\x18\x03 \x01(\x0c\x42\x02\x08\x01\"#\n\x0fPutHeadResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\"2\n\x10\x43laimHeadRequest\x12\x1e\n\x03ref\x18\x01 \x01(\x0b\x32\x11.lossd.v1.HeadRef\"6\n\x11\x43laimHeadResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\x12\x0f\n\x07granted\x18\x02 \x01(\x08\".\n\x10ListHeadsRequest\x12\x11\n\x04name\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\x07\n\x05_name\"6\n\x11ListHeadsResponse\x12!\n\x05heads\x18\x01 \x03(\x0b\x32\x12.lossd.v1.HeadSpec\"A\n\x0f\x44ropHeadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x42\n\n\x08_version\"#\n\x10\x44ropHeadResponse\x12\x0f\n\x07\x64ropped\x18\x01 \x01(\x05*y\n\x08NormKind\x12\x19\n\x15NORM_KIND_UNSPECIFIED\x10\x00\x12\x11\n\rNORM_KIND_RMS\x10\x01\x12\x17\n\x13NORM_KIND_GEMMA_RMS\x10\x02\x12\x13\n\x0fNORM_KIND_LAYER\x10\x03\x12\x11\n\rNORM_KIND_DYT\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13lossd/v1/head.proto\x12\x08lossd.v1\x1a\x15lossd/v1/tensor.proto\"(\n\x07HeadRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x0c\"d\n\x08NormSpec\x12 \n\x04kind\x18\x01 \x01(\x0e\x32\x12.lossd.v1.NormKind\x12\x10\n\x03\x65ps\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05\x61lpha\x18\x03 \x01(\x01H\x01\x88\x01\x01\x42\x06\n\x04_epsB\x08\n\x06_alpha\"\xe8\x01\n\x08HeadSpec\x12\x1e\n\x03ref\x18\x01 \x01(\x0b\x32\x11.lossd.v1.HeadRef\x12$\n\x06weight\x18\x02 \x01(\x0b\x32\x14.lossd.v1.TensorSpec\x12\x10\n\x08has_bias\x18\x03 \x01(\x08\x12\x18\n\x0blogit_scale\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x07softcap\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12 \n\x04norm\x18\x06 \x01(\x0b\x32\x12.lossd.v1.NormSpec\x12\x16\n\x0e\x66rozen_columns\x18\x07 \x01(\x03\x42\x0e\n\x0c_logit_scaleB\n\n\x08_softcap\"\xaa\x01\n\rPutHeadHeader\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.lossd.v1.HeadSpec\x12 \n\x04rows\x18\x02 \x01(\x0b\x32\x12.lossd.v1.RowRange\x12\x13\n\x0bnorm_weight\x18\x03 \x01(\x0c\x12\x11\n\tnorm_bias\x18\x04 \x01(\x0c\x12\x0c\n\x04keep\x18\x05 \x01(\x08\x12\x1f\n\x04\x62\x61se\x18\x06 \x01(\x0b\x32\x11.lossd.v1.HeadRef\"_\n\x0ePutHeadRequest\x12\'\n\x06header\x18\x01 \x01(\x0b\x32\x17.lossd.v1.PutHeadHeader\x12\x10\n\x04\x62ias\x18\x02 \x01(\x0c\x42\x02\x08\x01\x12\x12\n\x06weight\x18\x03 \x01(\x0c\x42\x02\x08\x01\"#\n\x0fPutHeadResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\"2\n\x10\x43laimHeadRequest\x12\x1e\n\x03ref\x18\x01 \x01(\x0b\x32\x11.lossd.v1.HeadRef\"6\n\x11\x43laimHeadResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\x12\x0f\n\x07granted\x18\x02 \x01(\x08\".\n\x10ListHeadsRequest\x12\x11\n\x04name\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\x07\n\x05_name\"6\n\x11ListHeadsResponse\x12!\n\x05heads\x18\x01 \x03(\x0b\x32\x12.lossd.v1.HeadSpec\"A\n\x0f\x44ropHeadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x42\n\n\x08_version\"#\n\x10\x44ropHeadResponse\x12\x0f\n\x07\x64ropped\x18\x01 \x01(\x05*y\n\x08NormKind\x12\x19\n\x15NORM_KIND_UNSPECIFIED\x10\x00\x12\x11\n\rNORM_KIND_RMS\x10\x01\x12\x17\n\x13NORM_KIND_GEMMA_RMS\x10\x02\x12\x13\n\x0fNORM_KIND_LAYER\x10\x03\x12\x11\n\rNORM_KIND_DYT\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,30 +26,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PUTHEADREQUEST'].fields_by_name['bias']._serialized_options = b'\010\001'
   _globals['_PUTHEADREQUEST'].fields_by_name['weight']._loaded_options = None
   _globals['_PUTHEADREQUEST'].fields_by_name['weight']._serialized_options = b'\010\001'
-  _globals['_NORMKIND']._serialized_start=1001
-  _globals['_NORMKIND']._serialized_end=1122
+  _globals['_NORMKIND']._serialized_start=1058
+  _globals['_NORMKIND']._serialized_end=1179
   _globals['_HEADREF']._serialized_start=56
   _globals['_HEADREF']._serialized_end=96
   _globals['_NORMSPEC']._serialized_start=98
   _globals['_NORMSPEC']._serialized_end=198
   _globals['_HEADSPEC']._serialized_start=201
-  _globals['_HEADSPEC']._serialized_end=409
-  _globals['_PUTHEADHEADER']._serialized_start=412
-  _globals['_PUTHEADHEADER']._serialized_end=549
-  _globals['_PUTHEADREQUEST']._serialized_start=551
-  _globals['_PUTHEADREQUEST']._serialized_end=646
-  _globals['_PUTHEADRESPONSE']._serialized_start=648
-  _globals['_PUTHEADRESPONSE']._serialized_end=683
-  _globals['_CLAIMHEADREQUEST']._serialized_start=685
-  _globals['_CLAIMHEADREQUEST']._serialized_end=735
-  _globals['_CLAIMHEADRESPONSE']._serialized_start=737
-  _globals['_CLAIMHEADRESPONSE']._serialized_end=791
-  _globals['_LISTHEADSREQUEST']._serialized_start=793
-  _globals['_LISTHEADSREQUEST']._serialized_end=839
-  _globals['_LISTHEADSRESPONSE']._serialized_start=841
-  _globals['_LISTHEADSRESPONSE']._serialized_end=895
-  _globals['_DROPHEADREQUEST']._serialized_start=897
-  _globals['_DROPHEADREQUEST']._serialized_end=962
-  _globals['_DROPHEADRESPONSE']._serialized_start=964
-  _globals['_DROPHEADRESPONSE']._serialized_end=999
+  _globals['_HEADSPEC']._serialized_end=433
+  _globals['_PUTHEADHEADER']._serialized_start=436
+  _globals['_PUTHEADHEADER']._serialized_end=606
+  _globals['_PUTHEADREQUEST']._serialized_start=608
+  _globals['_PUTHEADREQUEST']._serialized_end=703
+  _globals['_PUTHEADRESPONSE']._serialized_start=705
+  _globals['_PUTHEADRESPONSE']._serialized_end=740
+  _globals['_CLAIMHEADREQUEST']._serialized_start=742
+  _globals['_CLAIMHEADREQUEST']._serialized_end=792
+  _globals['_CLAIMHEADRESPONSE']._serialized_start=794
+  _globals['_CLAIMHEADRESPONSE']._serialized_end=848
+  _globals['_LISTHEADSREQUEST']._serialized_start=850
+  _globals['_LISTHEADSREQUEST']._serialized_end=896
+  _globals['_LISTHEADSRESPONSE']._serialized_start=898
+  _globals['_LISTHEADSRESPONSE']._serialized_end=952
+  _globals['_DROPHEADREQUEST']._serialized_start=954
+  _globals['_DROPHEADREQUEST']._serialized_end=1019
+  _globals['_DROPHEADRESPONSE']._serialized_start=1021
+  _globals['_DROPHEADRESPONSE']._serialized_end=1056
 # @@protoc_insertion_point(module_scope)

@@ -39,34 +39,38 @@ class NormSpec(_message.Message):
     def __init__(self, kind: _Optional[_Union[NormKind, str]] = ..., eps: _Optional[float] = ..., alpha: _Optional[float] = ...) -> None: ...
 
 class HeadSpec(_message.Message):
-    __slots__ = ("ref", "weight", "has_bias", "logit_scale", "softcap", "norm")
+    __slots__ = ("ref", "weight", "has_bias", "logit_scale", "softcap", "norm", "frozen_columns")
     REF_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     HAS_BIAS_FIELD_NUMBER: _ClassVar[int]
     LOGIT_SCALE_FIELD_NUMBER: _ClassVar[int]
     SOFTCAP_FIELD_NUMBER: _ClassVar[int]
     NORM_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     ref: HeadRef
     weight: _tensor_pb2.TensorSpec
     has_bias: bool
     logit_scale: float
     softcap: float
     norm: NormSpec
-    def __init__(self, ref: _Optional[_Union[HeadRef, _Mapping]] = ..., weight: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., has_bias: bool = ..., logit_scale: _Optional[float] = ..., softcap: _Optional[float] = ..., norm: _Optional[_Union[NormSpec, _Mapping]] = ...) -> None: ...
+    frozen_columns: int
+    def __init__(self, ref: _Optional[_Union[HeadRef, _Mapping]] = ..., weight: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., has_bias: bool = ..., logit_scale: _Optional[float] = ..., softcap: _Optional[float] = ..., norm: _Optional[_Union[NormSpec, _Mapping]] = ..., frozen_columns: _Optional[int] = ...) -> None: ...
 
 class PutHeadHeader(_message.Message):
-    __slots__ = ("spec", "rows", "norm_weight", "norm_bias", "keep")
+    __slots__ = ("spec", "rows", "norm_weight", "norm_bias", "keep", "base")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     NORM_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     NORM_BIAS_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     spec: HeadSpec
     rows: _tensor_pb2.RowRange
     norm_weight: bytes
     norm_bias: bytes
     keep: bool
-    def __init__(self, spec: _Optional[_Union[HeadSpec, _Mapping]] = ..., rows: _Optional[_Union[_tensor_pb2.RowRange, _Mapping]] = ..., norm_weight: _Optional[bytes] = ..., norm_bias: _Optional[bytes] = ..., keep: bool = ...) -> None: ...
+    base: HeadRef
+    def __init__(self, spec: _Optional[_Union[HeadSpec, _Mapping]] = ..., rows: _Optional[_Union[_tensor_pb2.RowRange, _Mapping]] = ..., norm_weight: _Optional[bytes] = ..., norm_bias: _Optional[bytes] = ..., keep: bool = ..., base: _Optional[_Union[HeadRef, _Mapping]] = ...) -> None: ...
 
 class PutHeadRequest(_message.Message):
     __slots__ = ("header", "bias", "weight")
