@@ -18,7 +18,7 @@ chunked = pytest.importorskip("liger_kernel.chunked_loss")
 if importlib.metadata.version("liger-kernel") != "0.8.7":
     pytest.skip("needs liger-kernel 0.8.7", allow_module_level=True)
 
-MODULES = [name for name in lossd.torch.__all__ if name.startswith("FusedLinear")]
+MODULES = [name for name in lossd.torch.__all__ if name.startswith("Fused")]
 DPO_TYPES = ["hinge", "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down"]
 GRPO_TYPES = ["dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "vespo"]
 

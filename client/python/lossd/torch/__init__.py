@@ -7,7 +7,7 @@ from lossd.torch.distillation import (
     FusedLinearJSD,
     FusedLinearJSDLoss,
 )
-from lossd.torch.distributions import JSD, CrossEntropyLoss, KLDIVLoss, TVDLoss
+from lossd.torch.distributions import JSD, CrossEntropyLoss, FusedCETVDLoss, KLDIVLoss, TVDLoss
 from lossd.torch.functional import fused_loss, teacher_logprobs, token_divergence, token_logprobs
 from lossd.torch.grpo import FusedLinearGRPOLoss
 from lossd.torch.kto import FusedLinearKTOLoss
@@ -18,6 +18,8 @@ from lossd.torch.paired import (
     FusedLinearORPOLoss,
     FusedLinearSimPOLoss,
 )
+from lossd.torch.score_centering import FusedLinearScoreCenteringLoss, ISCorrection
+from lossd.torch.soft_labels import FusedLinearKLDivLoss
 
 __all__ = [
     "GEGLUMLP",
@@ -25,6 +27,7 @@ __all__ = [
     "CrossEntropyLoss",
     "CrossEntropyOutput",
     "DyT",
+    "FusedCETVDLoss",
     "FusedLinearCPOLoss",
     "FusedLinearCosineSimilarityLoss",
     "FusedLinearCrossEntropyLoss",
@@ -32,10 +35,13 @@ __all__ = [
     "FusedLinearGRPOLoss",
     "FusedLinearJSD",
     "FusedLinearJSDLoss",
+    "FusedLinearKLDivLoss",
     "FusedLinearKTOLoss",
     "FusedLinearORPOLoss",
+    "FusedLinearScoreCenteringLoss",
     "FusedLinearSimPOLoss",
     "HeadAccumulator",
+    "ISCorrection",
     "KLDIVLoss",
     "SwiGLUMLP",
     "TVDLoss",

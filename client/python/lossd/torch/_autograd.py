@@ -29,6 +29,36 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
+class _WithGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, *pairs: Tensor) -> Tensor:
+        ctx.save_for_backward(*pairs[1::2])
+        ctx.dtypes = [each.dtype for each in pairs[::2]]
+        return value.clone()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        found: list[Tensor | None] = [None]
+        for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True):
+            # With as many axes as the gradient, a float32 factor makes the product float32.
+            factor = upstream.float().reshape(
+                upstream.shape + (1,) * (gradient.ndim - upstream.ndim)
+            )
+            found += [
+                torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype)),
+                None,
+            ]
+        return tuple(found)
+
+
+def with_gradients(value: Tensor, *known: tuple[Tensor, Any]) -> Tensor:
+    """Ties a loss, or its terms, to each of these tensors by the gradient that is beside it."""
+    pairs = [each for pair in known for each in pair]
+    tied: Tensor = _WithGradients.apply(value, *pairs)  # type: ignore[no-untyped-call]
+    return tied
+
+
 def savable(tensor: Tensor | None, copy: bool = True) -> Tensor | None:
     """A teacher often runs in inference mode, and autograd refuses to save such tensors.
 

@@ -32,7 +32,7 @@ class Call:
         if torch.is_autocast_enabled(hidden.device.type):
             return torch.get_autocast_dtype(hidden.device.type)
         # FSDP2's mixed precision keeps float32 shards, and casts them only when it gathers them.
-        return hidden.dtype if is_sharded(self.head.weight) else None
+        return hidden.dtype if is_sharded(self.head.weight) or is_sharded(self.head.base) else None
 
     def wanted(self) -> list[bool]:
         """Which of hidden, the weight and the bias need a gradient."""

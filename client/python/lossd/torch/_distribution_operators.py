@@ -23,6 +23,13 @@ def _is_unreduced(spec: str) -> bool:
     return bool(_spec.read(spec)["loss.reduction"] == "none")
 
 
+def _has_elements(spec: str) -> bool:
+    """Whether it gives a term for each token of the vocabulary."""
+    settings = _spec.read(spec)
+    of_logits = settings["loss"] == "cross_entropy" or settings.get("loss.logits")
+    return _is_unreduced(spec) and not of_logits
+
+
 @torch.library.custom_op("lossd::distribution_loss", mutates_args=())
 def distribution_loss(
     spec: str, student: Tensor, teacher: Tensor | None, inputs: list[Tensor]
@@ -31,7 +38,7 @@ def distribution_loss(
     named = dict(zip(_spec.listed(spec, "inputs"), inputs, strict=True))
     check_distributions(student, teacher, named.get("labels"))
     fetched, unreduced = Fetched.of(kind_of(student), named), _is_unreduced(spec)
-    scored = score(spec, student, teacher, fetched, elements=unreduced and teacher is not None)
+    scored = score(spec, student, teacher, fetched, elements=_has_elements(spec))
     loss, z_loss, predicted = (scored.per_row[name] for name in ("loss", "z_loss", "prediction"))
     dense: Any = {"copy": True, "memory_format": torch.contiguous_format}
     terms = loss.to(**dense) if unreduced and scored.elements is None else scored.elements
@@ -46,7 +53,7 @@ def distribution_loss(
 @distribution_loss.register_fake
 def _(spec: str, student: Tensor, teacher: Tensor | None, inputs: list[Tensor]) -> Four:
     rows = student.shape[:-1]
-    shape = () if not _is_unreduced(spec) else rows if teacher is None else student.shape
+    shape = student.shape if _has_elements(spec) else rows if _is_unreduced(spec) else ()
     return (
         student.new_empty(shape, dtype=torch.float32),
         student.new_empty(rows, dtype=torch.float32),

@@ -37,8 +37,8 @@ def _is_watched(tensors: Sequence[Tensor | None]) -> bool:
 class _Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, directly: bool, spec: str, *arguments: Any) -> operators.Five:
-        *own, teachers, ctx.ticket, _ = arguments
-        tensors = [*own, *teachers]
+        *own, frozen, ctx.ticket, _ = arguments
+        tensors = [*own, *frozen]
         ctx.spec, ctx.plan = spec, None
         if directly:
             output, call = operators.forward(spec, *arguments)
@@ -52,7 +52,7 @@ class _Differentiated(torch.autograd.Function):
         if any(ctx.needs_input_grad):
             copied = (
                 name.endswith("hidden")
-                for name in ("hidden", "weight", "bias", *_spec.listed(spec, "teachers"))
+                for name in ("hidden", "weight", "bias", *_spec.listed(spec, "frozen"))
             )
             ctx.save_for_backward(*map(savable, tensors, copied), *output[3:])
         return output
@@ -97,8 +97,8 @@ operators.library.impl("fused_loss", functools.partial(_apply, False), "Autograd
 
 def fused_loss(spec: str, *arguments: Any) -> operators.Five:
     """The operator of that name."""
-    *own, teachers, _, inputs = arguments
-    if torch.compiler.is_compiling() or _is_watched([*own, *teachers, *inputs]):
+    *own, frozen, _, inputs = arguments
+    if torch.compiler.is_compiling() or _is_watched([*own, *frozen, *inputs]):
         output: operators.Five = operators.fused_loss(spec, *arguments)
     else:
         output = _apply(True, spec, *arguments)

@@ -18,7 +18,7 @@ from lossd._base.fetched import Fetched
 from lossd.engine._fused import FusedLoss, Gradients, check
 from lossd.torch._device_sum import DeviceSum
 
-_TENSORS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor[] teachers"
+_TENSORS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor[] frozen"
 _SAVED = f"str spec, {_TENSORS}, Tensor? saved, Tensor record, Tensor? upstream, Tensor? of_entropy"
 
 Five = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -37,9 +37,9 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -
 
 
 def _named(spec: str, tensors: Sequence[Any]) -> dict[str, Tensor]:
-    hidden, weight, bias, teachers = tensors
+    hidden, weight, bias, frozen = tensors
     own = {"hidden": hidden, "weight": weight} | ({} if bias is None else {"bias": bias})
-    return own | dict(zip(_spec.listed(spec, "teachers"), teachers, strict=True))
+    return own | dict(zip(_spec.listed(spec, "frozen"), frozen, strict=True))
 
 
 def wanted(spec: str) -> tuple[bool, bool, bool]:

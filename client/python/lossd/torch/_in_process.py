@@ -37,6 +37,7 @@ def run(engine: Engine, call: Call) -> Outcome:
         own = dtype if call.casts_teacher else of_teachers["teacher_weight"].dtype
         for name in ("teacher_hidden", "teacher_weight"):
             of_teachers[name] = of_teachers[name].to(own)
+    frozen = of_teachers if head.base is None else of_teachers | {"base": _as_tensor("", head.base)}
     grad_input, grad_weight, grad_bias = call.wanted()
     ticket = None
     if grad_weight or grad_bias:
@@ -49,7 +50,7 @@ def run(engine: Engine, call: Call) -> Outcome:
         **teachers.settings,
         **request.settings(),
         "inputs": ",".join(inputs),
-        "teachers": ",".join(of_teachers),
+        "frozen": ",".join(frozen),
         "series": call.per_row,
         "with_entropy": with_entropy,
         "cast": dtype and dtype_name(dtype),
@@ -67,7 +68,7 @@ def run(engine: Engine, call: Call) -> Outcome:
         hidden,
         whole(head.weight),
         whole(head.bias),
-        list(of_teachers.values()),
+        list(frozen.values()),
         ticket,
         list(inputs.values()),
     )

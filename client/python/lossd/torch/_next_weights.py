@@ -43,6 +43,8 @@ class NextWeights:
         return self._use is not None
 
     def note(self, client: Client, head: BorrowedHead, dtype: str) -> None:
+        if head.base is not None:  # An adapter is too small to be worth it.
+            return
         bias_dtype = None if head.bias is None else head.bias.dtype
         self._use = _Use(
             client, weakref.ref(head.weight), dtype, bias_dtype, head.logit_scale, head.softcap

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lossd._base.arrays import adopted
-from lossd._base.checks import SMALL_INPUTS, TOP_K
+from lossd._base.checks import SMALL_INPUTS, TOP_K, check_base
 from lossd._served.call import OpenCall
 from lossd.client import Client
 from lossd.errors import InvalidArgument
@@ -29,6 +29,10 @@ def _for_server(client: Client, call: Call) -> tuple[Request, ServerSum | None]:
     request, head, dtype, wanted = call.request, call.head, call.dtype(), call.wanted()
     teacher = request.teacher_head
     lent = [lend("student", head, dtype)]
+    if head.base is not None:
+        check_base(head.base, head.weight)
+        (base,) = client.versions.current([lend("base", BorrowedHead(head.base), dtype)])
+        lent[0] = lent[0]._replace(base=base, dtype=base.info.dtype)
     if call.casts_teacher and isinstance(teacher, BorrowedHead):
         lent.append(lend("teacher", teacher, dtype))
     elif isinstance(teacher, BorrowedHead):

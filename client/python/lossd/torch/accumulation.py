@@ -1,40 +1,26 @@
 """Sums a head's gradient in float32 over a step's micro-batches and ranks."""
 
 import functools
-import hashlib
-import socket
-import uuid
 import weakref
-from collections.abc import Callable, Container
-from concurrent import futures
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lossd._base.threads import spawn
 from lossd.accumulator import HeadGradient
 from lossd.client import Client
-from lossd.errors import Error, FailedPrecondition, InvalidArgument, StepLost
+from lossd.errors import FailedPrecondition, InvalidArgument, StepLost
 from lossd.head import BorrowedHead
 from lossd.torch._device_sum import DeviceSum
 from lossd.torch._next_weights import NextWeights, steps_any
-from lossd.torch._server_sum import Counts, ServerSum
-from lossd.torch._shards import divisor, is_distributed, is_sharded, is_taken_in_backward, own_shard
-
-# A sum that is not dropped expires, so neither a step nor Ctrl-C waits long for a frozen server.
-_DROP_SECONDS = 0.5
+from lossd.torch._ranks import Ranks
+from lossd.torch._server_sum import ServerSum
+from lossd.torch._server_sums import ServerSums
+from lossd.torch._shards import divisor, is_sharded, is_taken_in_backward, own_shard
 
 _open: list[weakref.ref["HeadAccumulator"]] = []  # A compiler would guard a dictionary's keys.
-
-
-def _server_key(client: Client) -> str:
-    """The same in ranks that use one server by one address. Loopback means one on each machine."""
-    server = client.server
-    loopback = server.startswith(("127.", "localhost:", "[::1]:"))
-    place = f"{socket.gethostname() if loopback else ''}/{server}"
-    return hashlib.sha256(place.encode()).hexdigest()[:16]
 
 
 def _add_to_grad(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
@@ -57,7 +43,7 @@ def _check_layer(layer: Any) -> None:
     if hasattr(layer, "base_layer") or (own[0].is_leaf and any(it.requires_grad for it in others)):
         raise InvalidArgument(
             f"the head is a {type(layer).__name__} with adapters or other parameters, which a loss "
-            "on its weight would ignore; with PEFT, put it in modules_to_save instead"
+            "on its weight would ignore; lossd.transformers.apply trains those"
         )
 
 
@@ -109,13 +95,8 @@ class HeadAccumulator:
             self._layer = weight
             weight, bias = self._of_layer()
         self._parameters = (weight, bias)
-        self._group = group
-        self._ranks = dist.get_world_size(group) if is_distributed() else 1
-        self._name = self._gather(uuid.uuid4().hex)[0]
-        self._step = 0
-        self._rank = dist.get_rank(group) if self._ranks > 1 else 0
-        self._sums: dict[str, ServerSum] = {}
-        self._last_read: dict[str, Counts] = {}
+        self._ranks = Ranks(group)
+        self._on_servers = ServerSums(self._ranks)
         self._next_weights = NextWeights()
         self._flushing = False
         self._on_device = DeviceSum()
@@ -161,10 +142,7 @@ class HeadAccumulator:
         if (self := HeadAccumulator._of(head.weight, head.bias)) is None:
             return None
         self._taking()._next_weights.note(client, head, dtype)
-        key = _server_key(client)
-        accumulator = client.accumulator(f"{self._name}/{self._step}/{key}")
-        begun = ServerSum(accumulator, self._parameters[0].dtype, self._last_read.get(key))
-        return self._sums.setdefault(key, begun)
+        return self._on_servers.on(client, self._parameters[0].dtype)
 
     def flush(self) -> None:
         """Adds the step's gradient to `.grad`.
@@ -175,14 +153,14 @@ class HeadAccumulator:
         self._follow_layer()
         self._flushing = True
         try:
-            parts, replayed = self._read_servers()
+            parts, replayed = self._on_servers.read()
         except StepLost:
-            self._end_step(drops=self._sums)
+            self._end_step(was_read=False)
             raise
-        parts.append(HeadGradient(*self._end_step(drops=self._last_read)))
+        parts.append(HeadGradient(*self._end_step(was_read=True)))
 
         has = [any(part[i] is not None for part in parts) for i in range(2)]
-        present = self._gather([*has, self._next_weights.is_used])
+        present = self._ranks.gather([*has, self._next_weights.is_used])
         for index, parameter in enumerate(self._parameters):
             if parameter is None or not any(of_rank[index] for of_rank in present):
                 continue
@@ -191,10 +169,10 @@ class HeadAccumulator:
             own = [it.to(parameter.device) for part in parts if (it := part[index]) is not None]
             own = own or [torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)]
             gradient = sum(own[1:], own[0]).to(dtype)
-            if (factor := divisor(parameter, self._ranks)) != 1:
+            if (factor := divisor(parameter, self._ranks.count)) != 1:
                 gradient.div_(factor)
-            if self._ranks > 1:
-                dist.all_reduce(gradient, group=self._group)
+            if self._ranks.count > 1:
+                dist.all_reduce(gradient, group=self._ranks.group)
             _add_to_grad(parameter, own_shard(gradient.to(parameter.dtype), parameter))
         if all(of_rank[-1] for of_rank in present):
             self._next_weights.expect(self._parameters)
@@ -203,13 +181,13 @@ class HeadAccumulator:
 
     def discard(self) -> None:
         """Forgets the step's sum, as for a step that is skipped."""
-        self._gather(None)  # No rank is still adding to it.
-        self._end_step(drops=self._sums)
+        self._ranks.gather(None)  # No rank is still adding to it.
+        self._end_step(was_read=False)
 
     def close(self) -> None:
         """Forgets the sum, and lets the gradient go through autograd again."""
         self._leave()
-        self._end_step(drops=self._sums)
+        self._end_step(was_read=False)
 
     def _leave(self) -> None:
         _open[:] = [each for each in _open if each() is not self]
@@ -220,8 +198,7 @@ class HeadAccumulator:
             self._parameters = self._of_layer()  # Those that the optimizer has.
 
     def _is_missed_by(self, optimizer: torch.optim.Optimizer) -> bool:
-        served = any(each.accumulator.contributions for each in self._sums.values())
-        if not served and self._on_device.is_empty:
+        if self._on_servers.is_empty and self._on_device.is_empty:
             return False
         self._follow_layer()
         return steps_any(optimizer, self._parameters)
@@ -236,63 +213,9 @@ class HeadAccumulator:
     def _of_layer(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         return self._layer.weight, getattr(self._layer, "bias", None)
 
-    def _read_servers(self) -> tuple[list[HeadGradient], bool]:
-        """This rank's share of the servers' sums, and whether any had to be sent again."""
-        counts = self._gather({key: it.accumulator.contributions for key, it in self._sums.items()})
-        self._last_read, parts, lost = {}, [], []
-
-        def read() -> None:
-            for key, each in self._sums.items():
-                of_ranks = [of_rank.get(key, 0) for of_rank in counts]
-                # The first rank that added to it reads it.
-                if of_ranks[self._rank] and not any(of_ranks[: self._rank]):
-                    self._last_read[key] = Counts(of_ranks[self._rank], sum(of_ranks))
-                    try:
-                        parts.append(each.read(self._last_read[key]))
-                    except StepLost:
-                        lost.append(key)
-
-        def replay() -> None:
-            own = (self._sums[key].accumulator for key in all_lost if counts[self._rank].get(key))
-            parts.extend(accumulator.replay(torch.float32) for accumulator in own)
-
-        self._together(read)
-        all_lost = sorted(key for of_rank in self._gather(lost) for key in of_rank)
-        # Each makes a sum of its own, since ranks may have other servers by now; and in turn, since
-        # a server may have room for only one.
-        for rank in range(self._ranks if all_lost else 0):
-            self._together(replay if rank == self._rank else lambda: None)
-        return parts, bool(all_lost)
-
-    def _together(self, work: Callable[[], None]) -> None:
-        """Raises in every rank if it fails in any."""
-        failure = None
-        try:
-            work()
-        except Error as error:
-            failure = error
-        for error_of_rank in filter(None, self._gather(failure)):
-            raise error_of_rank
-
-    def _end_step(self, drops: Container[str]) -> list[torch.Tensor | None]:
+    def _end_step(self, was_read: bool) -> list[torch.Tensor | None]:
         """Begins the next one, and returns this one's gradients in process."""
-        sums, self._sums = self._sums, {}
         on_device, self._on_device = self._on_device, DeviceSum()
-        self._step += 1
         self._flushing = False
-        ending = []
-        for key, each in sums.items():
-            each.give_up_guess()
-            each.accumulator.close()
-            ending.append(
-                spawn(each.accumulator.discard if key in drops else each.accumulator.next_step)
-            )
-        futures.wait(ending, _DROP_SECONDS)
+        self._on_servers.end_step(was_read)
         return on_device.close()
-
-    def _gather(self, value: Any) -> list[Any]:
-        """Every rank's value, in order."""
-        values = [value] * self._ranks
-        if self._ranks > 1:
-            dist.all_gather_object(values, value, self._group)
-        return values

@@ -15,7 +15,7 @@ from lossd.engine import Engine
 from lossd.errors import InvalidArgument
 from lossd.routes import Route, choose_route
 from lossd.torch import _compile
-from lossd.torch._autograd import first_order
+from lossd.torch._autograd import with_gradients
 from lossd.torch._distribution_operators import distribution_loss
 from lossd.torch._module import LossModule
 from lossd.torch.cross_entropy import CrossEntropyOutput, row_accuracy
@@ -31,30 +31,6 @@ class _Scored(NamedTuple):
     z_loss: Any
     """This and the next are each row's, for cross-entropy."""
     prediction: Any
-
-
-class _WithGradient(torch.autograd.Function):
-    """Ties a loss, or its terms, to the student by a gradient that is known already."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, student: torch.Tensor, value: torch.Tensor, gradient: torch.Tensor
-    ) -> torch.Tensor:
-        ctx.save_for_backward(gradient)
-        ctx.dtype = student.dtype
-        return value.clone()
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        (gradient,) = ctx.saved_tensors
-        # With as many axes as the gradient, a float32 factor makes the product float32.
-        factor = upstream.float().reshape(upstream.shape + (1,) * (gradient.ndim - upstream.ndim))
-        return (
-            torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=ctx.dtype)),
-            None,
-            None,
-        )
 
 
 def _on_server(
@@ -73,14 +49,14 @@ def _on_server(
         student,
         teacher,
         grad=wanted,
-        elements=unreduced and teacher is not None,
+        elements=unreduced and teacher is not None and not getattr(objective, "logits", False),
         **arguments,
     )
     value: torch.Tensor = result.loss
     if unreduced:
         value = result.per_row["loss"] if result.elements is None else result.elements
     if wanted:
-        value = _WithGradient.apply(student, value, result.grad)  # type: ignore[no-untyped-call]
+        value = with_gradients(value, (student, result.grad))
     return _Scored(value, result.per_row.get("z_loss"), result.per_row.get("prediction"))
 
 
@@ -180,6 +156,26 @@ class TVDLoss(_DistributionLoss):
         return self._call(
             objective, p, q, labels=shift_labels, ignore_index=self.ignore_index
         ).value
+
+
+class FusedCETVDLoss(_DistributionLoss):
+    """Cross-entropy and total variation distance, both of logits and both for each row."""
+
+    def __init__(self, ignore_index: int = -100, *, client: Route | None = None) -> None:
+        super().__init__(client)
+        self.ignore_index = ignore_index
+
+    def forward(
+        self, student_logits: torch.Tensor, teacher_logits: torch.Tensor, target: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Both are float32, and 0 in ignored rows."""
+        rows = {"labels": target, "ignore_index": self.ignore_index}
+        hard = distribution.CrossEntropy(reduction="none")
+        soft = distribution.TVD(logits=True, reduction="none")
+        return (
+            self._call(hard, student_logits, None, **rows).value,
+            self._call(soft, student_logits, teacher_logits, **rows).value,
+        )
 
 
 class CrossEntropyLoss(_DistributionLoss):

@@ -57,6 +57,7 @@ def _run(
     *,
     logit_scale: float = 1.0,
     softcap: float | None = None,
+    base_weight: torch.Tensor | None = None,
     teacher_hidden: torch.Tensor | TeacherStates | None = None,
     teacher_weight: torch.Tensor | Head | BorrowedHead | None = None,
     teacher_bias: torch.Tensor | None = None,
@@ -83,6 +84,10 @@ def _run(
     if per_row is not None and ("row_weights" in inputs or "entropy_weights" in inputs):
         raise InvalidArgument("per-token values take no weights; multiply the result instead")
     head = _head(weight, bias, logit_scale, softcap)
+    if base_weight is not None:
+        if _head(base_weight, None, 1, None).weight.requires_grad and torch.is_grad_enabled():
+            raise InvalidArgument("base_weight gets no gradient, but requires one; detach it")
+        head = BorrowedHead(weight, bias, logit_scale, softcap, base=base_weight)
     if not isinstance(hidden, torch.Tensor):
         raise InvalidArgument(f"hidden is a {type(hidden).__name__}, but must be a tensor")
     request = Request(
@@ -111,6 +116,9 @@ def fused_loss(
     Keywords: logit_scale, softcap; teacher_hidden, teacher_weight, teacher_bias,
     teacher_logit_scale, teacher_softcap; client; and the inputs of Client.compute, such as labels
     and denominator. With CrossEntropy(reduction="none") the loss has one entry for each row.
+
+    With base_weight, the head's weight is those columns, frozen, and then `weight`'s: a low-rank
+    adapter. `hidden` has all the columns.
 
     teacher_hidden may be a lossd.TeacherStates, with no teacher_weight, and teacher_weight a
     lossd.Head. The default client is then theirs, or else $LOSSD_ADDRESS's, or else a lossd.Engine.

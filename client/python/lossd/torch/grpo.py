@@ -5,10 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 
-from lossd._base.checks import check_integers
-from lossd.errors import InvalidArgument
 from lossd.objectives import GRPO
 from lossd.routes import Route
 from lossd.torch._module import (
@@ -19,12 +16,11 @@ from lossd.torch._module import (
     means,
     reference,
 )
-from lossd.torch._shards import is_distributed
+from lossd.torch._sampled import MASKED, masked_labels, tokens_per_rank
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_MASKED = -100
 _COUNTED_OVER_RANKS = ("dapo", "cispo", "vespo")
 _CLIPPING = ("epsilon_low", "epsilon_high", "delta")
 _OPTIONS_OF_TYPE = {
@@ -99,12 +95,12 @@ class FusedLinearGRPOLoss(LossModule):
         dapo, cispo and vespo divide by a rank's share of num_items_in_batch. Given neither that
         nor a denominator they count over all ranks, so every rank must make the call.
         """
-        labels = _masked_labels(selected_token_ids, attention_mask)
+        labels = masked_labels(selected_token_ids, attention_mask)
         denominator = None
         if self.loss_type in _COUNTED_OVER_RANKS and (
             num_items_in_batch is not None or extras.get("denominator") is None
         ):
-            denominator = _tokens_per_rank(attention_mask, num_items_in_batch)
+            denominator = tokens_per_rank(attention_mask, num_items_in_batch)
         of_tokens = vllm_is_ratio is not None and vllm_is_ratio.shape == labels.shape
         out = self._fused(
             self._objective(),
@@ -113,7 +109,7 @@ class FusedLinearGRPOLoss(LossModule):
             weight=lin_weight,
             bias=bias,
             labels=labels,
-            ignore_index=_MASKED,
+            ignore_index=MASKED,
             denominator=denominator,
             advantages=advantages,
             old_log_probs=old_per_token_logps,
@@ -136,39 +132,3 @@ class FusedLinearGRPOLoss(LossModule):
             use_bias_correction_kl=self.use_bias_correction_kl,
             **{name: getattr(self, name) for name in names},
         )
-
-
-@torch.library.custom_op("lossd::masked_labels", mutates_args=())
-def _masked_labels(token_ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """An operator, since its checks depend on the values."""
-    if mask.shape != token_ids.shape:
-        raise InvalidArgument(
-            f"attention_mask has shape {tuple(mask.shape)}, but selected_token_ids "
-            f"{tuple(token_ids.shape)}"
-        )
-    check_integers("labels", token_ids)
-    live = mask != 0
-    if (live & (mask != 1)).any():
-        raise InvalidArgument("attention_mask must hold only 0 and 1")
-    if (live & (token_ids == _MASKED)).any():
-        raise InvalidArgument(f"selected_token_ids has {_MASKED} where attention_mask is 1")
-    return token_ids.long().where(live, _MASKED).contiguous()
-
-
-@_masked_labels.register_fake
-def _(token_ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    return token_ids.new_empty(token_ids.shape, dtype=torch.int64)
-
-
-def _tokens_per_rank(
-    mask: torch.Tensor, total: torch.Tensor | float | None
-) -> torch.Tensor | float:
-    """The mean over ranks, so that averaging their gradients gives the mean over all tokens."""
-    ranks = dist.get_world_size() if is_distributed() else 1
-    if total is None:
-        total = mask.count_nonzero()
-        if ranks > 1:
-            dist.all_reduce(total)
-    if isinstance(total, torch.Tensor):
-        return (total.double() / ranks).clamp(min=1)
-    return max(total / ranks, 1.0)
