@@ -71,7 +71,7 @@ def run_trl(results, folder, client):
     for wrap, each in (("stock", None), ("ddp", client), ("fsdp2", client)):
         for name, student in TRL_STUDENTS.items():
             watch()
-            with trl_runs.under_fsdp2() if wrap == "fsdp2" else contextlib.nullcontext():
+            with trl_runs.under_fsdp(2) if wrap == "fsdp2" else contextlib.nullcontext():
                 results[f"{name}-{wrap}"] = trl_runs.train(
                     each, name, folder, student, by_name=True
                 )

@@ -34,7 +34,7 @@ def test_the_page_has_examples():
 
 @pytest.mark.parametrize("code", BLOCKS, ids=range(len(BLOCKS)))
 def test_an_example_trains_from_the_teacher(server, student, tmp_path, monkeypatch, code):
-    pytest.importorskip(re.search(r"lossd\.(trl|jax|torch)", code)[1])
+    pytest.importorskip(re.search(r"lossd\.(trl|jax|torch|transformers)", code)[1])
     monkeypatch.setenv("LOSSD_ADDRESS", server.address)
     monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # Or a student on a GPU needs the network.
     monkeypatch.chdir(tmp_path)

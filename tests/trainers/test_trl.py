@@ -1,5 +1,7 @@
 """lossd.trl's trainers log and learn what TRL's do."""
 
+import runpy
+
 import pytest
 
 pytest.importorskip("trl")
@@ -33,10 +35,17 @@ RUNS = {
     "kto-by-name": dict(by_name=True, student="tied"),
     "grpo": dict(student="capped", teacher="scaled", options={"num_iterations": 2}),
     "grpo-by-name": dict(by_name=True),
+    "grpo-float32-head": dict(teacher=None, options={"beta": 0.0, "cast_lm_head_to_fp32": True}),
     "grpo-entropy-bonus": dict(
         teacher=None, options={"beta": 0.0, "entropy_coef": 0.5, "loss_type": "dr_grpo"}
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def _one_teacher_before_1_20(request):
+    if "two-teachers" in request.node.name and trl.__version__.startswith("1.17."):
+        pytest.skip("this TRL takes one teacher")
 
 
 @pytest.mark.parametrize("run", RUNS)
@@ -173,7 +182,6 @@ OTHER_TOKENIZER = {"processing_class": models.tokenizer(models.WORDS[::-1])}
         ("distillation", {"teacher_model": "capped"}, {"teacher_model_revision": "x"}, "revision"),
         ("dpo", {"ref_model": "capped"} | OTHER_TOKENIZER, {}, "tokenizer"),
         ("dpo", {"ref_model": "capped"}, {"sync_ref_model": True}, "sync_ref_model"),
-        ("kto", {"ref_model": "capped"}, {"optim": "lomo"}, "lomo"),
         ("grpo", {"ref_model": "capped"}, {"beta": 0.0}, "beta is 0"),
         ("grpo", {"ref_model": "capped"}, {"sync_ref_model": True}, "sync_ref_model"),
         ("grpo", {"ref_model": torch.nn.Identity()}, {}, "teacher's name"),
@@ -195,7 +203,34 @@ def test_images_and_candidate_sets_are_refused_by_name(client, teachers, tmp_pat
         score(model, ids, mask, 2, sampling_mask=ids[:, -2:, None])
     with pytest.raises(lossd.InvalidArgument, match="pixel_values"):
         score(trainer.ref_model, ids, mask, 2, pixel_values=torch.ones(4, 3), num_images=[1] * 4)
-    assert trl.trainer.utils._ChunkedLogProbFunction is trl.kernels.ChunkedLogProbFunction
+
+
+def test_trls_own_trainer_is_untouched_in_the_middle_of_lossds_loss(tmp_path, monkeypatch):
+    calls, run = [], lossd.torch.functional._run
+    monkeypatch.setattr(
+        lossd.torch.functional, "_run", lambda *a, **k: calls.append(1) or run(*a, **k)
+    )
+    ours, theirs = (
+        trl_runs.build(
+            library, "dpo", tmp_path, models.build("llama"), ref_model=models.build("llama")
+        )
+        for library in (lossd.trl, trl)
+    )
+    batch = next(iter(ours.get_train_dataloader()))
+
+    def meanwhile(*_):
+        theirs.compute_loss(theirs.model, batch)
+        assert not calls
+
+    ours.model.model.register_forward_hook(meanwhile)
+    ours.compute_loss(ours.model, batch)
+    assert len(calls) == 2
+
+
+def test_an_untested_trl_is_refused(monkeypatch):
+    monkeypatch.setattr(trl, "__version__", "1.200.0")
+    with pytest.raises(ImportError, match=r"works with TRL 1\.17 and 1\.20, but this is 1\.200\.0"):
+        runpy.run_path(lossd.trl._versions.__file__)
 
 
 def test_cispo_is_capped_at_five_unless_a_cap_is_given(tmp_path):

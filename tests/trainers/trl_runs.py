@@ -34,6 +34,7 @@ def dataset(name):
             "dpo": {"chosen": text(), "rejected": text()},
             "kto": {"completion": text(), "label": rng.random() < 0.5},
             "grpo": {},
+            "sft": {"completion": text()} if name == "sft" else {},
             "distillation": {"teacher_id": rng.choice(["a", "b"])},
         }[name] | {"prompt": text()}
 
@@ -50,17 +51,18 @@ def build(library, name, folder, model, *, lora=False, options=None, **keywords)
     common |= dict(per_device_train_batch_size=2, gradient_accumulation_steps=2, use_cpu=True)
     common |= dict(logging_steps=1, save_strategy="no", report_to=[], disable_tqdm=True)
     common |= dict(gradient_checkpointing=False, per_device_eval_batch_size=2)
-    config = getattr(trl, f"{CLASSES[name]}Config")
+    config = getattr(trl, f"{CLASSES.get(name, 'SFT')}Config")
     if name == "grpo":
         keywords["reward_funcs"] = reward
     if lora:
         keywords["peft_config"] = peft.LoraConfig(r=2, target_modules=["v_proj", "down_proj"])
     keywords.setdefault("processing_class", models.tokenizer())
-    return getattr(library, f"{CLASSES[name]}Trainer")(
+    data = keywords.pop("data", None) or dataset(name)
+    return getattr(library, f"{CLASSES.get(name, 'SFT')}Trainer")(
         model,
         args=config(str(folder), **common | OPTIONS.get(name, {}) | (options or {})),
-        train_dataset=dataset(name),
-        eval_dataset=dataset(name).select(range(4)),
+        train_dataset=data,
+        eval_dataset=data.select(range(4)),
         **keywords,
     )
 
@@ -105,22 +107,26 @@ def both(name, folder, client, **keywords):
 
 
 @contextlib.contextmanager
-def under_fsdp2():
-    """accelerate offers FSDP2 only on accelerators, though it runs on the CPU. This turns it on."""
+def under_fsdp(version):
+    """accelerate offers FSDP only on accelerators, though it runs on the CPU. This turns it on."""
     create = transformers.Trainer.create_accelerator_and_postprocess
+    options = {"reshard_after_forward": True} if version == 2 else {"use_orig_params": True}
 
-    def with_fsdp2(trainer):
+    def with_fsdp(trainer):
         create(trainer)
         trainer.is_fsdp_enabled, state = True, trainer.accelerator.state
         for each in (state, accelerate.PartialState()):
             each.distributed_type = accelerate.DistributedType.FSDP
+            each.device = torch.device("cpu")  # Version 1 would take cpu:0 for another device.
         state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
-            fsdp_version=2, auto_wrap_policy="transformer_based_wrap", reshard_after_forward=True
+            fsdp_version=version, auto_wrap_policy="transformer_based_wrap", **options
         )
+        if trainer.args.bf16:
+            state.fsdp_plugin.set_mixed_precision("bf16", override=True)
 
     # accelerate names no mesh, and FSDP2's default is the device that PyTorch was built for.
     on_cpu = mock.patch.object(torch._C, "_get_accelerator", lambda *_: torch.device("cpu"))
-    with on_cpu, mock.patch.object(transformers.Trainer, create.__name__, with_fsdp2):
+    with on_cpu, mock.patch.object(transformers.Trainer, create.__name__, with_fsdp):
         yield
     accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_CPU
 

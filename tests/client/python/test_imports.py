@@ -15,7 +15,7 @@ from tests.manual import ROOT
 
 FRAMEWORKS = {"torch", "jax", "transformers", "trl", "accelerate", "grpc"}
 BUILT_ON_THE_CORE = {"lossd.torch", "lossd.jax", "lossd.trl", "lossd.worker", "lossd.cli"}
-BUILT_ON_THE_CORE |= {"lossd._models"}
+BUILT_ON_THE_CORE |= {"lossd._models", "lossd.transformers"}
 
 
 def test_importing_lossd_loads_no_framework():
@@ -61,7 +61,7 @@ def test_no_imports_form_a_cycle():
     assert order.index("lossd.errors") < order.index("lossd.client") < order.index("lossd.torch")
 
 
-@pytest.mark.parametrize("extra", ["teacher", "trl"])
+@pytest.mark.parametrize("extra", ["teacher", "transformers", "trl"])
 def test_an_extra_allows_no_transformers_that_it_cannot_import(extra):
     """TRL alone takes version 4, which lacks PreTrainedConfig and core_model_loading."""
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][

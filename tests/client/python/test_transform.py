@@ -1,5 +1,6 @@
 """lossd forms a model's own logits, or refuses the model by name."""
 
+import contextlib
 import copy
 
 import peft
@@ -12,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import lossd
 import lossd.torch
+import lossd.transformers
 from lossd._models.transform import transform_of
 from lossd.worker import head_of, read_head, scale_and_softcap
 from lossd.worker._version import Version
@@ -60,17 +62,52 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture(scope="module")
+def built():
+    """Each family that runs: its name, a model, and one like it without weights."""
+    found = []
+    for kind, auto in families.classes():
+        # It may need an image, another package, or sizes of its own.
+        with contextlib.suppress(Exception), torch.no_grad():
+            model, empty = families.build(kind, auto)
+            model(input_ids=TOKENS, use_cache=False)
+            found.append((kind, model, empty))
+    return found
+
+
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.filterwarnings("ignore")
-def test_every_family_gives_its_own_logits_or_is_refused_by_name():
+def test_every_family_gives_its_own_loss_or_is_refused_by_name(built):
+    reproduced, refused = set(), {}
+    batch = {"input_ids": TOKENS, "labels": TOKENS.where(TOKENS % 3 > 0, -100), "use_cache": False}
+    for kind, model, _ in built:
+        model = copy.deepcopy(model)
+        routes = hasattr(model.config.get_text_config(), "output_router_logits")
+        inputs = batch | ({"output_router_logits": True} if routes else {})
+        try:
+            own = model(**inputs).loss
+        except Exception:  # Its own code cannot make one.
+            continue
+        try:
+            output = lossd.transformers.apply(model)(**inputs)
+        except lossd.InvalidArgument as error:
+            assert type(model).__name__ in str(error)
+            refused[kind] = str(error)
+            continue
+        assert output.logits is None, kind
+        assert_within(output.loss, own, 1e-5, kind)
+        reproduced.add(kind)
+    assert reproduced >= set(MUST_BE_BUILT.split()) and len(reproduced) >= 240
+    assert "prophetnet" in refused and len(refused) <= 5, refused
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.filterwarnings("ignore")
+def test_every_family_gives_its_own_logits_or_is_refused_by_name(built):
     """A family that is new in transformers may be either."""
     reproduced, refused = set(), set()
-    for kind, auto in families.classes():
-        try:
-            model, empty = families.build(kind, auto)
-            own = model(input_ids=TOKENS, use_cache=False).logits
-        except Exception:  # It needs an image, another package, or sizes of its own.
-            continue
+    for kind, model, empty in built:
+        own = model(input_ids=TOKENS, use_cache=False).logits
         try:
             teacher = Version(kind, model, b"", watched=True)
         except lossd.InvalidArgument as error:

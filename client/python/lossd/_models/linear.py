@@ -1,7 +1,7 @@
 """A head's weight and bias, where they are all that it has."""
 
 import contextlib
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -12,7 +12,7 @@ from lossd.errors import InvalidArgument
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def _active(layer: Any) -> Any:
+def active_copy(layer: Any) -> Any:
     """Of PEFT's trained copies of a layer and its original, the one that runs now."""
     if not hasattr(type(layer), "enable_adapters") or not hasattr(layer, "modules_to_save"):
         return layer
@@ -38,18 +38,36 @@ def _is_linear(layer: Any) -> bool:
     return False
 
 
+def is_lora(layer: Any) -> bool:
+    """PEFT's adapter around a linear layer."""
+    kinds = ((kind.__module__, kind.__name__) for kind in type(layer).__mro__)
+    return ("peft.tuners.lora.layer", "Linear") in kinds
+
+
+def _refuse(model: Any, layer: Any, needs: str) -> NoReturn:
+    kind = f"{type(layer).__module__}.{type(layer).__name__}"
+    raise InvalidArgument(
+        f"the head of {type(model).__name__}, {module_name(model, output_layer(model))}, is a "
+        f"{kind}; lossd needs a plain torch.nn.Linear, which is not quantised and {needs}"
+    )
+
+
 def linear_layer(model: Any) -> torch.nn.Linear:
     """The layer whose weight and bias are all of the head's parameters."""
     model = unwrapped(model)
-    outer = output_layer(model)
-    layer: torch.nn.Linear = _active(without_runtime(outer))
+    layer: torch.nn.Linear = active_copy(without_runtime(output_layer(model)))
     if not _is_linear(layer):
-        kind = f"{type(layer).__module__}.{type(layer).__name__}"
-        raise InvalidArgument(
-            f"the head of {type(model).__name__}, {module_name(model, outer)}, is a {kind}; lossd "
-            "needs a plain torch.nn.Linear, which is not quantised and has no adapter"
-        )
+        _refuse(model, layer, "has no adapter")
     return layer
+
+
+def check_trainable_head(model: Any) -> None:
+    """Of an unwrapped model. Its head must be a linear layer, with LoRA or without."""
+    layer = without_runtime(active_copy(without_runtime(output_layer(model))))
+    if is_lora(layer) and not layer.lora_variant:
+        layer = without_runtime(layer.base_layer)
+    if not _is_linear(layer):
+        _refuse(model, layer, "has no adapter but plain LoRA")
 
 
 def refuse_quantised(name: str, weight: torch.Tensor) -> None:

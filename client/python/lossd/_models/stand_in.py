@@ -7,7 +7,7 @@ any device, sharded, or without weights, and nothing of it is read, gathered or 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -38,9 +38,10 @@ class Trace:
     """The name of the module that was asked for the hidden states."""
     head_input: torch.Tensor
     logits: torch.Tensor
+    loss: torch.Tensor | None
 
 
-def _is_runtimes(hook: Any) -> bool:
+def is_runtimes(hook: Any) -> bool:
     while isinstance(hook, functools.partial):
         hook = hook.func
     return str(getattr(hook, "__module__", "")).partition(".")[0] in _RUNTIMES
@@ -59,7 +60,7 @@ def hollow(module: Any) -> Any:
         if name != "forward" and not isinstance(value, torch.Tensor | torch.nn.Module)
     }
     for name in _HOOKS:
-        own[name].update({key: hook for key, hook in kept[name].items() if not _is_runtimes(hook)})
+        own[name].update({key: hook for key, hook in kept[name].items() if not is_runtimes(hook)})
     for name in _HOOK_OPTIONS:
         own[name].update(kept[name])
     vars(copy).update(kept | own)
@@ -73,20 +74,30 @@ def _as_module(forward: Callable[..., Any], copy: Any, *, hooks: bool = False) -
 
 
 class _Pass:
-    def __init__(self, model: Any, hidden: torch.Tensor, projected: torch.Tensor) -> None:
+    def __init__(
+        self, model: Any, hidden: torch.Tensor, projected: torch.Tensor, from_head: bool
+    ) -> None:
         self._head = without_runtime(output_layer(model))
         self._embedding = without_runtime(model.get_input_embeddings())
-        self._hidden, self._projected = hidden, projected
+        self._hidden, self._projected, self._from_head = hidden, projected, from_head
         self._ids = torch.arange(hidden[..., 0].numel(), device="cpu").view(hidden.shape[:2])
         self._backbones: list[str] = []
         self._head_inputs: list[torch.Tensor] = []
         self._model = self._copy(model, "")[0]
 
-    def run(self) -> Trace:
-        logits = self._model(input_ids=self._ids.clone()).logits
+    def run(self, labels: torch.Tensor | None, loss_function: Callable[..., Any] | None) -> Trace:
+        inputs: dict[str, Any] = {"input_ids": self._ids.clone(), "return_dict": True}
+        if labels is not None:
+            inputs["labels"] = labels.clone()
+        if getattr(self._model.config.get_text_config(), "output_router_logits", False):
+            inputs["output_router_logits"] = False  # The backbone's stand-in has none.
+        if loss_function is not None:
+            vars(self._model)["_loss_function"] = loss_function
+        output = self._model(**inputs)
         if len(self._backbones) != 1 or len(self._head_inputs) != 1:
             raise Irreproducible("it does not run its backbone once, and then its head once")
-        return Trace(self._backbones[0], self._head_inputs[0], logits)
+        loss = getattr(output, "loss", None)
+        return Trace(self._backbones[0], self._head_inputs[0], output.logits, loss)
 
     def _copy(self, module: Any, name: str) -> tuple[Any, bool, bool]:
         """The copy, and whether it holds the head and the embedding."""
@@ -106,13 +117,14 @@ class _Pass:
         elif has_embedding and not has_head:
             _as_module(functools.partial(self._run_backbone, name), copy)
         elif not has_head and any(each is not None for each in module._parameters.values()):
-            _as_module(functools.partial(self._refuse_layer, name), copy)
+            _as_module(functools.partial(self._run_layer, name), copy)
         return copy, has_head, has_embedding
 
     def _as_head(self, copy: Any) -> Any:
         """A model may ask for its weight's dtype or device. Any other use of it gives NaN."""
         shape = (self._projected.shape[-1], self._hidden.shape[-1])
         head = torch.nn.Module()
+        vars(head).update(out_features=shape[0], in_features=shape[1])
         head.weight = torch.nn.Parameter(self._hidden.new_full((), torch.nan).expand(shape), False)
         vars(head).update({name: vars(copy)[name] for name in (*_HOOKS, *_HOOK_OPTIONS)})
         _as_module(self._project, head, hooks=True)
@@ -126,7 +138,9 @@ class _Pass:
         return ids[..., None] + torch.ones_like(self._hidden)
 
     def _run_backbone(self, name: str, input_ids: Any = None, *_: object, **others: Any) -> Any:
-        if input_ids is None:
+        if self._from_head:
+            same = True
+        elif input_ids is None:
             same = torch.equal(others["inputs_embeds"], self._embed(self._ids))
         else:
             same = torch.equal(input_ids, self._ids)
@@ -135,12 +149,25 @@ class _Pass:
         self._backbones.append(name)
         return _BackboneOutput([self._hidden.clone()])
 
-    def _refuse_layer(self, name: str, *_: object, **__: object) -> NoReturn:
-        raise Irreproducible(f"its head is more than one linear layer ({name})")
+    def _run_layer(self, name: str, states: Any = None, *_: object, **__: object) -> Any:
+        if self._head_inputs or not self._from_head:
+            raise Irreproducible(f"its head is more than one linear layer ({name})")
+        return states
 
 
 @torch.no_grad()
-def trace(model: Any, hidden: torch.Tensor, projected: torch.Tensor) -> Trace:
-    """As if the backbone gave `hidden`, [batch, length, hidden], and the head `projected`."""
+def trace(
+    model: Any,
+    hidden: torch.Tensor,
+    projected: torch.Tensor,
+    *,
+    from_head: bool = False,
+    labels: torch.Tensor | None = None,
+    loss_function: Callable[..., Any] | None = None,
+) -> Trace:
+    """As if the backbone gave `hidden`, [batch, length, hidden], and the head `projected`.
+
+    With `from_head` the model may do anything before its head, and layers there are left out.
+    """
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        return _Pass(model, hidden, projected).run()
+        return _Pass(model, hidden, projected, from_head).run(labels, loss_function)

@@ -1,18 +1,20 @@
 """Learns what a model does around its linear head, and proves that this is all that it does."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from lossd._models.failures import summary
-from lossd._models.parts import output_layer, unwrapped, without_runtime
+from lossd._models.parts import output_layer, unwrapped
 from lossd._models.stand_in import Irreproducible, Trace, trace
 from lossd.errors import InvalidArgument
 from lossd.torch._shards import whole
 
-_SHAPE = (2, 3)  # Of the batch. Its first two rows teach, and the others only test.
+SHAPE = (2, 3)  # Of the batch. Its first two rows teach, and the others only test.
 _SMALL, _LARGE = 2.0**-24, 2.0**48  # No softcap bends the first, and any holds the second.
 _MASKED_BELOW = -1e4
 
@@ -21,7 +23,7 @@ _MASKED_BELOW = -1e4
 class Transform:
     """A model's logits are softcap(logit_scale * (x W^T + b))[:vocab], and -inf where masked.
 
-    x is the last hidden state of its backbone, and W and b are its head's.
+    x is the last hidden state of its backbone, or its head's input; W and b are its head's.
     """
 
     backbone: str
@@ -77,7 +79,7 @@ def _close(actual: torch.Tensor, expected: torch.Tensor, roundoff: float) -> boo
 
 def _probe(width: int, generator: torch.Generator) -> torch.Tensor:
     """Of either sign, and of every size from 2^-10 to 2^14."""
-    draws = torch.rand(2, *_SHAPE, width, generator=generator, dtype=torch.float64, device="cpu")
+    draws = torch.rand(2, *SHAPE, width, generator=generator, dtype=torch.float64, device="cpu")
     return (24 * draws[0] - 10).exp2() * (draws[1] - 0.5).sign()
 
 
@@ -92,7 +94,7 @@ def _scale_before(hidden: torch.Tensor, seen: Trace) -> float:
 def _after(projected: torch.Tensor, seen: Trace) -> tuple[float, float | None, torch.Tensor]:
     """The scale, the softcap, and which columns are masked."""
     logits = seen.logits.double()
-    if logits.shape[:-1] != _SHAPE or logits.shape[-1] > projected.shape[-1]:
+    if logits.shape[:-1] != SHAPE or logits.shape[-1] > projected.shape[-1]:
         raise Irreproducible("its logits do not have the shape of its head's output")
     masked = (logits <= _MASKED_BELOW).all(0).all(0)
     logits, projected = logits[..., ~masked], projected[..., : len(masked)][..., ~masked]
@@ -110,44 +112,63 @@ def _after(projected: torch.Tensor, seen: Trace) -> tuple[float, float | None, t
     return scale, softcap, masked
 
 
-def _learn(model: Any, layer: Any) -> Transform:
-    linear = next((each for each in layer.modules() if isinstance(each, torch.nn.Linear)), None)
-    if linear is None:
-        raise Irreproducible(f"its head is a {type(layer).__name__}, and not a linear layer")
-    generator = torch.Generator().manual_seed(0)
-    base = layer if hasattr(layer, "out_features") else linear
-    hidden, projected = _probe(base.in_features, generator), _probe(base.out_features, generator)
+def _linear_in(layer: Any) -> torch.nn.Linear:
+    """The first, which in an adapted layer is its base."""
+    for each in layer.modules():
+        if isinstance(each, torch.nn.Linear):
+            return each
+    raise Irreproducible(f"its head is a {type(layer).__name__}, and not a linear layer")
+
+
+def head_shape(model: Any) -> tuple[int, int]:
+    """[vocab, hidden], even if the weight is sharded."""
+    linear = _linear_in(output_layer(model))
+    return linear.out_features, linear.in_features
+
+
+def _learn(model: Any, from_head: bool) -> Transform:
+    generator, (vocab, width) = torch.Generator().manual_seed(0), head_shape(model)
+    hidden, projected = _probe(width, generator), _probe(vocab, generator)
     projected[0, 0], projected[0, 1] = _SMALL, _LARGE
-    seen = trace(model, hidden, projected)
+    seen = trace(model, hidden, projected, from_head=from_head)
 
     roundoff = _roundoff(seen)
-    before = _scale_before(hidden, seen)
+    if from_head and seen.head_input.shape != hidden.shape:
+        raise Irreproducible("its head's input does not have a row for each token")
+    before = 1.0 if from_head else _scale_before(hidden, seen)
     after, softcap, masked = _after(projected, seen)
-    if not before > 0 or (before != 1 and linear.bias is not None):
+    if not before > 0 or (before != 1 and _linear_in(output_layer(model)).bias is not None):
         raise Irreproducible("it scales its hidden states, but not its head's bias")
     return Transform(
         backbone=seen.backbone,
         logit_scale=_plainest(before * after, roundoff),
         softcap=softcap and _plainest(softcap, roundoff),
         masked=tuple(masked.nonzero().flatten().tolist()),
-        vocab=len(masked) if len(masked) < base.out_features else None,
+        vocab=len(masked) if len(masked) < vocab else None,
     )
 
 
-def transform_of(model: Any) -> Transform:
-    """Of a causal transformers model, which may be wrapped, sharded, or on the meta device.
-
-    It uses no weight, device, collective or global generator. Raises InvalidArgument, naming the
-    model, if no Transform gives its logits.
-    """
-    model = unwrapped(model)
-    layer = without_runtime(output_layer(model))
-    refusal = f"lossd cannot reproduce the logits of {type(model).__name__}"
+@contextlib.contextmanager
+def refusing(model: Any, what: str) -> Iterator[None]:
+    """Around a proof. Any failure of it becomes an InvalidArgument that names the model."""
+    refusal = f"lossd cannot reproduce the {what} of {type(model).__name__}"
     try:
-        return _learn(model, layer)
+        yield
     except Irreproducible as fault:
         raise InvalidArgument(f"{refusal}: {fault}") from None
     except Exception as error:
         raise InvalidArgument(
-            f"{refusal}: they need more than token ids, a backbone and a head ({summary(error)})"
+            f"{refusal}: it needs more than token ids, a backbone and a head ({summary(error)})"
         ) from error
+
+
+def transform_of(model: Any, *, from_head: bool = False) -> Transform:
+    """Of a causal transformers model, which may be wrapped, sharded, or on the meta device.
+
+    With `from_head`, x is what the model gives its head. It uses no weight, device, collective or
+    global generator. Raises InvalidArgument, naming the model, if no Transform gives its logits.
+    """
+    model = unwrapped(model)
+    output_layer(model)
+    with refusing(model, "logits"):
+        return _learn(model, from_head)

@@ -1,114 +1,135 @@
-"""Puts lossd behind TRL's fused LM head, from which DPO, KTO and GRPO get all they need.
+"""One model's `forward`, answering TRL's fused_lm_head=True from lossd.
 
-TRL still runs the backbone, and computes its losses and metrics. The scale and softcap that it
-reads from a config are set aside for those of the model's own forward.
+TRL computes its losses and metrics from that answer. The model runs its own `forward`, whose scale
+and softcap count, where TRL would read a config.
 """
 
-import contextlib
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from trl.trainer import utils
+from trl.trainer.utils import FusedCausalLMOutput
 
-from lossd._models import parts
-from lossd._models.transform import Transform
+from lossd._models.head_call import Tensors
+from lossd._models.own_loss import IGNORED
+from lossd._models.without_logits import ProvedHead, WithoutLogits
 from lossd.errors import InvalidArgument
 from lossd.objectives import LogProbs
-from lossd.routes import Route
+from lossd.result import Result
 from lossd.torch.functional import fused_loss, token_values
+from lossd.transformers._loss import TokenLoss
 
-
-@contextlib.contextmanager
-def replaced(owner: object, **values: object) -> Iterator[None]:
-    """Gives existing attributes other values for the length of a block."""
-    before = {name: getattr(owner, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(owner, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(owner, name, value)
-
-
-def fused_heads_on(
-    client: Route, precision: str | None, transforms: Mapping[torch.nn.Module, Transform]
-) -> contextlib.AbstractContextManager[None]:
-    """Within the block, these models' fused heads are computed by lossd."""
-    return replaced(
-        utils,
-        _ChunkedLogProbFunction=_LogProbFunction(client, precision, transforms),
-        _use_triton=lambda device: True,  # Then TRL passes only the rows that have a label.
-        DTensor=(),  # Then it leaves a sharded weight for lossd.torch to gather and to average.
-    )
+_FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch", "router_aux_loss_coef")
 
 
 @dataclass(frozen=True)
-class _LogProbFunction:
-    """Has the arguments and results of trl.kernels.ChunkedLogProbFunction."""
+class Scoring:
+    """What a trainer wants of its models' heads."""
 
-    client: Route
-    precision: str | None
-    transforms: Mapping[torch.nn.Module, Transform]
+    loss: TokenLoss
+    temperature: float = 1.0
+    in_float32: bool = False
+    with_squares: bool = False
+    """log_sum_sq_probs, which costs a second projection."""
+    summed: bool = False
+    """Only the sum of log_probs is used, so they are one number: minus the loss's. Its gradient is
+    then formed with one projection, however many rows there are."""
 
-    def _transform_of(self, weight: torch.Tensor) -> Transform:
-        """Looked up in each call, since FSDP2 gives a layer another weight during a pass."""
-        found = set(self.transforms.values())
-        if len(found) > 1:
-            found = {
-                transform
-                for model, transform in self.transforms.items()
-                if parts.output_layer(model).weight is weight
-            }
-        if len(found) != 1:
-            raise InvalidArgument("lossd cannot tell whether this head is the policy's or not")
-        return found.pop()
 
-    def apply(
-        self,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        labels: torch.Tensor,
-        temperature: float,
-        chunk_size: int,
-        softcap: float | None,
-        logit_scale: float,
-        outputs: tuple[str, ...],
-        support_ids: torch.Tensor | None,
-        score_ids: torch.Tensor | None,
-    ) -> tuple[torch.Tensor | None, ...]:
-        for name, ids in (("support_ids", support_ids), ("score_ids", score_ids)):
-            if ids is not None:
+def _auxiliary_loss(config: Any, output: Any, mask: torch.Tensor | None) -> torch.Tensor:
+    """The model's own, or Mixtral's for one that routes and has none."""
+    loss: Any = getattr(output, "aux_loss", None)
+    if not isinstance(loss, torch.Tensor) and (routed := getattr(output, "router_logits", None)):
+        from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+        experts = routed[0].shape[-1]
+        loss = load_balancing_loss_func(routed, experts, config.num_experts_per_tok, mask)
+    return loss if isinstance(loss, torch.Tensor) else output.logits.new_zeros(())
+
+
+class FusedHead:
+    def __init__(self, model: Any, head: ProvedHead, scoring: Scoring) -> None:
+        self._model, self._head, self._scoring = model, head, scoring
+        self._own = model.forward
+
+    def __call__(self, *arguments: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:
+        if not fused_lm_head:
+            return self._own(*arguments, **inputs)
+        inputs |= dict(zip(("input_ids",), arguments, strict=False))
+        stand_in, given, labels, details = self._prepare(inputs)
+        with stand_in:
+            output = self._own(**given)
+        return self._answer(inputs | given, labels, stand_in.scored, details[0], output)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _prepare(
+        self, inputs: dict[str, Any]
+    ) -> tuple[WithoutLogits, dict[str, Any], torch.Tensor, list[Result]]:
+        for name in ("support_ids", "score_ids"):
+            if inputs.pop(name, None) is not None:
                 raise InvalidArgument(f"lossd scores labels over the whole vocabulary: no {name}")
-        transform = self._transform_of(weight)
-        head = (hidden, *transform.apply(weight, bias))
-        inputs: dict[str, Any] = dict(
-            labels=labels,
-            logit_scale=transform.logit_scale,
-            softcap=transform.softcap,
-            client=self.client,
-        )
-        objective = LogProbs(temperature=temperature)
-        # It changes only gradients, and a reference's head need not meet its conditions.
-        precision = self.precision if torch.is_grad_enabled() else None
-        (log_probs, entropy), details = token_values(
-            objective, "log_prob", *head, precision=precision, **inputs
-        )
+        given, targets = self._scoring.loss.prepare(inputs)
+        details: list[Result] = []
 
-        log_sum_sq_probs = None
-        if "log_sum_sq_probs" in outputs:
-            # At half the temperature a token's probability is p^2 / sum(p^2).
-            with torch.no_grad():
-                sharper = fused_loss(LogProbs(temperature=temperature / 2), *head, **inputs).details
-                log_sum_sq_probs = 2 * log_probs - sharper.per_row["log_prob"]
-        return (
-            log_probs,
-            entropy if "entropy" in outputs else None,
-            log_sum_sq_probs,
-            details.per_row["mean_logit"] / temperature if "mean_logits" in outputs else None,
-            details.per_row["prediction"] == labels if "is_top1" in outputs else None,
-            None,
+        def score(student: dict[str, Any]) -> Tensors:
+            if not self._scoring.in_float32:
+                return self._score(student | targets, details)
+            student |= {name: student[name].float() for name in ("hidden", "weight")}
+            with torch.autocast(student["hidden"].device.type, enabled=False):
+                return self._score(student | targets, details)
+
+        given = {name: it for name, it in given.items() if name not in _FOR_THE_LOSS}
+        stand_in = WithoutLogits(self._model, self._head, score)
+        return stand_in, given | {"use_cache": False}, targets["labels"], details
+
+    def _score(self, arguments: dict[str, Any], details: list[Result]) -> Tensors:
+        """log_probs, entropy and perhaps log_sum_sq_probs."""
+        scoring = self._scoring
+        objective = LogProbs(temperature=scoring.temperature)
+        if scoring.summed:
+            if scoring.loss.distils:
+                loss, result = fused_loss(scoring.loss.objective, **arguments, denominator=1)
+            else:
+                loss, result = fused_loss(objective, **arguments)
+            details.append(result)
+            return -loss if scoring.loss.distils else loss, result.per_row["entropy"]
+        (log_probs, entropy), result = token_values(objective, "log_prob", **arguments)
+        details.append(result)
+        if not scoring.with_squares:
+            return log_probs, entropy
+        # At half the temperature a token's probability is p^2 / sum(p^2).
+        with torch.no_grad():
+            sharper = LogProbs(temperature=scoring.temperature / 2)
+            arguments["precision"] = None
+            halved = fused_loss(sharper, **arguments).details
+            return log_probs, entropy, 2 * log_probs - halved.per_row["log_prob"]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _answer(
+        self,
+        inputs: dict[str, Any],
+        labels: torch.Tensor,
+        scored: Tensors,
+        details: Result,
+        output: Any,
+    ) -> FusedCausalLMOutput:
+        labels, rows = labels.to(scored[0].device), details.per_row
+        fields = dict(zip(("log_probs", "entropy", "log_sum_sq_probs"), scored, strict=False))
+        fields |= {"is_top1": rows["prediction"] == labels, "label_mask": labels != IGNORED}
+        if "mean_logit" in rows:
+            fields["mean_logits"] = rows["mean_logit"] / self._scoring.temperature
+        if inputs.get("shift_labels") is None:  # The last position has no label.
+            fields = {name: it[:, :-1] if it.ndim else it for name, it in fields.items()}
+
+        count = inputs.get("num_items_in_batch")
+        loss = -scored[0].sum() / (
+            fields["label_mask"].sum().clamp(min=1) if count is None else count
         )
+        config = self._model.config.get_text_config()
+        if inputs.get("output_router_logits", getattr(config, "output_router_logits", False)):
+            fields["aux_loss"] = _auxiliary_loss(config, output, inputs.get("attention_mask"))
+            own = getattr(config, "router_aux_loss_coef", 0.0)
+            factor = inputs.get("router_aux_loss_coef")
+            loss = loss + (own if factor is None else factor) * fields["aux_loss"]
+        given: dict[str, Any] = fields
+        return FusedCausalLMOutput(loss=loss, **given)

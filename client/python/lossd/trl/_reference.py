@@ -11,7 +11,8 @@ from trl.trainer.utils import FusedCausalLMOutput
 from lossd import Teacher
 from lossd.routes import Route
 from lossd.torch import teacher_logprobs
-from lossd.trl._trainer import find_teacher, refuse_images, refuse_options
+from lossd.transformers._teachers import find_teacher, refuse_images
+from lossd.trl._trainer import refuse_options
 
 
 class NamedReference(torch.nn.Module):
@@ -20,6 +21,7 @@ class NamedReference(torch.nn.Module):
     def __init__(self, find: Callable[[], Teacher], route: Route, temperature: float = 1.0) -> None:
         super().__init__()
         self.config = PreTrainedConfig()
+        self.unused = torch.nn.Parameter(torch.zeros(1), False)  # DeepSpeed asks for its dtype.
         self._find, self._route, self._temperature = find, route, temperature
 
     @staticmethod

@@ -5,22 +5,21 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import trl
 from trl.trainer import distillation_trainer
 
-from lossd import JSD, InvalidArgument, Teacher, TeacherStates
-from lossd._models.linear import linear_layer
+from lossd import JSD, InvalidArgument, Result, Teacher, TeacherStates
+from lossd._models.head_call import Tensors
+from lossd._models.own_loss import IGNORED, next_labels
+from lossd._models.padding import padded_right
+from lossd._models.parts import unwrapped
+from lossd._models.without_logits import WithoutLogits
 from lossd.routes import Route
 from lossd.torch import fused_loss
-from lossd.trl._padding import padded_right, put_back
-from lossd.trl._trainer import (
-    RemoteHead,
-    choose_client,
-    find_teacher,
-    refuse_images,
-    refuse_options,
-)
+from lossd.transformers._teachers import check_teacher, choose_client, find_teacher, refuse_images
+from lossd.trl._trainer import RemoteHead, refuse_options
 
-_IGNORED = -100
+_LOGS_EACH_TEACHER = not trl.__version__.startswith("1.17.")
 # What the student's backbone would get besides tokens.
 _MULTIMODAL = [
     name
@@ -31,13 +30,20 @@ _MULTIMODAL = [
 ]
 
 
-def _tokens(batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-    """input_ids and attention_mask."""
+def _padded_right(batch: dict[str, Any]) -> dict[str, Any]:
+    """A model's inputs, with labels that only mark the tokens to be scored.
+
+    A sampled token may lie beyond a vocabulary that is cut.
+    """
+    refuse_images({name: batch.get(name) for name in _MULTIMODAL})
     ids, mask = (
         torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1)
         for part in ("ids", "mask")
     )
-    return ids, mask
+    live = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
+    labels = torch.cat([torch.full_like(batch["prompt_ids"], IGNORED), IGNORED * ~live], 1)
+    others = {name: batch[name] for name in _MULTIMODAL if batch.get(name) is not None}
+    return padded_right(others | {"input_ids": ids, "attention_mask": mask, "labels": labels})
 
 
 class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
@@ -67,11 +73,9 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
             teacher_model if isinstance(teacher_model, Mapping) else {None: teacher_model}
         )
         for teacher in given.values() or [teacher_model]:
-            if not isinstance(teacher, str | Teacher):
-                raise InvalidArgument(
-                    f"teacher_model is or holds a {type(teacher).__name__}, but a teacher must be "
-                    "a name or a lossd.Teacher; serve a model with `lossd teacher`"
-                )
+            check_teacher("teacher_model", teacher)
+        if isinstance(teacher_model, Mapping) and not _LOGS_EACH_TEACHER:
+            raise InvalidArgument("several teachers need TRL 1.20")
         loading = ("teacher_model_init_kwargs", "teacher_model_revision")
         refuse_options(args, "the teacher's worker loads it", *loading)
         client = choose_client(client, *given.values())
@@ -82,51 +86,51 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
             key: find_teacher(client, teacher, self._tokenizer) for key, teacher in given.items()
         }
 
-    def _states(self, batch: dict[str, Any]) -> TeacherStates:
+    def _keys(self, batch: dict[str, Any]) -> list[Any]:
+        """Each sample's teacher."""
+        return batch["teacher_id"] if self._multi_teacher else [None] * len(batch["prompt_ids"])
+
+    def _states(self, batch: dict[str, Any], inputs: dict[str, Any]) -> TeacherStates:
         """Sets the teachers going."""
-        refuse_images({name: batch.get(name) for name in _MULTIMODAL})
-        keys = batch.get("teacher_id", [None] * len(batch["prompt_ids"]))
-        return TeacherStates.of([self.teacher_models[key] for key in keys], *_tokens(batch))
+        teachers = [self.teacher_models[key] for key in self._keys(batch)]
+        return TeacherStates.of(teachers, inputs["input_ids"], inputs["attention_mask"])
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
         batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
-        self._states(batch)  # All the micro-batches of a step.
+        self._states(batch, _padded_right(batch))  # All the micro-batches of a step.
         return batch
 
     def _compute_loss(
         self, unwrapped_student: Any, inputs: dict[str, Any], num_items_in_batch: Any
     ) -> tuple[torch.Tensor, ...]:
         """The loss, the summed entropy, the tokens, and each teacher's summed loss and tokens."""
-        completions = inputs["completion_ids"]
-        length = completions.shape[1]
-        live = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
-        states = self._states(inputs)[:, -length - 1 : -1]
-        ids, mask = _tokens(inputs)
-        batch = {name: inputs[name] for name in _MULTIMODAL if name in inputs}
-        batch = padded_right(batch | {"input_ids": ids, "attention_mask": mask})
-        hidden = self._get_last_hidden_state(
-            unwrapped_student, logits_to_keep=ids.shape[1], **batch
-        )
-        head = linear_layer(unwrapped_student)
-        transform = self._transform_of(unwrapped_student)
-        with self.accelerator.autocast():
+        given = _padded_right(inputs)
+        states, labels = self._states(inputs, given), next_labels(given.pop("labels"))
+        results: list[Result] = []
+
+        def score(student: dict[str, Any]) -> Tensors:
             loss, details = fused_loss(
                 JSD(beta=self.beta, temperature=self.temperature),
-                put_back(hidden, mask, length),
-                *transform.apply(head.weight, head.bias),
-                logit_scale=transform.logit_scale,
-                softcap=transform.softcap,
+                **student,
                 teacher_hidden=states,
-                # They only mark rows, and a sampled token may lie beyond a vocabulary that is cut.
-                labels=torch.where(live, 0, _IGNORED),
+                labels=labels,
                 denominator=num_items_in_batch,
                 cut_vocab=self.cut_vocab,
                 precision=self.lossd_precision,
                 client=self.lossd_client,
             )
+            results.append(details)
+            return (loss,)
 
-        keys = inputs.get("teacher_id", [None] * len(live))
+        model = unwrapped(unwrapped_student)
+        with WithoutLogits(model, self._head_of(model), score) as head, self.accelerator.autocast():
+            model.forward(**given, use_cache=False)  # TRL has been through its wrappers' hooks.
+
+        (loss,), rows = head.scored, results[0].per_row
+        tokens = (labels != IGNORED).sum(1).to(loss.device)
+        if not _LOGS_EACH_TEACHER:
+            return loss, rows["entropy"].sum(), tokens.sum()
+        keys = self._keys(inputs)
         taught_by = loss.new_tensor([[key == each for each in self.teacher_models] for key in keys])
-        sums = torch.stack([details.per_row["divergence"].sum(1), live.sum(1).to(loss)])
-        of_teachers = (sums.unsqueeze(-1) * taught_by).sum(1)
-        return loss, details.per_row["entropy"].sum(), live.sum(), of_teachers
+        sums = torch.stack([rows["divergence"].sum(1), tokens.to(loss)])
+        return loss, rows["entropy"].sum(), tokens.sum(), (sums.unsqueeze(-1) * taught_by).sum(1)

@@ -1,5 +1,6 @@
 """GRPO."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,11 +8,13 @@ import torch
 from trl.trainer import grpo_trainer
 
 from lossd import InvalidArgument, Teacher
+from lossd._models.head_call import replaced
+from lossd._models.padding import padded_right, put_back
 from lossd.routes import Route
-from lossd.trl._fused_head import replaced
-from lossd.trl._padding import padded_right, put_back
+from lossd.transformers._teachers import choose_client
+from lossd.trl._fused_head import Scoring
 from lossd.trl._reference import NamedReference
-from lossd.trl._trainer import RemoteHead, choose_client
+from lossd.trl._trainer import RemoteHead
 
 
 def _score(model: Any, **inputs: Any) -> Any:
@@ -30,6 +33,7 @@ class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
     `ref_model` is a teacher's name or a lossd.Teacher. With it no reference is loaded.
     """
 
+    args: Any
     ref_model: Any
 
     def __init__(
@@ -50,17 +54,21 @@ class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
             super().__init__(*arguments, **keywords)
         else:
             named = self._named_reference(client, ref_model, args)
-            with replaced(args, beta=0.0):  # At any other value TRL loads a reference.
+            with replaced(vars(args), beta=0.0):  # At any other value TRL loads a reference.
                 super().__init__(*arguments, **keywords)
             self.beta = args.beta
             self.ref_model, self._reference = named, named.teacher
         if self.loss_type == "cispo" and getattr(self.args, "epsilon_high", None) is None:
             self.epsilon_high = 5.0  # TRL's 0.2 would cap even the tokens that are on policy.
-        if self.use_vllm and self.vllm_generation.return_sampling_mask:
+        if self.use_vllm and getattr(self.vllm_generation, "return_sampling_mask", False):
             raise InvalidArgument(
                 "vllm_importance_sampling_correction cannot be used with top_k, top_p, min_p or "
                 "structured outputs: lossd normalizes over the whole vocabulary"
             )
+
+    def _scoring(self) -> Scoring:
+        own = {"temperature": self.temperature, "in_float32": self.args.cast_lm_head_to_fp32}
+        return dataclasses.replace(super()._scoring(), **own)
 
     def _named_reference(
         self, client: Route, ref_model: str | Teacher, args: Any

@@ -1,14 +1,17 @@
 """DPO and KTO."""
 
+import dataclasses
 from typing import Any
 
 from trl.trainer import dpo_trainer, kto_trainer
 
 from lossd import Teacher
+from lossd._models.padding import padded_right
 from lossd.routes import Route
-from lossd.trl._padding import padded_right
+from lossd.transformers._teachers import choose_client
+from lossd.trl._fused_head import Scoring
 from lossd.trl._reference import NamedReference
-from lossd.trl._trainer import RemoteHead, choose_client
+from lossd.trl._trainer import RemoteHead
 
 
 def _padded_right(inputs: dict[str, Any]) -> dict[str, Any]:
@@ -37,6 +40,10 @@ class _PreferenceTrainer(RemoteHead):
         self._reference = None if named is None else named.teacher
         if named is not None:
             self.ref_model = named  # Without what accelerate has wrapped it in.
+
+    def _scoring(self) -> Scoring:
+        with_squares = getattr(self.args, "use_weighting", False)
+        return dataclasses.replace(super()._scoring(), with_squares=with_squares)
 
     def compute_ref_log_probs(self, model: Any, inputs: dict[str, Any]) -> Any:
         with self._fused_heads(model):

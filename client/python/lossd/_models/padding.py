@@ -1,6 +1,6 @@
 """Moves padding to the end of each row, where no causal model can see it.
 
-A teacher reads a sequence from position 0. TRL pads prompts on the left, which a model with
+A teacher reads a sequence from position 0. A batch may be padded on the left, which a model with
 absolute positions counts, and a recurrent one reads.
 """
 
@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
-# What TRL's batches have for each token. KTO's second batch has these with a prefix.
+# What batches have for each token. That of KTO's baseline has these with a prefix.
 _PER_TOKEN = (
     "input_ids",
     "attention_mask",
     "completion_mask",
     "labels",
+    "shift_labels",
+    "position_ids",
     "token_type_ids",
     "mm_token_type_ids",
 )
@@ -28,7 +30,13 @@ def padded_right(batch: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         return batch
     order = _order(batch[f"{prefix}attention_mask"])
     names = (prefix + name for name in _PER_TOKEN)
-    return batch | {it: batch[it].gather(1, order) for it in names if batch.get(it) is not None}
+    given = {name: batch[name] for name in names if batch.get(name) is not None}
+    return batch | {
+        name: it.expand(*it.shape[:-2], *order.shape).gather(
+            -1, order.to(it.device).expand(*it.shape[:-2], -1, -1)
+        )
+        for name, it in given.items()
+    }
 
 
 def put_back(values: torch.Tensor, mask: torch.Tensor, last: int) -> torch.Tensor:

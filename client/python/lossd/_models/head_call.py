@@ -1,0 +1,137 @@
+"""Calls a model's head, with a loss in place of its logits.
+
+FSDP, DeepSpeed and accelerate gather a module's weights in hooks around its `forward`, and reduce
+their gradients in hooks on what that returns. So the loss runs as that `forward`.
+"""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from lossd._models.linear import active_copy, is_lora
+from lossd._models.parts import without_runtime
+from lossd._models.stand_in import is_runtimes
+from lossd._models.transform import Transform
+from lossd.torch._shards import is_sharded, whole
+
+_COLUMNS = 16  # An adapter's are padded to a multiple of this, which the fastest kernels need.
+
+Tensors: TypeAlias = tuple[torch.Tensor, ...]
+Score: TypeAlias = Callable[[dict[str, Any]], Tensors]
+"""From the keywords of lossd.torch.fused_loss that describe the student, all that needs a graph."""
+
+
+class _Adapter(NamedTuple):
+    """Adds hidden weight^T + bias to the logits."""
+
+    hidden: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+
+@contextlib.contextmanager
+def replaced(attributes: dict[str, Any], **values: object) -> Iterator[None]:
+    """Gives one object's attributes other values for the length of a block."""
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            del attributes[name]
+        attributes.update(before)
+
+
+def _called(
+    layer: Any, forward: Callable[[torch.Tensor], Tensors], hidden: torch.Tensor
+) -> Tensors:
+    own = vars(without_runtime(layer))
+    with replaced(own, **{"_old_forward" if "_old_forward" in own else "forward": forward}):
+        tensors: Tensors = layer(hidden)
+        return tensors
+
+
+def _keywords(
+    linear: Any, hidden: torch.Tensor, adapters: list[_Adapter], transform: Transform
+) -> dict[str, Any]:
+    weight, bias, base = linear.weight, linear.bias, None
+    if not is_sharded(weight) and not torch.is_autocast_enabled(hidden.device.type):
+        hidden = hidden.to(weight.dtype)
+    for own in (it.bias for it in adapters if it.bias is not None):
+        bias = own if bias is None else whole(bias) + own
+    weight, bias = transform.apply(weight, bias)
+    if adapters:
+        padding = (0, -sum(it.hidden.shape[-1] for it in adapters) % _COLUMNS)
+        states = [hidden, *(it.hidden.to(hidden.dtype) for it in adapters)]
+        hidden = torch.nn.functional.pad(torch.cat(states, -1), padding)
+        added = torch.cat([whole(it.weight)[: transform.vocab] for it in adapters], 1)
+        added = torch.nn.functional.pad(added, padding)
+        if weight.requires_grad:
+            weight = torch.cat([whole(weight), added.to(weight.dtype)], 1)
+        else:
+            base, weight = weight, added
+    return dict(
+        hidden=hidden,
+        weight=weight,
+        bias=bias,
+        base_weight=base,
+        logit_scale=transform.logit_scale,
+        softcap=transform.softcap,
+    )
+
+
+def _through(
+    layer: Any, hidden: torch.Tensor, adapters: list[_Adapter], transform: Transform, score: Score
+) -> Tensors:
+    module = without_runtime(layer)
+
+    def adapted(hidden: torch.Tensor, names: list[str], found: list[_Adapter]) -> Tensors:
+        if not names:
+            return _through(module.base_layer, hidden, found, transform, score)
+        name, scaling = names[0], module.scaling[names[0]]
+        down, up = module.lora_A[name], module.lora_B[name]
+
+        def forward(low: torch.Tensor) -> Tensors:
+            bias = None if up.bias is None else whole(up.bias) * scaling
+            return adapted(hidden, names[1:], [*found, _Adapter(low * scaling, up.weight, bias)])
+
+        given = module._cast_input_dtype(hidden, down.weight.dtype)
+        return _called(up, forward, down(module.lora_dropout[name](given)))
+
+    def forward(hidden: torch.Tensor) -> Tensors:
+        if (copy := active_copy(module)) is not module:
+            return _through(copy, hidden, adapters, transform, score)
+        if not is_lora(module):
+            return score(_keywords(module, hidden, adapters, transform))
+        if module.disable_adapters and module.merged:
+            module.unmerge()
+        idle = module.disable_adapters or module.merged
+        names = [] if idle else [it for it in module.active_adapters if it in module.lora_A]
+        return adapted(hidden, names, [])
+
+    return _called(layer, forward, hidden)
+
+
+def call_head(
+    layer: Any, hidden: torch.Tensor, logits: torch.Tensor, transform: Transform, score: Score
+) -> Tensors:
+    """The layer must have passed check_trainable_head.
+
+    Its other hooks are shown `logits`, and what they make of them is dropped: the transform has it.
+    """
+
+    def blind(hook: Callable[..., Any]) -> Callable[..., None]:
+        def call(*arguments: Any) -> None:
+            hook(*arguments[:-1], logits.clone())
+
+        return call
+
+    own = vars(without_runtime(layer))
+    hooks = (
+        (key, it if is_runtimes(it) else blind(it)) for key, it in own["_forward_hooks"].items()
+    )
+    with replaced(own, _forward_hooks=OrderedDict(hooks)):
+        return _through(layer, hidden, [], transform, score)

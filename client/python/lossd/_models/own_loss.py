@@ -1,0 +1,62 @@
+"""Learns how a model makes its loss from its logits, and proves that it is their cross-entropy."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lossd._models.stand_in import Irreproducible, trace
+from lossd._models.transform import SHAPE, Transform, head_shape, refusing
+
+IGNORED = -100
+_MARK = 12.5
+
+
+@dataclass(frozen=True)
+class OwnLoss:
+    shifts: bool
+    """Whether a position is scored against the next label, and not against its own."""
+    replaceable: bool
+    """Whether it is what `model.loss_function` returns, to which the model adds any other terms."""
+
+
+def next_labels(labels: torch.Tensor, ignore_index: int = IGNORED) -> torch.Tensor:
+    return torch.nn.functional.pad(labels[..., 1:].long(), (0, 1), value=ignore_index)
+
+
+def _learn(model: Any, transform: Transform) -> OwnLoss:
+    generator, (vocab, width) = torch.Generator().manual_seed(0), head_shape(model)
+    hidden, projected = (
+        torch.randn(*SHAPE, size, generator=generator, device="cpu") for size in (width, vocab)
+    )
+    tokens = sorted(set(range(transform.vocab or vocab)).difference(transform.masked))
+    labels = torch.tensor(tokens, device="cpu")[-hidden[..., 0].numel() :].view(SHAPE)
+    labels[0, 1] = IGNORED
+    run = functools.partial(trace, model, hidden, from_head=True)
+
+    seen = run(projected * (4 / transform.logit_scale), labels=labels)
+    if seen.loss is None:
+        raise Irreproducible("it returns none for its labels")
+    logits = seen.logits.flatten(0, 1).float()
+    shifted, unshifted = (
+        torch.nn.functional.cross_entropy(logits, targets.flatten()).isclose(seen.loss.float())
+        for targets in (next_labels(labels), labels)
+    )
+    if not (shifted or unshifted):
+        raise Irreproducible("it is not the mean cross-entropy of its logits")
+
+    one_row = projected[:, :1]
+    with contextlib.suppress(Exception):  # It reads its logits itself.
+        marked = run(one_row, labels=labels, loss_function=lambda *_, **__: torch.tensor(_MARK))
+        if marked.loss == _MARK:
+            return OwnLoss(bool(shifted), replaceable=True)
+    run(one_row)
+    return OwnLoss(bool(shifted), replaceable=False)
+
+
+def own_loss_of(model: Any, transform: Transform) -> OwnLoss:
+    """Of an unwrapped model, with its Transform from the head on. Refuses as transform_of does."""
+    with refusing(model, "loss"):
+        return _learn(model, transform)

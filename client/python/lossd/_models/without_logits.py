@@ -1,0 +1,93 @@
+"""Runs a model's own `forward`, in which its head gives a loss and no logits."""
+
+import contextlib
+import threading
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lossd._models.head_call import Score, Tensors, call_head, replaced
+from lossd._models.linear import check_trainable_head
+from lossd._models.parts import module_name, output_layer
+from lossd._models.transform import Transform, head_shape, transform_of
+from lossd.errors import InvalidArgument
+
+_locks: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class ProvedHead:
+    path: str
+    """The head's name in the model."""
+    shape: tuple[int, int]
+    transform: Transform
+    """From the head's input on."""
+
+    @staticmethod
+    def of(model: Any) -> "ProvedHead":
+        """Of an unwrapped model. Refuses by name one whose logits lossd cannot form."""
+        transform = transform_of(model, from_head=True)
+        check_trainable_head(model)
+        return ProvedHead(module_name(model, output_layer(model)), head_shape(model), transform)
+
+    def place_in(self, model: Any) -> tuple[dict[str, Any], str]:
+        """The modules beside it, and its name among them."""
+        parent, _, name = self.path.rpartition(".")
+        return model.get_submodule(parent)._modules, name
+
+    def is_replaced_in(self, model: Any) -> bool:
+        siblings, name = self.place_in(model)
+        return isinstance(siblings[name], WithoutLogits)
+
+
+class WithoutLogits:
+    """Stands where the model's head is, for the length of a block and for this thread.
+
+    The model gets one row of zeros for each sequence, and `scored` what `score` has returned. With
+    `as_loss`, the model's loss_function returns the first of those.
+    """
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __init__(self, model: Any, head: ProvedHead, score: Score, as_loss: bool = False) -> None:
+        self.scored: Tensors = ()
+        self._model, self._head, self._score, self._as_loss = model, head, score, as_loss
+        self._layer: Any = None
+        self._thread = threading.get_ident()
+        self._undo = contextlib.ExitStack()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __enter__(self) -> "WithoutLogits":
+        model = self._model
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_locks.setdefault(model, threading.RLock()))
+            check_trainable_head(model)  # PEFT may have wrapped it since.
+            siblings, name = self._head.place_in(model)
+            self._layer = siblings[name]
+            stack.enter_context(replaced(siblings, **{name: self}))
+            if self._as_loss:
+                loss = lambda *_, **__: self.scored[0].clone()  # noqa: E731
+                stack.enter_context(replaced(vars(model), _loss_function=loss))
+            self._undo = stack.pop_all()
+        return self
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._undo.close()
+        if kind is None and not self.scored:
+            raise InvalidArgument(
+                f"{type(self._model).__name__} did not call its head: another library has "
+                "replaced its forward with one that goes round lossd's loss"
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, hidden: torch.Tensor) -> Any:
+        if threading.get_ident() != self._thread:
+            return self._layer(hidden)
+        logits = hidden.new_zeros(len(hidden), 1, self._head.shape[0])
+        self.scored = call_head(self._layer, hidden, logits, self._head.transform, self._score)
+        return logits

@@ -1,0 +1,96 @@
+"""The entry points."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import transformers
+
+from lossd._models.failures import summary
+from lossd._models.parts import unwrapped
+from lossd.client import Client
+from lossd.errors import InvalidArgument
+from lossd.objectives import Objective
+from lossd.routes import Route
+from lossd.teacher import Teacher
+from lossd.transformers._forward import Forward, applied_to
+from lossd.transformers._loss import TokenLoss
+from lossd.transformers._steps import started_ahead
+from lossd.transformers._teachers import check_teacher, choose_client, find_teacher
+
+_Model = TypeVar("_Model")
+_Batch = TypeVar("_Batch")
+
+
+def _own_tokenizer(model: Any) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
+        if len(tokenizer) > len(tokenizer.all_special_ids):  # Else its files are missing.
+            return tokenizer
+        cause = "it has no tokens"
+    except Exception as error:
+        cause = summary(error)
+    raise InvalidArgument(
+        f"pass tokenizer=, to be compared with the teacher's: the model's own cannot be loaded "
+        f"from {model.name_or_path!r} ({cause})"
+    )
+
+
+def apply(
+    model: _Model,
+    *,
+    teacher: str | Teacher | None = None,
+    objective: Objective | None = None,
+    tokenizer: Any = None,
+    client: Route | None = None,
+    cut_vocab: bool = False,
+    precision: str | None = None,
+) -> _Model:
+    """Makes model(..., labels=labels) get its loss from lossd, with no logits. Returns the model.
+
+    Without labels it is unchanged. A model whose logits or loss lossd cannot prove to be those of
+    its own code is refused by name. Applying again replaces the arguments.
+
+    Args:
+        model: a causal transformers model, with or without PEFT.
+        teacher: a name or a lossd.Teacher. The rows that have a label are then distilled.
+        objective: by default lossd.CrossEntropy(), or lossd.KL() with a teacher. A divergence with
+            no teacher takes teacher_top_ids and teacher_top_log_probs from each batch.
+        tokenizer: the model's, which must be the teacher's too. By default it is loaded from where
+            the model was.
+        client: by default a lossd.Teacher's, or $LOSSD_ADDRESS's, or a lossd.Engine. With an
+            Engine, a name is one of the server at $LOSSD_ADDRESS.
+        cut_vocab: cuts vocabularies of different sizes to their shared prefix.
+        precision: by default "exact"; or "fast" for gradients partly in fp8.
+    """
+    inner = unwrapped(model)
+    if not isinstance(inner, transformers.PreTrainedModel) or inner.config.is_encoder_decoder:
+        raise InvalidArgument(
+            f"the model is a {type(inner).__name__}, but must be a causal transformers model"
+        )
+    route, found = choose_client(client, teacher), None
+    if isinstance(route, Client):
+        route.server_info()  # Fails now if there is none, and not in the first step.
+    if teacher is not None:
+        check_teacher("teacher", teacher)
+        if isinstance(teacher, str) or teacher.info.tokenizer:
+            own = _own_tokenizer(inner) if tokenizer is None else tokenizer
+            teacher = find_teacher(route, teacher, own)
+        found = teacher
+    loss = TokenLoss(objective, found, route, precision, cut_vocab)
+    if (forward := applied_to(inner)) is None:
+        Forward(inner, loss)
+    else:
+        forward.head_gradient.close()
+        forward.loss = loss
+    return model
+
+
+def ahead(model: Any, batches: Iterable[_Batch], count: int = 4) -> Iterator[_Batch]:
+    """The same batches, with the model's teacher started `count` ahead. A Trainer needs none.
+
+    Each is a mapping of the keywords that the model will be called with.
+    """
+    if (forward := applied_to(model)) is None:
+        raise InvalidArgument("call lossd.transformers.apply on the model first")
+    start: Any = forward.loss.start
+    return started_ahead(batches, start, count)

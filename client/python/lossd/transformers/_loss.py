@@ -1,0 +1,114 @@
+"""A loss on a causal model's next tokens: what it is, and where it runs."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from lossd._base.checks import TOP_K, check_integers
+from lossd._models.own_loss import IGNORED, next_labels
+from lossd._models.padding import padded_right
+from lossd.client import Client
+from lossd.errors import InvalidArgument
+from lossd.objectives import KL, CrossEntropy, Divergence, Objective
+from lossd.routes import Route
+from lossd.teacher import Teacher
+from lossd.transformers._teachers import check_readable, start_teacher
+
+
+class Batch(NamedTuple):
+    inputs: dict[str, Any]
+    """For the model."""
+    targets: dict[str, Any]
+    """The keywords of lossd.torch.fused_loss that do not describe the student."""
+
+
+class TokenLoss:
+    """Immutable, so copies of a model share it.
+
+    A pickle has a server's address and a teacher's version, and no credentials.
+    """
+
+    def __init__(
+        self,
+        objective: Objective | None,
+        teacher: Teacher | None,
+        route: Route,
+        precision: str | None,
+        cut_vocab: bool,
+    ) -> None:
+        if objective is None:
+            objective = CrossEntropy() if teacher is None else KL()
+        is_mean = isinstance(objective, CrossEntropy) and objective.reduction == "mean"
+        if not isinstance(objective, Divergence) and not (is_mean and teacher is None):
+            raise InvalidArgument(
+                f"the objective is {objective!r}, but must be a divergence such as lossd.KL() or, "
+                "without a teacher, lossd.CrossEntropy() with its default reduction"
+            )
+        self.objective, self.teacher, self.route = objective, teacher, route
+        self.precision, self.cut_vocab = precision, cut_vocab
+
+    def __deepcopy__(self, memo: object) -> "TokenLoss":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        route, teacher = self.route, self.teacher
+        return vars(self) | {
+            "route": route.address if isinstance(route, Client) else route,
+            "teacher": None,
+            "_named": teacher and (teacher.client.address, teacher.info.name, teacher.info.version),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["route"], str):
+            self.route = Client(state["route"])
+        if state["_named"]:
+            del self.teacher
+
+    @functools.cached_property
+    def teacher(self) -> Teacher | None:
+        """After unpickling, so that a model loads without its server."""
+        address, name, version = vars(self)["_named"]
+        teacher = Client(address).teacher(name, None, version=version)
+        teacher.route = self.route
+        return teacher
+
+    @property
+    def distils(self) -> bool:
+        return isinstance(self.objective, Divergence)
+
+    def start(self, batch: Mapping[str, Any]) -> None:
+        """Sets the teacher going on a batch that is to come. Its faults are left for then."""
+        if self.teacher is not None and isinstance(batch, Mapping):
+            try:
+                inputs = {name: batch[name] for name in _READ if name in batch}
+                check_readable(inputs)
+                start_teacher(self.teacher, padded_right(inputs))
+            except InvalidArgument:
+                pass
+
+    def prepare(self, inputs: dict[str, Any], shifts: bool = True) -> Batch:
+        """From the keywords of a model's forward, with labels. It sets the teacher going."""
+        targets = {name: inputs[name] for name in TOP_K if name in inputs}
+        inputs = {name: it for name, it in inputs.items() if name not in TOP_K}
+        if self.teacher is not None:
+            check_readable(inputs)
+            # With a cache, transformers lets packed sequences see each other.
+            inputs = padded_right(inputs) | {"use_cache": False}
+            targets |= {"teacher_hidden": start_teacher(self.teacher, inputs)}
+        ignored = inputs.get("ignore_index", IGNORED)
+        labels: torch.Tensor | None = inputs.get("shift_labels")
+        check_integers("labels", inputs["labels"] if labels is None else labels)
+        if labels is None:
+            labels = next_labels(inputs["labels"], ignored) if shifts else inputs["labels"]
+        if self.teacher is not None and (mask := inputs.get("attention_mask")) is not None:
+            labels = labels.where(mask.to(labels.device) != 0, ignored)
+        targets |= {"labels": labels, "ignore_index": ignored, "client": self.route}
+        # It changes only gradients.
+        targets |= {"precision": self.precision if torch.is_grad_enabled() else None}
+        return Batch(inputs, targets | {"cut_vocab": self.cut_vocab or None})
+
+
+_READ = ("input_ids", "attention_mask", "position_ids", "cu_seq_lens_q")

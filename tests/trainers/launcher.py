@@ -1,0 +1,34 @@
+"""Starts two ranks."""
+
+import os
+import subprocess
+import sys
+
+import torch
+
+from tests.manual import ROOT
+
+
+def run_ranks(module, folder, *arguments, **variables):
+    """What each has saved."""
+    shared = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CI": "true"}
+    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    shared |= {"CUDA_VISIBLE_DEVICES": ""}  # The ranks train on the CPU; the servers have the GPU.
+    with (folder / "log").open("w") as log:
+        ranks = [
+            subprocess.Popen(
+                [sys.executable, "-m", f"tests.trainers.{module}", folder, number, *arguments],
+                cwd=ROOT,
+                env=os.environ | shared | variables | {"RANK": number, "LOCAL_RANK": number},
+                stdout=log,
+                stderr=log,
+            )
+            for number in "01"
+        ]
+    try:
+        for process in ranks:
+            process.wait(600)
+    finally:
+        for process in ranks:
+            process.kill()
+    return [torch.load(path) for path in sorted(folder.glob("?.pt"))]
