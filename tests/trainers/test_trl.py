@@ -42,12 +42,6 @@ RUNS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _one_teacher_before_1_20(request):
-    if "two-teachers" in request.node.name and trl.__version__.startswith("1.17."):
-        pytest.skip("this TRL takes one teacher")
-
-
 @pytest.mark.parametrize("run", RUNS)
 def test_logs_and_weights_match_stock_trl(server, client, teachers, tmp_path, run):
     before = server.metric("sent_bytes_total")
@@ -202,7 +196,13 @@ def test_images_and_candidate_sets_are_refused_by_name(client, teachers, tmp_pat
     with pytest.raises(lossd.InvalidArgument, match="support_ids"):
         score(model, ids, mask, 2, sampling_mask=ids[:, -2:, None])
     with pytest.raises(lossd.InvalidArgument, match="pixel_values"):
-        score(trainer.ref_model, ids, mask, 2, pixel_values=torch.ones(4, 3), num_images=[1] * 4)
+        trainer.ref_model(ids, mask, ids, pixel_values=torch.ones(4, 3))
+    given = dict(client=client, teacher_model="capped")
+    trainer = trl_runs.build(lossd.trl, "distillation", tmp_path, model, **given)
+    batch = trainer._generate_and_score_completions([{"prompt": "w1 w2"}] * 2)
+    for key in ("images", "num_images"):
+        with pytest.raises(lossd.InvalidArgument, match="images"):
+            trainer.compute_loss(trainer.model, batch | {key: [1, 1]})
 
 
 def test_trls_own_trainer_is_untouched_in_the_middle_of_lossds_loss(tmp_path, monkeypatch):
@@ -229,7 +229,7 @@ def test_trls_own_trainer_is_untouched_in_the_middle_of_lossds_loss(tmp_path, mo
 
 def test_an_untested_trl_is_refused(monkeypatch):
     monkeypatch.setattr(trl, "__version__", "1.200.0")
-    with pytest.raises(ImportError, match=r"works with TRL 1\.17 and 1\.20, but this is 1\.200\.0"):
+    with pytest.raises(ImportError, match=r"works with TRL 1\.20 and 1\.21, but this is 1\.200\.0"):
         runpy.run_path(lossd.trl._versions.__file__)
 
 

@@ -2,7 +2,7 @@
 
 import trl
 
-TESTED = ("1.17", "1.20")
+TESTED = ("1.20", "1.21")
 
 if ".".join(trl.__version__.split(".")[:2]) not in TESTED:
     raise ImportError(

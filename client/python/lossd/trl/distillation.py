@@ -1,11 +1,9 @@
 """On-policy distillation from teachers by name."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import trl
 from trl.trainer import distillation_trainer
 
 from lossd import JSD, InvalidArgument, Result, Teacher, TeacherStates
@@ -16,18 +14,8 @@ from lossd._models.parts import unwrapped
 from lossd._models.without_logits import WithoutLogits
 from lossd.routes import Route
 from lossd.torch import fused_loss
-from lossd.transformers._teachers import check_teacher, choose_client, find_teacher, refuse_images
+from lossd.transformers._teachers import check_teacher, choose_client, find_teacher
 from lossd.trl._trainer import RemoteHead, refuse_options
-
-_LOGS_EACH_TEACHER = not trl.__version__.startswith("1.17.")
-# What the student's backbone would get besides tokens.
-_MULTIMODAL = [
-    name
-    for name, parameter in inspect.signature(
-        distillation_trainer.DistillationTrainer._get_last_hidden_state
-    ).parameters.items()
-    if parameter.default is None
-]
 
 
 def _padded_right(batch: dict[str, Any]) -> dict[str, Any]:
@@ -35,15 +23,15 @@ def _padded_right(batch: dict[str, Any]) -> dict[str, Any]:
 
     A sampled token may lie beyond a vocabulary that is cut.
     """
-    refuse_images({name: batch.get(name) for name in _MULTIMODAL})
+    if "images" in batch or "num_images" in batch:  # TRL 1.21's key, and 1.20's.
+        raise InvalidArgument("images cannot be used: a teacher by name reads only token ids")
     ids, mask = (
         torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1)
         for part in ("ids", "mask")
     )
     live = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
     labels = torch.cat([torch.full_like(batch["prompt_ids"], IGNORED), IGNORED * ~live], 1)
-    others = {name: batch[name] for name in _MULTIMODAL if batch.get(name) is not None}
-    return padded_right(others | {"input_ids": ids, "attention_mask": mask, "labels": labels})
+    return padded_right({"input_ids": ids, "attention_mask": mask, "labels": labels})
 
 
 class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
@@ -74,8 +62,6 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
         )
         for teacher in given.values() or [teacher_model]:
             check_teacher("teacher_model", teacher)
-        if isinstance(teacher_model, Mapping) and not _LOGS_EACH_TEACHER:
-            raise InvalidArgument("several teachers need TRL 1.20")
         loading = ("teacher_model_init_kwargs", "teacher_model_revision")
         refuse_options(args, "the teacher's worker loads it", *loading)
         client = choose_client(client, *given.values())
@@ -128,8 +114,6 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
 
         (loss,), rows = head.scored, results[0].per_row
         tokens = (labels != IGNORED).sum(1).to(loss.device)
-        if not _LOGS_EACH_TEACHER:
-            return loss, rows["entropy"].sum(), tokens.sum()
         keys = self._keys(inputs)
         taught_by = loss.new_tensor([[key == each for each in self.teacher_models] for key in keys])
         sums = torch.stack([rows["divergence"].sum(1), tokens.to(loss)])
