@@ -20,7 +20,7 @@ WRAPPERS = ("ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3")
 ROUTES = ("engine", "server")
 KINDS = ("tied", "lora", "taught")
 # FSDP then gives the modules other tensors than the optimizer's, in another dtype.
-IN_BF16 = list(itertools.product(("fsdp1", "fsdp2"), ("lora", "taught"), ROUTES))
+IN_BF16 = list(itertools.product(("fsdp1", "fsdp2"), ("lora", "taught")))
 
 
 def deepspeed_options(stage):
@@ -69,6 +69,8 @@ def train(folder, wrapper, kind, client, bf16=False):
         if kind == "taught":
             keywords = {"teacher": "capped", "tokenizer": models.tokenizer()}
             model = applied_runs.applied("capped", client, **keywords)
+            if client is None:
+                applied_runs.with_plain_kl(model, models.build("capped"))
         else:
             model = applied_runs.applied(kind, client)
         start, options = (
@@ -77,8 +79,8 @@ def train(folder, wrapper, kind, client, bf16=False):
         )
         trainer = applied_runs.trainer(model, folder, options)
         trainer.train()
-        trainer.evaluate()
         moved = {name: it - start[name] for name, it in whole_weights(trainer).items()}
+        trainer.evaluate()  # This leaves FSDP2's rounded copies where the weights were.
         return {"logs": applied_runs.logs_of(trainer), "moved": moved}
 
 
@@ -118,11 +120,9 @@ def main(folder, number, address):
                 for route in ROUTES:
                     rank.watch()
                     results[wrapper, kind, route] = train(folder, wrapper, kind, clients[route])
-        for wrapper, kind, route in IN_BF16:
+        for case, route in itertools.product(IN_BF16, (*ROUTES, "own loss")):
             rank.watch()
-            results[wrapper, kind, route, "bf16"] = train(
-                folder, wrapper, kind, clients[route], True
-            )
+            results[(*case, route, "bf16")] = train(folder, *case, clients.get(route), bf16=True)
         for wrapper, name in TRL_CASES:
             rank.watch()
             results[wrapper, name] = train_trl(folder, wrapper, name, clients["engine"])

@@ -57,7 +57,7 @@ def with_plain_kl(model, teacher):
 
     def forward(input_ids, attention_mask, labels, num_items_in_batch=None, **_):
         log_q = own(input_ids, attention_mask=attention_mask).logits.double().log_softmax(-1)
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
             log_p = (
                 teacher(input_ids, attention_mask=attention_mask).logits.double().log_softmax(-1)
             )

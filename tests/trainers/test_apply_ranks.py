@@ -50,10 +50,11 @@ def test_losses_norms_and_weights_match(of_ranks, alone, wrapper, kind, route):
         applied_runs.assert_same_run(result, alone(kind))
 
 
-@pytest.mark.parametrize(("wrapper", "kind", "route"), applied_rank.IN_BF16)
-def test_so_they_do_in_mixed_precision(of_ranks, alone, wrapper, kind, route):
-    for result in of_ranks(wrapper, kind, route, "bf16"):
-        applied_runs.assert_same_run(result, alone(kind), applied_runs.BF16_BOUND)
+@pytest.mark.parametrize("route", applied_rank.ROUTES)
+@pytest.mark.parametrize("case", applied_rank.IN_BF16, ids="-".join)
+def test_in_mixed_precision_they_match_the_models_own_loss_there(of_ranks, case, route):
+    for runs in zip(*(of_ranks(*case, it, "bf16") for it in (route, "own loss")), strict=True):
+        applied_runs.assert_same_run(*runs, applied_runs.BF16_BOUND)
 
 
 @pytest.mark.parametrize(
