@@ -106,6 +106,19 @@ def test_the_vocabulary_may_be_resized_afterwards():
     assert_as_its_own(both[0], own=both[1])
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda it: it.lm_head.register_forward_hook(lambda _, __, logits: logits / 2),
+        lambda it: setattr(it.config, "final_logit_softcapping", None),
+    ],
+    ids=["a hook", "its config"],
+)
+def test_so_may_its_logits_change(change):
+    ours, own = (changed(it, change) for it in (apply(MODELS["capped"]()), MODELS["capped"]()))
+    bounds.assert_within(ours(**BATCH).loss, own(**BATCH).loss, 1e-5)
+
+
 def test_a_mixture_of_experts_keeps_its_auxiliary_loss():
     ours, theirs = assert_as_its_own(models.build("experts"), output_router_logits=True)
     assert ours.aux_loss == theirs.aux_loss > 0
@@ -233,18 +246,22 @@ def test_a_replica_for_data_parallel_runs_its_own_modules():
     bounds.assert_loss(output.loss, other(**BATCH).loss)
 
 
-def test_accelerate_wraps_copies_and_unwraps_it_as_it_would_a_method():
+@pytest.mark.parametrize("applied_first", [True, False])
+def test_accelerate_wraps_copies_and_unwraps_it_as_it_would_a_method(applied_first):
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     accelerator, own = (
         accelerate.Accelerator(cpu=True, mixed_precision="bf16"),
         models.build("llama"),
     )
-    model = accelerator.prepare(apply(models.build("llama")))
+    first, second = (apply, accelerator.prepare)[:: 1 if applied_first else -1]
+    model = second(first(models.build("llama")))
     assert inspect.signature(model.forward) == inspect.signature(own.forward)
     other = copy.deepcopy(model)
     other(**BATCH).loss.backward()
     assert other.lm_head.weight.grad.any() and model.lm_head.weight.grad is None
-    output = accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**BATCH)
+    assert pickle.loads(pickle.dumps(model))(**BATCH).logits is None
+    model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    output = pickle.loads(pickle.dumps(model))(**BATCH)
     assert output.logits is None
     bounds.assert_within(output.loss, own(**BATCH).loss, 1e-5)
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
@@ -279,6 +296,8 @@ def test_a_head_that_accelerate_has_offloaded_is_loaded_for_the_loss():
     with torch.no_grad():
         bounds.assert_loss(apply(model)(**BATCH).loss, models.build("llama")(**BATCH).loss)
     assert model.lm_head.weight.is_meta
+    accelerate.hooks.remove_hook_from_module(model, recurse=True)
+    assert model(**BATCH).logits is None
 
 
 def test_the_base_of_a_head_with_lora_goes_up_once(server, served):
@@ -299,7 +318,13 @@ def with_own_loss(model):
     return model
 
 
+def with_patched_head(model):
+    model.lm_head.forward = lambda hidden: hidden @ model.lm_head.weight.T / 2
+    return model
+
+
 REFUSED = {
+    "LlamaForCausalLM, lm_head, .* patched": lambda: with_patched_head(models.build("llama")),
     "LlamaForCausalLM: it does more": lambda: with_logits(models.build("llama"), torch.sin),
     "LlamaForCausalLM: it is not the mean": lambda: with_own_loss(models.build("llama")),
     "GraniteForCausalLM, lm_head, .* plain LoRA": lambda: lora(use_dora=True),
@@ -313,7 +338,18 @@ def test_a_model_that_cannot_be_proved_is_refused_by_name_and_left_alone(message
     model = REFUSED[message]()
     with pytest.raises(lossd.InvalidArgument, match=message):
         apply(model)
-    assert not any("forward" in vars(each) for each in model.modules())
+    assert "forward" not in vars(model)
+
+
+@pytest.mark.parametrize("change", [with_own_loss, with_patched_head])
+def test_so_is_one_that_is_changed_afterwards(change):
+    with pytest.raises(lossd.InvalidArgument, match="LlamaForCausalLM"):
+        change(apply(models.build("llama")))(**BATCH)
+
+
+def test_an_adapter_for_each_sample_is_refused_on_the_head():
+    with pytest.raises(lossd.InvalidArgument, match="adapter_names"):
+        apply(lora().eval())(**BATCH, adapter_names=["default", "__base__"] * 2)
 
 
 def test_a_z_loss_that_reads_the_logits_is_refused():

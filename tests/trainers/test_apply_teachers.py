@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -70,6 +71,32 @@ def test_so_is_a_loops(taught, asked):
     assert seen == list(zip(map(id, batches), [3, 4, 5, 5, 5], strict=True))
 
 
+@pytest.mark.parametrize("length", [3, 19])
+def test_reading_ahead_moves_no_step_of_accelerates_and_loses_no_sample(taught, length):
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=4)
+    loader = accelerator.prepare(
+        torch.utils.data.DataLoader(samples(length), 2, collate_fn=collate)
+    )
+    model = taught(student("llama"))
+
+    def seen(batches):
+        for batch in batches:
+            with accelerator.accumulate(model):
+                gathered = accelerator.gather_for_metrics(batch["input_ids"])
+                yield accelerator.sync_gradients, len(gathered)
+
+    assert list(seen(ahead(model, iter(loader)))) == list(seen(loader))
+
+
+def test_a_loader_that_saves_its_place_is_not_read_ahead(taught, asked):
+    class Saving(list):
+        state_dict = None
+
+    batches = ahead(taught(student("llama")), Saving(collate([it]) for it in samples(3)))
+    assert [len(asked) for _ in batches] == [1, 2, 3]
+
+
 def on_the_left(batch):
     return {
         name: torch.stack(
@@ -124,6 +151,8 @@ def test_a_batch_may_bring_a_teachers_top_tokens(client, teachers, tmp_path):
     model = apply(student("llama"), objective=lossd.KL(), client=client)
     loss = model(**BATCH, teacher_top_ids=top.indices, teacher_top_log_probs=top.values).loss
     bounds.assert_loss(loss, with_plain_kl(student("llama"), teacher)(**BATCH)["loss"])
+    with pytest.raises(lossd.InvalidArgument, match="KL needs teacher=, or teacher_top_ids"):
+        model(**BATCH)
     columns = trainer(model, tmp_path)
     columns._set_signature_columns_if_needed()
     assert "teacher_top_ids" in columns._signature_columns
@@ -156,6 +185,9 @@ def test_the_tokenizer_is_compared_and_by_default_is_the_models_own(taught, tmp_
         ({"pixel_values": torch.ones(4, 3)}, "pixel_values"),
         ({"attention_mask": torch.ones(4, 1, 9, 9)}, "attention_mask"),
         ({"position_ids": torch.arange(5, 5 + BATCH["labels"].shape[1])[None]}, "start at 0"),
+        ({"inputs_embeds": torch.ones(4, 9, 16)}, "learned prompt"),
+        ({"shift_labels": BATCH["labels"][:, -3:], "logits_to_keep": 3}, "shift_labels"),
+        (on_the_left(BATCH) | {"output_hidden_states": True}, "padded on the right"),
         ({"past_key_values": transformers.DynamicCache()}, "past_key_values"),
     ],
     ids=lambda it: it if isinstance(it, str) else "",

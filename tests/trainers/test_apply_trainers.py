@@ -1,6 +1,7 @@
 """Under a Trainer, a plain loop and Lightning, a model trains with lossd's loss as with its own."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -82,6 +83,37 @@ def test_an_interrupted_trainer_leaves_nothing_behind(client, tmp_path):
         return model.lm_head.weight.grad
 
     bounds.assert_within(*(heads_gradient(applied("llama", it)) for it in (client, None)), 1e-4)
+
+
+@pytest.mark.served
+def test_a_callback_may_call_the_model_in_the_middle_of_a_step(client, tmp_path):
+    class Peek(transformers.TrainerCallback):
+        def on_substep_end(self, *_, model, **__):
+            model(**applied_runs.collate(applied_runs.samples(2)))
+
+    trainers = (
+        trainer(applied("llama", it), tmp_path, callbacks=[Peek()]) for it in (client, None)
+    )
+    assert_same_run(*map(run, trainers))
+
+
+class OnAnotherThread(torch.nn.DataParallel):
+    """As it runs a model on each of several GPUs."""
+
+    def forward(self, **inputs):
+        replica = self.module._replicate_for_data_parallel()
+        with ThreadPoolExecutor(1) as pool:
+            in_this_mode = torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
+            return pool.submit(in_this_mode(replica), **inputs).result()
+
+
+def test_under_data_parallel_a_trainer_trains_and_predicts(client, tmp_path):
+    ours, own = (trainer(applied("llama", it), tmp_path) for it in (client, None))
+    parallel = OnAnotherThread(ours.model)
+    ours._wrap_model = lambda *_, **__: parallel
+    assert_same_run(run(ours), run(own))
+    logits = (torch.tensor(it.predict(it.eval_dataset).predictions) for it in (ours, own))
+    bounds.assert_within(*logits, 1e-4)
 
 
 def batches():

@@ -5,6 +5,7 @@ import pytest
 pytest.importorskip("trl")
 
 import datasets
+import torch
 import trl
 
 import lossd
@@ -67,11 +68,30 @@ def test_it_distils_the_assistants_turns(
     trl_runs.assert_same_run(trl_runs.run(ours), trl_runs.run(theirs))
 
 
+def test_cross_entropy_has_its_options(client, tmp_path):
+    def smoothed(outputs, labels, num_items_in_batch):
+        logits, labels = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+        total = torch.nn.functional.cross_entropy(logits, labels, None, reduction="sum", **options)
+        return total / (num_items_in_batch or (labels != -100).sum())
+
+    options = {"label_smoothing": 0.2}
+    given = {"objective": lossd.CrossEntropy(**options), "client": client}
+    ours = trl_runs.build(lossd.trl, "sft", tmp_path, models.build("llama"), **given)
+    theirs = trl_runs.build(trl, "sft", tmp_path, models.build("llama"), compute_loss_func=smoothed)
+    trl_runs.assert_same_run(trl_runs.run(ours), trl_runs.run(theirs))
+
+
 @pytest.mark.served
-def test_trls_own_trainer_may_not_go_round_apply(client, tmp_path):
-    model = applied_runs.applied("llama", client)
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("action", ["train", "evaluate"])
+def test_trls_own_trainer_may_not_go_round_apply(client, tmp_path, action, compiled):
+    model = applied_runs.applied("llama", client, objective=lossd.CrossEntropy(z_loss=0.1))
+    trainer = trl_runs.build(trl, "sft", tmp_path, model)
+    if compiled:
+        torch.compiler.reset()
+        model.compile(backend="eager")
     with pytest.raises(lossd.InvalidArgument, match=r"the trainers of lossd\.trl"):
-        trl_runs.build(trl, "sft", tmp_path, model).train()
+        getattr(trainer, action)()
 
 
 @pytest.mark.served

@@ -15,6 +15,7 @@ from lossd._models.linear import active_copy, is_lora
 from lossd._models.parts import without_runtime
 from lossd._models.stand_in import is_runtimes
 from lossd._models.transform import Transform
+from lossd.errors import InvalidArgument
 from lossd.torch._shards import is_sharded, whole
 
 _COLUMNS = 16  # An adapter's are padded to a multiple of this, which the fastest kernels need.
@@ -101,7 +102,9 @@ def _through(
         given = module._cast_input_dtype(hidden, down.weight.dtype)
         return _called(up, forward, down(module.lora_dropout[name](given)))
 
-    def forward(hidden: torch.Tensor) -> Tensors:
+    def forward(hidden: torch.Tensor, adapter_names: object = None) -> Tensors:
+        if adapter_names is not None:
+            raise InvalidArgument("adapter_names cannot be used with labels and an adapted head")
         if (copy := active_copy(module)) is not module:
             return _through(copy, hidden, adapters, transform, score)
         if not is_lora(module):

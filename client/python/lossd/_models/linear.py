@@ -22,8 +22,18 @@ def active_copy(layer: Any) -> Any:
     return layer.modules_to_save[copies[0]]
 
 
+def _is_patched(layer: Any) -> bool:
+    """Whether this one layer has been given another forward, but by accelerate or TRL's cast."""
+    forward = vars(layer).get("_old_forward", vars(layer).get("forward"))
+    if forward is None or getattr(forward, "__func__", None) is type(layer).forward:
+        return False
+    return not str(getattr(forward, "__module__", "")).startswith("trl.")
+
+
 def _is_linear(layer: Any) -> bool:
     """A subclass may have a forward of its own only to choose dtypes. A small copy shows that."""
+    if _is_patched(layer):
+        return False
     if not isinstance(layer, torch.nn.Linear) or type(layer).forward is torch.nn.Linear.forward:
         return isinstance(layer, torch.nn.Linear)
     generator = torch.Generator().manual_seed(0)
@@ -48,7 +58,8 @@ def _refuse(model: Any, layer: Any, needs: str) -> NoReturn:
     kind = f"{type(layer).__module__}.{type(layer).__name__}"
     raise InvalidArgument(
         f"the head of {type(model).__name__}, {module_name(model, output_layer(model))}, is a "
-        f"{kind}; lossd needs a plain torch.nn.Linear, which is not quantised and {needs}"
+        f"{kind}; lossd needs a plain torch.nn.Linear, which is not quantised or patched, and "
+        f"{needs}"
     )
 
 

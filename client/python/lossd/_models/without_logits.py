@@ -10,11 +10,29 @@ import torch
 
 from lossd._models.head_call import Score, Tensors, call_head, replaced
 from lossd._models.linear import check_trainable_head
-from lossd._models.parts import module_name, output_layer
+from lossd._models.parts import module_name, output_layer, without_runtime
+from lossd._models.stand_in import is_runtimes
 from lossd._models.transform import Transform, head_shape, transform_of
 from lossd.errors import InvalidArgument
 
 _locks: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
+
+
+def lock_of(model: Any) -> threading.RLock:
+    """Held while its head is replaced."""
+    return _locks.setdefault(model, threading.RLock())
+
+
+def _premises(model: Any) -> list[object]:
+    """What a proof rests on, and a user may change afterwards."""
+    layer = without_runtime(output_layer(model))
+    owners = (model, model.config, model.config.get_text_config())
+    return [
+        head_shape(model),
+        vars(model).get("_loss_function"),
+        [key for key, hook in layer._forward_hooks.items() if not is_runtimes(hook)],
+        *({n: it for n, it in vars(each).items() if isinstance(it, float)} for each in owners),
+    ]
 
 
 @dataclass(frozen=True)
@@ -24,22 +42,18 @@ class ProvedHead:
     shape: tuple[int, int]
     transform: Transform
     """From the head's input on."""
+    premises: list[object]
 
     @staticmethod
     def of(model: Any) -> "ProvedHead":
         """Of an unwrapped model. Refuses by name one whose logits lossd cannot form."""
         transform = transform_of(model, from_head=True)
         check_trainable_head(model)
-        return ProvedHead(module_name(model, output_layer(model)), head_shape(model), transform)
+        path = module_name(model, output_layer(model))
+        return ProvedHead(path, head_shape(model), transform, _premises(model))
 
-    def place_in(self, model: Any) -> tuple[dict[str, Any], str]:
-        """The modules beside it, and its name among them."""
-        parent, _, name = self.path.rpartition(".")
-        return model.get_submodule(parent)._modules, name
-
-    def is_replaced_in(self, model: Any) -> bool:
-        siblings, name = self.place_in(model)
-        return isinstance(siblings[name], WithoutLogits)
+    def holds_for(self, model: Any) -> bool:
+        return self.premises == _premises(model)
 
 
 class WithoutLogits:
@@ -61,9 +75,10 @@ class WithoutLogits:
     def __enter__(self) -> "WithoutLogits":
         model = self._model
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_locks.setdefault(model, threading.RLock()))
+            stack.enter_context(lock_of(model))
             check_trainable_head(model)  # PEFT may have wrapped it since.
-            siblings, name = self._head.place_in(model)
+            parent, _, name = self._head.path.rpartition(".")
+            siblings = model.get_submodule(parent)._modules
             self._layer = siblings[name]
             stack.enter_context(replaced(siblings, **{name: self}))
             if self._as_loss:

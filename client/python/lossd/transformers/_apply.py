@@ -14,7 +14,7 @@ from lossd.routes import Route
 from lossd.teacher import Teacher
 from lossd.transformers._forward import Forward, applied_to
 from lossd.transformers._loss import TokenLoss
-from lossd.transformers._steps import started_ahead
+from lossd.transformers._steps import saves_its_place, started_ahead
 from lossd.transformers._teachers import check_teacher, choose_client, find_teacher
 
 _Model = TypeVar("_Model")
@@ -80,17 +80,17 @@ def apply(
     if (forward := applied_to(inner)) is None:
         Forward(inner, loss)
     else:
-        forward.head_gradient.close()
-        forward.loss = loss
+        forward.use(loss)
     return model
 
 
 def ahead(model: Any, batches: Iterable[_Batch], count: int = 4) -> Iterator[_Batch]:
     """The same batches, with the model's teacher started `count` ahead. A Trainer needs none.
 
-    Each is a mapping of the keywords that the model will be called with.
+    Each is a mapping of the keywords that the model will be called with. A loader that saves its
+    own place is not read ahead, since it would count those batches as done.
     """
     if (forward := applied_to(model)) is None:
         raise InvalidArgument("call lossd.transformers.apply on the model first")
     start: Any = forward.loss.start
-    return started_ahead(batches, start, count)
+    return started_ahead(batches, start, 0 if saves_its_place(batches) else count)

@@ -79,6 +79,11 @@ class TokenLoss:
     def distils(self) -> bool:
         return isinstance(self.objective, Divergence)
 
+    @property
+    def is_plain(self) -> bool:
+        """The cross-entropy that a model has of its own."""
+        return self.objective == CrossEntropy()
+
     def start(self, batch: Mapping[str, Any]) -> None:
         """Sets the teacher going on a batch that is to come. Its faults are left for then."""
         if self.teacher is not None and isinstance(batch, Mapping):
@@ -93,6 +98,11 @@ class TokenLoss:
         """From the keywords of a model's forward, with labels. It sets the teacher going."""
         targets = {name: inputs[name] for name in TOP_K if name in inputs}
         inputs = {name: it for name, it in inputs.items() if name not in TOP_K}
+        if self.distils and self.teacher is None and not targets:
+            raise InvalidArgument(
+                f"{type(self.objective).__name__} needs teacher=, or {' and '.join(TOP_K)} in each "
+                "batch"
+            )
         if self.teacher is not None:
             check_readable(inputs)
             # With a cache, transformers lets packed sequences see each other.

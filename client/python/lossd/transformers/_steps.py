@@ -5,12 +5,19 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from accelerate.state import GradientState
+
 from lossd._models.linear import active_copy, is_lora
 from lossd._models.parts import output_layer, unwrapped, without_runtime
 from lossd._models.transform import Transform
 from lossd.torch import HeadAccumulator
 
 _Batch = TypeVar("_Batch")
+
+
+def saves_its_place(loader: object) -> bool:
+    """All of accelerate's have a state_dict, and say whether it is used."""
+    return bool(getattr(loader, "use_stateful_dataloader", hasattr(loader, "state_dict")))
 
 
 def started_ahead(
@@ -21,7 +28,13 @@ def started_ahead(
     for batch in batches:
         start(batch)
         waiting.append(batch)
-        if len(waiting) > count:
+        loader = GradientState().active_dataloader
+        if getattr(loader, "end_of_dataloader", False):
+            # accelerate ends a step, and cuts what it gathers, at the batch that has this mark.
+            while waiting:
+                loader.end_of_dataloader = len(waiting) == 1
+                yield waiting.popleft()
+        elif len(waiting) > (0 if saves_its_place(loader) else count):
             yield waiting.popleft()
     yield from waiting
 
@@ -41,7 +54,6 @@ class Lookahead:
             # A loader that saves its own place would count those batches as done.
             resume = getattr(type(trainer), "get_resumed_dataloader", None)
             own_place = resume is not None and resume.__module__ != "transformers.trainer"
-            own_place |= trainer.accelerator.use_stateful_dataloader
             count = 0 if own_place else trainer.args.gradient_accumulation_steps
             self._source, self._batches = epoch, started_ahead(epoch, start, count)
         return self._batches

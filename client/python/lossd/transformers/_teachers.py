@@ -56,18 +56,22 @@ def refuse_images(inputs: dict[str, Any]) -> None:
 
 def check_readable(batch: dict[str, Any]) -> None:
     """The student must get nothing that a teacher would lack."""
+    for name in ("inputs_embeds", "cache", "past_key_values"):
+        if batch.get(name) is not None:
+            raise InvalidArgument(
+                f"{name} cannot be used, and so neither can a learned prompt or prefix: a teacher "
+                "by name reads whole sequences of token ids"
+            )
     refuse_images({name: it for name, it in batch.items() if name not in _ABOUT_TOKENS})
-    ids, mask = batch.get("input_ids"), batch.get("attention_mask")
+    ids = batch.get("input_ids")
     if ids is None or ids.ndim != 2:
         raise InvalidArgument("a teacher by name needs input_ids of shape [batch, length]")
-    if mask is not None and getattr(mask, "shape", None) != ids.shape:
-        raise InvalidArgument(
-            "with a teacher by name, attention_mask must have the shape of input_ids; mark packed "
-            "sequences by position_ids"
-        )
-    for name in ("cache", "past_key_values"):
-        if batch.get(name) is not None:
-            raise InvalidArgument(f"{name} cannot be used: a teacher by name reads whole sequences")
+    for name in ("attention_mask", "labels", "shift_labels"):
+        if batch.get(name) is not None and getattr(batch[name], "shape", None) != ids.shape:
+            hint = "; mark packed sequences by position_ids" if name == "attention_mask" else ""
+            raise InvalidArgument(
+                f"with a teacher by name, {name} must have the shape of input_ids{hint}"
+            )
 
 
 def _packed_offsets(batch: dict[str, Any]) -> Host | None:

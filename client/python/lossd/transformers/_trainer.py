@@ -36,7 +36,8 @@ def calling_trainer() -> Caller | None:
     kind = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name in ("training_step", "prediction_step"):
+        # A callback runs in the last of these, between two steps.
+        if frame.f_code.co_name in ("training_step", "prediction_step", "_inner_training_loop"):
             given = frame.f_locals
             if isinstance(given.get("self"), kind):
                 trains = frame.f_code.co_name == "training_step"

@@ -87,12 +87,12 @@ class FusedHead:
         scoring = self._scoring
         objective = LogProbs(temperature=scoring.temperature)
         if scoring.summed:
-            if scoring.loss.distils:
-                loss, result = fused_loss(scoring.loss.objective, **arguments, denominator=1)
-            else:
+            if scoring.loss.is_plain:
                 loss, result = fused_loss(objective, **arguments)
+            else:
+                loss, result = fused_loss(scoring.loss.objective, **arguments, denominator=1)
             details.append(result)
-            return -loss if scoring.loss.distils else loss, result.per_row["entropy"]
+            return loss if scoring.loss.is_plain else -loss, result.per_row["entropy"]
         (log_probs, entropy), result = token_values(objective, "log_prob", **arguments)
         details.append(result)
         if not scoring.with_squares:

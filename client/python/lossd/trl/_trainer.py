@@ -52,7 +52,9 @@ class RemoteHead(Base):  # type: ignore[misc]
 
     def _head_of(self, model: Any) -> ProvedHead:
         """Refuses a model whose logits lossd cannot form."""
-        if (model := unwrapped(model)) not in self._heads:
+        if (model := unwrapped(model)) not in self._heads or not self._heads[model].holds_for(
+            model
+        ):
             self._heads[model] = ProvedHead.of(model)
         return self._heads[model]
 

@@ -6,7 +6,6 @@ from typing import Any
 from trl.trainer import sft_trainer
 
 from lossd import InvalidArgument, Objective, Teacher
-from lossd.objectives import CrossEntropy
 from lossd.routes import Route
 from lossd.transformers._forward import applied_to
 from lossd.transformers._loss import TokenLoss
@@ -48,14 +47,12 @@ class SFTTrainer(RemoteHead, sft_trainer.SFTTrainer):
         found = None if teacher is None else find_teacher(client, teacher, self._tokenizer)
         self._loss = TokenLoss(objective, found, client, precision, cut_vocab)
         self._lookahead = Lookahead()
-        if self._loss.distils:
-            reason = "TRL would make a loss of its own, with no teacher"
+        if not self._loss.is_plain:
+            reason = "TRL would make a loss of its own, in place of the objective"
             refuse_options(self.args, reason, "label_smoothing_factor")
             refuse_options(self, reason, "compute_loss_func")
             if self.args.loss_type == "dft":
                 raise InvalidArgument(f"loss_type='dft' cannot be used: {reason}")
-        elif self._loss.objective != CrossEntropy():
-            raise InvalidArgument("under SFTTrainer the options of cross-entropy are SFTConfig's")
 
     def _scoring(self) -> Scoring:
         return Scoring(self._loss, summed=self.args.loss_type != "dft")
