@@ -10,7 +10,7 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("data", help="a Hub name, as NAME or NAME:SUBSET, or a JSON Lines file")
+    parser.add_argument(
+        "data", help="a JSON Lines file, or a data set's Hub name or folder, as NAME or NAME:SUBSET"
+    )
     parser.add_argument(
         "--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="a Hub name or folder"
     )
@@ -74,19 +76,27 @@ def as_chat(sample: dict[str, Any]) -> dict[str, Any]:
     return {"prompt": messages[:-1], "completion": messages[-1:]}
 
 
+def samples_of(data: str) -> Iterator[Any]:
+    if Path(data).is_file() or data.endswith((".json", ".jsonl")):
+        with open(data, encoding="utf-8-sig") as lines:
+            try:
+                yield from map(json.loads, filter(str.strip, lines))
+            except json.JSONDecodeError as error:
+                raise ValueError(f"its line is not one JSON object ({error.msg})") from None
+    else:
+        yield from datasets.load_dataset(*data.split(":", 1), split="train", streaming=True)
+
+
 def read_chats(args: argparse.Namespace) -> tuple[Any, Any]:
     """Those to train on, and those that are held out."""
-    count = args.held_out + args.steps * args.batch
+    chats = []
     try:
-        if Path(args.data).exists() or args.data.endswith((".json", ".jsonl")):
-            with open(args.data, encoding="utf-8-sig") as lines:
-                samples = map(json.loads, filter(str.strip, lines))
-                chats = list(map(as_chat, itertools.islice(samples, count)))
-        else:
-            stream = datasets.load_dataset(*args.data.split(":", 1), split="train", streaming=True)
-            chats = list(map(as_chat, stream.take(count)))
+        for sample in itertools.islice(
+            samples_of(args.data), args.held_out + args.steps * args.batch
+        ):
+            chats.append(as_chat(sample))
     except (OSError, ValueError, AttributeError) as error:
-        sys.exit(f"cannot read {args.data}: {error}")
+        sys.exit(f"cannot read sample {len(chats) + 1} of {args.data}: {error}")
     if len(chats) <= args.held_out:
         sys.exit(f"{args.data} has {len(chats)} chats, and --held-out takes {args.held_out}")
     train, held_out = map(

@@ -1,11 +1,14 @@
 """examples/distill_chat.py, on tiny models."""
 
+import argparse
 import json
 import sys
 
 import pytest
 
 pytest.importorskip("trl")
+
+import datasets
 
 from examples import distill_chat
 from tests.trainers import models, trl_runs
@@ -58,3 +61,11 @@ def test_a_stopped_run_goes_on_to_the_same_curves(example, tmp_path, monkeypatch
     with pytest.raises(SystemExit, match="a run whose batch is 1"):
         example("stopped", "--batch", "2")
     assert example("stopped", "--methods", "exact")["exact"] == pytest.approx(whole["exact"])
+
+
+def test_a_data_set_of_messages_is_read_as_the_hub_has_it(tmp_path):
+    turns = [{"role": role, "content": role} for role in ("system", "user", "assistant")]
+    datasets.Dataset.from_list([{"messages": turns}] * 3).to_parquet(tmp_path / "train.parquet")
+    args = argparse.Namespace(data=str(tmp_path), held_out=1, steps=9, batch=1)
+    train, held_out = distill_chat.read_chats(args)
+    assert [*train, *held_out] == [{"prompt": turns[:2], "completion": turns[2:]}] * 3

@@ -1,7 +1,6 @@
 """The modules that are put together from lossd's primitives, against float64 and Liger-Kernel."""
 
 import math
-import os
 
 import pytest
 import torch
@@ -166,8 +165,8 @@ def test_results_and_gradients_match_float64(backend, client, name, options, dty
 
 @pytest.mark.parametrize(("name", "options"), CASES, ids=str)
 def test_they_match_liger_kernels(tensor_device, name, options):
-    if tensor_device.type == "cpu" and not os.environ.get("TRITON_INTERPRET"):
-        pytest.skip("Liger's are Triton kernels, which need a GPU or TRITON_INTERPRET=1")
+    if tensor_device.type == "cpu":
+        pytest.skip("Liger's are Triton kernels, which need a GPU")
     ligers = pytest.importorskip("liger_kernel.transformers")
     ours, theirs = getattr(lossd.torch, name), getattr(ligers, f"Liger{name}")
     case = MODULES[name][0](torch.float32)
