@@ -213,8 +213,8 @@ def keep_settings(args: argparse.Namespace) -> None:
 
 def plot(curves: dict[str, dict[int, float]], path: Path) -> None:
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
-    for method, curve in curves.items():
-        axes.plot(list(curve), list(curve.values()), marker="o", label=METHODS[method])
+    for (method, curve), style in zip(curves.items(), ("o-", "x--", "s:"), strict=False):
+        axes.plot(list(curve), list(curve.values()), style, label=METHODS[method])
         print(f"{METHODS[method]:20}", *(f"{kl:.4f}" for kl in curve.values()))
     axes.set(xlabel="Optimizer steps", ylabel="Held-out KL from the teacher, nats a token")
     axes.legend(title="Trained on")
