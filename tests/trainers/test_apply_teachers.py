@@ -198,5 +198,7 @@ def test_what_the_teacher_cannot_read_is_refused(taught, keywords, message):
 
 
 def test_a_trainer_that_would_make_its_own_loss_is_refused(taught, tmp_path):
-    with pytest.raises(lossd.InvalidArgument, match="label_smoothing_factor"):
-        trainer(taught(student("llama")), tmp_path, {"label_smoothing_factor": 0.1}).train()
+    for keywords in ({}, {"teacher": None, "objective": lossd.CrossEntropy(z_loss=0.1)}):
+        model = taught(student("llama"), **keywords)
+        with pytest.raises(lossd.InvalidArgument, match="label_smoothing_factor"):
+            trainer(model, tmp_path, {"label_smoothing_factor": 0.1}).train()

@@ -48,7 +48,7 @@ class Forward(PlacedForward):
 
     def run(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if len(arguments) <= self._before_labels and keywords.get("labels") is None:
-            if self._model.training and torch.is_grad_enabled() and self.loss.distils:
+            if self._model.training and torch.is_grad_enabled() and not self.is_as_its_own:
                 self._refuse_loss_from_logits()
             return self.own(*arguments, **keywords)
         inputs = dict(zip(self._names, arguments, strict=False)) | keywords
@@ -135,6 +135,6 @@ class Forward(PlacedForward):
         trainer = getattr(self._replicas_caller or calling_trainer(), "trainer", None)
         if trainer is not None and (trainer.label_smoother or trainer.compute_loss_func):
             raise InvalidArgument(
-                "label_smoothing_factor and compute_loss_func cannot be used to distil: the "
-                "Trainer then withholds the labels, and makes a loss of its own"
+                "label_smoothing_factor and compute_loss_func cannot be used with a teacher or an "
+                "objective: the Trainer then withholds the labels, and makes a loss of its own"
             )
