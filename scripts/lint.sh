@@ -25,17 +25,17 @@ mapfile -t flags <build/tidy.flags
 clang++-22 "${flags[@]}" -std=gnu++20 -DNDEBUG -fpch-instantiate-templates -x c++-header \
   cmake/precompiled.h -o build/tidy.pch
 tidy() {
-  local source=$1 object=$2 flags
+  local source=$1 object=$2 command=$3 flags
   [[ $object.tidy -nt $object && $object.tidy -nt .clang-tidy ]] && return
   mapfile -t flags <build/tidy.flags
-  flags+=(-include-pch "$PWD/build/tidy.pch")
+  [[ $command == *-march=x86-64-v* ]] || flags+=(-include-pch "$PWD/build/tidy.pch")
   clang-tidy --quiet -p build "${flags[@]/#/--extra-arg=}" "$source" \
     2> >(grep -v 'warnings\? generated' >&2) && touch "$object.tidy"
 }
 export -f tidy
-python - <<'EOF' | xargs -0 -n 2 -P "$(nproc)" bash -c 'tidy "$@"' _
+python - <<'EOF' | xargs -0 -n 3 -P "$(nproc)" bash -c 'tidy "$@"' _
 import json
 for entry in json.load(open("build/compile_commands.json")):
     if entry["file"].endswith(".cc") and not entry["file"].endswith(".pb.cc"):
-        print(entry["file"], entry["output"], sep="\0", end="\0")
+        print(entry["file"], entry["output"], entry["command"], sep="\0", end="\0")
 EOF
