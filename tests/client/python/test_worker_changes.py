@@ -159,7 +159,7 @@ def test_an_adapter_that_is_turned_off_is_a_change(client, name, kind):
     model = ADAPTERS[kind]()
     with serving(name, model, client.address):
         with model.disable_adapter(), pytest.raises(lossd.Error, match="has changed"):
-            losses_by_name(client, name, TOKENS)
+            losses_by_name(client, name, OTHER_TOKENS)  # Its second failure may come late.
         assert_loss(losses_by_name(client, name, TOKENS), local_losses(model, TOKENS))
 
 
