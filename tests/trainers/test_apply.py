@@ -277,13 +277,6 @@ def test_ligers_forward_serves_if_it_came_first_and_is_refused_if_it_comes_later
         model(**BATCH)
 
 
-def test_a_forward_that_never_calls_the_head_is_refused():
-    model = models.build("llama")
-    model.forward = lambda labels, **inputs: model.model(**inputs)
-    with pytest.raises(lossd.InvalidArgument, match="did not call its head"):
-        apply(model)(**BATCH)
-
-
 def test_it_saves_and_loads_as_before(tmp_path):
     for name, model in (("ours", apply(models.build("tied"))), ("own", models.build("tied"))):
         model.save_pretrained(tmp_path / name)

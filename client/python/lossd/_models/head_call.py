@@ -4,15 +4,14 @@ FSDP, DeepSpeed and accelerate gather a module's weights in hooks around its `fo
 their gradients in hooks on what that returns. So the loss runs as that `forward`.
 """
 
-import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from lossd._models.linear import active_copy, is_lora
-from lossd._models.parts import without_runtime
+from lossd._models.parts import replaced, without_runtime
 from lossd._models.stand_in import is_runtimes
 from lossd._models.transform import Transform
 from lossd.errors import InvalidArgument
@@ -31,19 +30,6 @@ class _Adapter(NamedTuple):
     hidden: torch.Tensor
     weight: torch.Tensor
     bias: torch.Tensor | None
-
-
-@contextlib.contextmanager
-def replaced(attributes: dict[str, Any], **values: object) -> Iterator[None]:
-    """Gives one object's attributes other values for the length of a block."""
-    before = {name: attributes[name] for name in values if name in attributes}
-    attributes.update(values)
-    try:
-        yield
-    finally:
-        for name in values.keys() - before.keys():
-            del attributes[name]
-        attributes.update(before)
 
 
 def _called(

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lossd._models.stand_in import Irreproducible, trace
+from lossd._models.stand_in import Irreproducible, Trace, trace
 from lossd._models.transform import SHAPE, Transform, head_shape, refusing
 
 IGNORED = -100
@@ -26,7 +27,17 @@ def next_labels(labels: torch.Tensor, ignore_index: int = IGNORED) -> torch.Tens
     return torch.nn.functional.pad(labels[..., 1:].long(), (0, 1), value=ignore_index)
 
 
-def _learn(model: Any, transform: Transform) -> OwnLoss:
+def _shifts(seen: Trace, labels: torch.Tensor) -> bool:
+    if seen.loss is None:
+        raise Irreproducible("it returns none for its labels")
+    logits = seen.logits.flatten(0, 1).float()
+    for shifts, targets in ((True, next_labels(labels)), (False, labels)):
+        if torch.nn.functional.cross_entropy(logits, targets.flatten()).isclose(seen.loss.float()):
+            return shifts
+    raise Irreproducible("it is not the mean cross-entropy of its logits")
+
+
+def _learn(model: Any, transform: Transform, forward: Callable[..., Any] | None) -> OwnLoss:
     generator, (vocab, width) = torch.Generator().manual_seed(0), head_shape(model)
     hidden, projected = (
         torch.randn(*SHAPE, size, generator=generator, device="cpu") for size in (width, vocab)
@@ -34,29 +45,31 @@ def _learn(model: Any, transform: Transform) -> OwnLoss:
     tokens = sorted(set(range(transform.vocab or vocab)).difference(transform.masked))
     labels = torch.tensor(tokens, device="cpu")[-hidden[..., 0].numel() :].view(SHAPE)
     labels[0, 1] = IGNORED
-    run = functools.partial(trace, model, hidden, from_head=True)
+    projected *= 4 / transform.logit_scale
+    logits = trace(model, hidden, projected, from_head=True).logits  # Those of the Transform.
 
-    seen = run(projected * (4 / transform.logit_scale), labels=labels)
-    if seen.loss is None:
-        raise Irreproducible("it returns none for its labels")
-    logits = seen.logits.flatten(0, 1).float()
-    shifted, unshifted = (
-        torch.nn.functional.cross_entropy(logits, targets.flatten()).isclose(seen.loss.float())
-        for targets in (next_labels(labels), labels)
-    )
-    if not (shifted or unshifted):
-        raise Irreproducible("it is not the mean cross-entropy of its logits")
+    run = functools.partial(trace, model, hidden, from_head=True, forward=forward)
+    seen = [run(projected, labels=labels, training=training) for training in (False, True)]
+    shifts, in_training = (_shifts(each, labels) for each in seen)
+    if shifts != in_training or not all(each.logits.allclose(logits) for each in seen):
+        raise Irreproducible(
+            "it makes its logits or shifts its labels in another way in training, with labels, or "
+            "in a forward that was set on the model"
+        )
 
     one_row = projected[:, :1]
     with contextlib.suppress(Exception):  # It reads its logits itself.
         marked = run(one_row, labels=labels, loss_function=lambda *_, **__: torch.tensor(_MARK))
         if marked.loss == _MARK:
-            return OwnLoss(bool(shifted), replaceable=True)
+            return OwnLoss(shifts, replaceable=True)
     run(one_row)
-    return OwnLoss(bool(shifted), replaceable=False)
+    return OwnLoss(shifts, replaceable=False)
 
 
-def own_loss_of(model: Any, transform: Transform) -> OwnLoss:
-    """Of an unwrapped model, with its Transform from the head on. Refuses as transform_of does."""
+def own_loss_of(model: Any, transform: Transform, forward: Callable[..., Any] | None) -> OwnLoss:
+    """Of an unwrapped model, with its Transform from the head on. Refuses as transform_of does.
+
+    `forward` is the one that was set on the instance, if any.
+    """
     with refusing(model, "loss"):
-        return _learn(model, transform)
+        return _learn(model, transform, forward)

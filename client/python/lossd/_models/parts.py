@@ -1,5 +1,7 @@
-"""Finds a model inside its wrappers, and its head inside it."""
+"""Reaches a model inside its wrappers, and the parts inside it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +10,19 @@ from lossd.errors import InvalidArgument
 
 # Where DDP and DeepSpeed, torch.compile, FSDP version 1 and checkpointing keep what they wrap.
 _WRAPPED = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+@contextlib.contextmanager
+def replaced(attributes: dict[str, Any], **values: object) -> Iterator[None]:
+    """Gives one object's attributes other values for the length of a block."""
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            del attributes[name]
+        attributes.update(before)
 
 
 def without_runtime(module: Any) -> Any:

@@ -5,13 +5,14 @@ any device, sharded, or without weights, and nothing of it is read, gathered or 
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lossd._models.parts import output_layer, without_runtime
+from lossd._models.parts import output_layer, replaced, without_runtime
 
 # The hooks of these gather, move and shard tensors. Any other hook may change the logits.
 _RUNTIMES = ("torch", "accelerate", "deepspeed")
@@ -83,17 +84,31 @@ class _Pass:
         self._ids = torch.arange(hidden[..., 0].numel(), device="cpu").view(hidden.shape[:2])
         self._backbones: list[str] = []
         self._head_inputs: list[torch.Tensor] = []
-        self._model = self._copy(model, "")[0]
+        self._real, self._model = model, self._copy(model, "")[0]
 
-    def run(self, labels: torch.Tensor | None, loss_function: Callable[..., Any] | None) -> Trace:
+    def run(
+        self,
+        labels: torch.Tensor | None,
+        forward: Callable[..., Any] | None,
+        attributes: dict[str, Any],
+    ) -> Trace:
         inputs: dict[str, Any] = {"input_ids": self._ids.clone(), "return_dict": True}
         if labels is not None:
             inputs["labels"] = labels.clone()
         if getattr(self._model.config.get_text_config(), "output_router_logits", False):
             inputs["output_router_logits"] = False  # The backbone's stand-in has none.
-        if loss_function is not None:
-            vars(self._model)["_loss_function"] = loss_function
-        output = self._model(**inputs)
+        if "skip_logits" in inspect.signature(forward or self._model.forward).parameters:
+            inputs["skip_logits"] = False  # Liger-Kernel's forward, which then calls the head.
+        vars(self._model).update(attributes)
+        if forward is None:
+            output = self._model(**inputs)
+        else:
+            _as_module(forward, self._model, hooks=True)
+            with (
+                replaced(vars(self._real), **attributes, _modules=self._model._modules),
+                torch.compiler.set_stance("force_eager"),
+            ):
+                output = self._model(**inputs)
         if len(self._backbones) != 1 or len(self._head_inputs) != 1:
             raise Irreproducible("it does not run its backbone once, and then its head once")
         loss = getattr(output, "loss", None)
@@ -164,10 +179,17 @@ def trace(
     from_head: bool = False,
     labels: torch.Tensor | None = None,
     loss_function: Callable[..., Any] | None = None,
+    training: bool = False,
+    forward: Callable[..., Any] | None = None,
 ) -> Trace:
     """As if the backbone gave `hidden`, [batch, length, hidden], and the head `projected`.
 
     With `from_head` the model may do anything before its head, and layers there are left out.
+    `forward` runs in place of its class's. That is bound to the real model, which therefore has the
+    copy's modules for the length of the call.
     """
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        return _Pass(model, hidden, projected, from_head).run(labels, loss_function)
+    attributes: dict[str, Any] = {"training": training}
+    if loss_function is not None:
+        attributes["_loss_function"] = loss_function
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
+        return _Pass(model, hidden, projected, from_head).run(labels, forward, attributes)

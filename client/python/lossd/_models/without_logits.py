@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from lossd._models.head_call import Score, Tensors, call_head, replaced
+from lossd._models.head_call import Score, Tensors, call_head
 from lossd._models.linear import check_trainable_head
-from lossd._models.parts import module_name, output_layer, without_runtime
+from lossd._models.parts import module_name, output_layer, replaced, without_runtime
 from lossd._models.stand_in import is_runtimes
 from lossd._models.transform import Transform, head_shape, transform_of
 from lossd.errors import InvalidArgument

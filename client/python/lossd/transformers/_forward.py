@@ -12,7 +12,7 @@ from lossd._models.without_logits import ProvedHead, WithoutLogits, lock_of
 from lossd.errors import InvalidArgument
 from lossd.torch.functional import loss_alone
 from lossd.transformers._loss import TokenLoss
-from lossd.transformers._placement import PlacedForward, placed_in
+from lossd.transformers._placement import PlacedForward, instances_forward, placed_in
 from lossd.transformers._steps import HeadGradient
 from lossd.transformers._trainer import Caller, calling_trainer, join
 
@@ -76,7 +76,8 @@ class Forward(PlacedForward):
 
     def _prove(self, model: Any) -> None:
         head = ProvedHead.of(model)
-        self.head, self._own_loss = head, own_loss_of(model, head.transform)
+        self._own_loss = own_loss_of(model, head.transform, instances_forward(model))
+        self.head = head
 
     def _meet_caller(self) -> Caller | None:
         if self._replicas_caller is not None:

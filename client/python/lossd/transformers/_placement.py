@@ -23,6 +23,17 @@ def placed_in(model: Any) -> Any:
     return vars(unwrapped(model)).get(_ATTRIBUTE)
 
 
+def _place_in(model: Any) -> str:
+    return _UNDER_HOOKS if _UNDER_HOOKS in vars(model) else "forward"
+
+
+def instances_forward(model: Any) -> Any:
+    """The one that a PlacedForward calls, or would call, unless it is that of the model's class."""
+    placed = placed_in(model)
+    found = vars(model).get(_place_in(model)) if placed is None else placed.own
+    return None if getattr(found, "__func__", None) is type(model).forward else found
+
+
 class _Wrapper:
     """A method around a PlacedForward, in a model's state. A copy of the model keeps the method.
 
@@ -52,7 +63,7 @@ class PlacedForward:
     def __init__(self, model: Any) -> None:
         own = vars(model)
         self._model, self._running = model, 0
-        place = _UNDER_HOOKS if _UNDER_HOOKS in own else "forward"
+        place = _place_in(model)
         self._earlier, self._without_autocast = own.get(place), None
         if place == "forward" and _UNDER_AUTOCAST in own:
             self._without_autocast, own[_UNDER_AUTOCAST] = own[_UNDER_AUTOCAST], self

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lossd import Client, InvalidArgument
-from lossd._models.head_call import replaced
-from lossd._models.parts import unwrapped
+from lossd._models.parts import replaced, unwrapped
 from lossd._models.without_logits import ProvedHead
 from lossd.routes import Route
 from lossd.transformers._loss import TokenLoss

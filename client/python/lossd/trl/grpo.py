@@ -8,8 +8,8 @@ import torch
 from trl.trainer import grpo_trainer
 
 from lossd import InvalidArgument, Teacher
-from lossd._models.head_call import replaced
 from lossd._models.padding import padded_right, put_back
+from lossd._models.parts import replaced
 from lossd.routes import Route
 from lossd.transformers._teachers import choose_client
 from lossd.trl._fused_head import Scoring
