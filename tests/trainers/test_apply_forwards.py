@@ -74,6 +74,13 @@ def test_proving_leaves_the_global_generator_alone():
     assert torch.get_rng_state().equal(before)
 
 
+def test_a_forward_that_never_calls_the_head_is_refused():
+    model = models.build("llama")
+    model.forward = lambda labels, **inputs: model.model(**inputs)
+    with pytest.raises(lossd.InvalidArgument, match="and then its head once"):
+        apply(model)
+
+
 def test_a_forward_that_goes_round_the_head_for_some_batches_is_refused_then():
     model = models.build("llama")
     own = model.forward

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from lossd._models.linear import active_copy, is_lora
-from lossd._models.parts import replaced, without_runtime
+from lossd._models.parts import forward_place, replaced, without_runtime
 from lossd._models.stand_in import is_runtimes
 from lossd._models.transform import Transform
 from lossd.errors import InvalidArgument
@@ -35,8 +35,8 @@ class _Adapter(NamedTuple):
 def _called(
     layer: Any, forward: Callable[[torch.Tensor], Tensors], hidden: torch.Tensor
 ) -> Tensors:
-    own = vars(without_runtime(layer))
-    with replaced(own, **{"_old_forward" if "_old_forward" in own else "forward": forward}):
+    module = without_runtime(layer)
+    with replaced(vars(module), **{forward_place(module): forward}):
         tensors: Tensors = layer(hidden)
         return tensors
 

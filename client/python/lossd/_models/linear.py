@@ -5,7 +5,14 @@ from typing import Any, NoReturn
 
 import torch
 
-from lossd._models.parts import module_name, output_layer, unwrapped, without_runtime
+from lossd._models.parts import (
+    forward_place,
+    is_class_forward,
+    module_name,
+    output_layer,
+    unwrapped,
+    without_runtime,
+)
 from lossd._models.stand_in import hollow
 from lossd.errors import InvalidArgument
 
@@ -24,8 +31,8 @@ def active_copy(layer: Any) -> Any:
 
 def _is_patched(layer: Any) -> bool:
     """Whether this one layer has been given another forward, but by accelerate or TRL's cast."""
-    forward = vars(layer).get("_old_forward", vars(layer).get("forward"))
-    if forward is None or getattr(forward, "__func__", None) is type(layer).forward:
+    forward = vars(layer).get(forward_place(layer))
+    if is_class_forward(layer, forward):
         return False
     return not str(getattr(forward, "__module__", "")).startswith("trl.")
 

@@ -32,6 +32,16 @@ def without_runtime(module: Any) -> Any:
     return module
 
 
+def forward_place(module: Any) -> str:
+    """The attribute that has its `forward`, which accelerate's hooks move in order to wrap it."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def is_class_forward(module: Any, forward: object) -> bool:
+    """None stands for that too: the instance then has no `forward` of its own."""
+    return forward is None or getattr(forward, "__func__", None) is type(module).forward
+
+
 def is_peft(model: Any) -> bool:
     return hasattr(type(model), "get_base_model")
 

@@ -9,29 +9,25 @@ from typing import Any, TypeVar
 
 import torch
 
-from lossd._models.parts import unwrapped
+from lossd._models.parts import forward_place, is_class_forward, unwrapped
 from lossd.errors import InvalidArgument
 
 _Placed = TypeVar("_Placed", bound="PlacedForward")
 
 _ATTRIBUTE = "_lossd_forward"  # Others wrap `forward` itself.
-# Where accelerate keeps what its hooks and its autocast have wrapped, to put it back later.
-_UNDER_HOOKS, _UNDER_AUTOCAST = "_old_forward", "_original_forward"
+# Where accelerate keeps what its autocast has wrapped, to put it back later.
+_UNDER_AUTOCAST = "_original_forward"
 
 
 def placed_in(model: Any) -> Any:
     return vars(unwrapped(model)).get(_ATTRIBUTE)
 
 
-def _place_in(model: Any) -> str:
-    return _UNDER_HOOKS if _UNDER_HOOKS in vars(model) else "forward"
-
-
 def instances_forward(model: Any) -> Any:
     """The one that a PlacedForward calls, or would call, unless it is that of the model's class."""
     placed = placed_in(model)
-    found = vars(model).get(_place_in(model)) if placed is None else placed.own
-    return None if getattr(found, "__func__", None) is type(model).forward else found
+    found = vars(model).get(forward_place(model)) if placed is None else placed.own
+    return None if is_class_forward(model, found) else found
 
 
 class _Wrapper:
@@ -63,7 +59,7 @@ class PlacedForward:
     def __init__(self, model: Any) -> None:
         own = vars(model)
         self._model, self._running = model, 0
-        place = _place_in(model)
+        place = forward_place(model)
         self._earlier, self._without_autocast = own.get(place), None
         if place == "forward" and _UNDER_AUTOCAST in own:
             self._without_autocast, own[_UNDER_AUTOCAST] = own[_UNDER_AUTOCAST], self
