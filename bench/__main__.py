@@ -15,7 +15,7 @@ from bench.workloads import WORKLOADS
 
 
 def versions() -> dict[str, str]:
-    wanted = {"torch", "triton", "liger-kernel", "trl", "cut-cross-entropy", "grpcio"}
+    wanted = {"torch", "triton", "liger-kernel", "trl", "cut-cross-entropy", "quack-kernels"}
     found = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
     return {name: found[name] for name in sorted(wanted & found.keys())}
 

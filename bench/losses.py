@@ -28,15 +28,19 @@ def on_engine(tensors: Tensors, precision: str | None = None, **options: Any) ->
         tensors.labels,
         tensors.teacher,
     )
-    extras: dict[str, Any] = {"precision": precision}
-    if workload.softcap:
-        extras |= {"softcap": workload.softcap, "teacher_softcap": workload.softcap}
+    maps = {"softcap": workload.softcap or None, "logit_scale": workload.scale}
+    extras: dict[str, Any] = {"precision": precision, **maps}
+    if teacher is not None:
+        extras |= {f"teacher_{name}": value for name, value in maps.items()}
     if workload.loss == "cross_entropy":
         module = lossd.torch.FusedLinearCrossEntropyLoss(client=engine)
-        return functools.partial(module, weight, hidden, labels, **extras)
+        return functools.partial(module, weight, hidden, labels, tensors.bias, **extras)
     if workload.loss == "jsd":
         assert teacher is not None
-        jsd = lossd.torch.FusedLinearJSD(client=engine)
+        if (bias := tensors.bias) is not None:
+            soft = lossd.torch.FusedLinearJSDLoss(0, 1, workload.beta, client=engine)
+            return functools.partial(soft, hidden, weight, *teacher, labels, bias, bias, **extras)
+        jsd = lossd.torch.FusedLinearJSD(workload.beta, client=engine)
         return functools.partial(jsd, hidden, weight, *teacher, labels, **extras)
     paired = getattr(lossd.torch, f"FusedLinear{workload.loss.upper()}Loss")(client=engine)
     return lambda: paired(*peers.paired_arguments(tensors), **extras)[0]
@@ -64,7 +68,7 @@ def _kernel_times(step: Callable[[], object]) -> dict[str, float]:
         step()
         torch.cuda.synchronize()
     events = sorted(profile.key_averages(), key=lambda event: -event.self_device_time_total)
-    return {f"{it.count} x {it.key}": it.self_device_time_total / 1000 for it in events[:8]}
+    return {f"{it.count} x {it.key}": it.self_device_time_total / 1000 for it in events[:10]}
 
 
 def _time(bench: Bench, tensors: Tensors, loss: peers.Loss, expected: plain.Gradients) -> Figures:
@@ -121,7 +125,7 @@ def measure(bench: Bench, workload: Workload) -> dict[str, Figures]:
     if bench.peers and workload.with_peers:
         others = peers.pytorch(tensors)
         if workload.for_gpu:
-            others |= peers.liger(tensors) | peers.trl(tensors) | peers.cut_cross_entropy(tensors)
+            others |= peers.liger(tensors) | peers.trl(tensors) | peers.cross_entropies(tensors)
         for name, loss in others.items():
             try:
                 record(name, _time(bench, tensors, loss, expected))

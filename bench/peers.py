@@ -1,8 +1,10 @@
 """What a trainer would use in process instead, and the floor that all are measured against."""
 
 import functools
-import importlib.util
+import operator
 from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -43,22 +45,22 @@ def floor(tensors: Tensors) -> Callable[[], None]:
 
 
 def liger(tensors: Tensors) -> dict[str, Loss]:
-    if importlib.util.find_spec("liger_kernel") is None:
+    if find_spec("liger_kernel") is None:
         return {}
     from liger_kernel import chunked_loss
     from liger_kernel.transformers import fused_linear_cross_entropy, fused_linear_jsd
 
     hidden, weight, labels = tensors.hidden, tensors.weight, tensors.labels
-    kind, teacher = tensors.workload.loss, tensors.teacher
+    kind, beta, teacher = tensors.workload.loss, tensors.workload.beta, tensors.teacher
     if kind == "cross_entropy":
         module = fused_linear_cross_entropy.LigerFusedLinearCrossEntropyLoss()
         return {"Liger Triton": lambda: module(weight, hidden, labels)}
     if kind == "jsd":
         assert teacher is not None
-        modules = {"Liger Triton": fused_linear_jsd.LigerFusedLinearJSD()}
+        modules = {"Liger Triton": fused_linear_jsd.LigerFusedLinearJSD(beta)}
         for size in (1024, 4096)[: 1 + (len(hidden) > 1024)]:
             modules[f"Liger chunked {size}"] = chunked_loss.LigerFusedLinearJSDLoss(
-                weight_hard_loss=0.0, weight_soft_loss=1.0, chunk_size=size
+                weight_hard_loss=0.0, weight_soft_loss=1.0, beta=beta, chunk_size=size
             )
         arguments = (hidden, weight, *teacher, labels)
         return {name: functools.partial(module, *arguments) for name, module in modules.items()}
@@ -80,7 +82,7 @@ def paired_arguments(tensors: Tensors) -> tuple[Tensor | None, ...]:
 
 def trl(tensors: Tensors) -> dict[str, Loss]:
     """Its two per-token kernels, given the live rows, as its trainers call them."""
-    if importlib.util.find_spec("trl") is None:
+    if find_spec("trl") is None:
         return {}
 
     def log_probs(model: plain.Model, labels: Tensor) -> Tensor:
@@ -100,26 +102,35 @@ def trl(tensors: Tensors) -> dict[str, Loss]:
             return log_probs(student, labels)
         if workload.loss == "dpo":
             return log_probs(student, labels) - log_probs(teacher, labels)
-        values: Tensor = ChunkedDivergenceFunction.apply(*student, None, *teacher, None, 0.5)[0]
+        arguments = (*student, None, *teacher, None, workload.beta)
+        values: Tensor = ChunkedDivergenceFunction.apply(*arguments)[0]
         return values
 
     return {"TRL": functools.partial(_on_live_rows, tensors, row_values)}
 
 
-def cut_cross_entropy(tensors: Tensors) -> dict[str, Loss]:
-    if (
-        importlib.util.find_spec("cut_cross_entropy") is None
-        or tensors.workload.loss != "cross_entropy"
-    ):
+def cross_entropies(tensors: Tensors) -> dict[str, Loss]:
+    """The libraries that have no other loss, and Liger's kernel in CuTe."""
+    if tensors.workload.loss != "cross_entropy":
         return {}
+    operands = (tensors.hidden, tensors.weight, tensors.labels)
 
-    def loss() -> Tensor:
-        from cut_cross_entropy import linear_cross_entropy
-
-        value: Tensor = linear_cross_entropy(tensors.hidden, tensors.weight, tensors.labels)
+    def call(module: str, name: str, **options: object) -> Tensor:
+        value: Tensor = operator.attrgetter(name)(import_module(module))(*operands, **options)
         return value
 
-    return {"Cut Cross-Entropy": loss}
+    def liger_cute() -> Tensor:
+        module = "liger_kernel.ops.cutedsl.ops.fused_linear_cross_entropy_sm90"
+        return call(module, "LigerFusedLinearCrossEntropySM90Function.apply")
+
+    peers: dict[str, Loss] = {}
+    if find_spec("cut_cross_entropy"):
+        peers["Cut Cross-Entropy"] = lambda: call("cut_cross_entropy", "linear_cross_entropy")
+    if find_spec("quack"):
+        peers["QuACK"] = lambda: call("quack.linear_cross_entropy", "chunked_linear_cross_entropy")
+    if find_spec("liger_kernel") and find_spec("cutlass"):
+        peers["Liger CuTe"] = liger_cute
+    return peers
 
 
 def _on_live_rows(tensors: Tensors, row_values: Callable[..., Tensor]) -> Tensor:
@@ -134,12 +145,27 @@ def _on_live_rows(tensors: Tensors, row_values: Callable[..., Tensor]) -> Tensor
     return plain.reduce(workload, whole, tensors.labels)
 
 
+def _negative_log_likelihoods(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    log_probs = (hidden @ weight.T).float().log_softmax(-1)
+    return torch.nn.functional.nll_loss(log_probs, labels, reduction="none")
+
+
 def pytorch(tensors: Tensors) -> dict[str, Loss]:
     workload, weight, teacher = tensors.workload, tensors.weight, tensors.teacher
     arguments = (workload, (tensors.hidden, weight), teacher, tensors.labels)
     peers: dict[str, Loss] = {"PyTorch eager": functools.partial(plain.loss, *arguments)}
+    if workload.loss == "cross_entropy" and hasattr(torch.nn, "LinearCrossEntropyOptions"):
+        for size in (1024, 4096):
+            peers[f"PyTorch chunked {size}"] = functools.partial(
+                torch.nn.functional.linear_cross_entropy,
+                *(tensors.hidden, weight, tensors.labels),
+                options=torch.nn.LinearCrossEntropyOptions(batch_chunk_size=size),
+            )
     if weight.device.type == "cpu":
         return peers
+    if workload.loss == "cross_entropy":  # On some machines this wording compiles better.
+        unreduced = torch.compile(_negative_log_likelihoods, dynamic=False)
+        peers["torch.compile, nll_loss"] = lambda: unreduced(*arguments[1], tensors.labels).mean()
     compiled = torch.compile(plain.row_values, dynamic=False)
     return peers | {"torch.compile, live rows": functools.partial(_on_live_rows, tensors, compiled)}
 

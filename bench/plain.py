@@ -13,17 +13,27 @@ Gradients = tuple[Tensor, Tensor, Tensor | None]
 """The loss, grad_input and grad_weight."""
 
 
-def row_values(workload: Workload, student: Model, teacher: Model | None, labels: Tensor) -> Tensor:
+def row_values(
+    workload: Workload,
+    student: Model,
+    teacher: Model | None,
+    labels: Tensor,
+    bias: Tensor | None = None,
+) -> Tensor:
     """Each row's divergence, or its label's log-probability less the reference's."""
 
     def logits(model: Model) -> Tensor:
         z = model[0] @ model[1].T
         z = z.to(torch.promote_types(z.dtype, torch.float32))
+        z = z if bias is None else z + bias
+        z = z if workload.scale == 1 else z * workload.scale
         return workload.softcap * torch.tanh(z / workload.softcap) if workload.softcap else z
 
     if workload.loss == "jsd":
         assert teacher is not None
         log_q, log_p = logits(student).log_softmax(-1), logits(teacher).log_softmax(-1)
+        if workload.beta == 0:
+            return (log_p.exp() * (log_p - log_q)).sum(-1) * (labels != -100)
         log_m = torch.logaddexp(log_q, log_p) - math.log(2)
         terms = log_p.exp() * (log_p - log_m) + log_q.exp() * (log_q - log_m)
         return terms.sum(-1) / 2 * (labels != -100)
@@ -58,7 +68,7 @@ def reference(tensors: Tensors) -> Gradients:
 
     def values_of(rows: slice) -> Tensor:
         other = teacher and (teacher[0][rows].double(), teacher[1])
-        return row_values(workload, (hidden[rows], weight), other, labels[rows])
+        return row_values(workload, (hidden[rows], weight), other, labels[rows], tensors.bias)
 
     parts = [slice(at, at + 1024) for at in range(0, workload.rows, 1024)]
     with torch.no_grad():

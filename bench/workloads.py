@@ -22,7 +22,11 @@ class Workload:
     vocab: int = 128256
     ignored: float = 0.0
     dtype: str = "bfloat16"
+    beta: float = 0.5
+    """Of a JSD. At 0 it is the forward KL."""
     softcap: float = 0.0
+    scale: float = 1.0
+    bias: bool = False
     frozen: bool = False
     for_gpu: bool = True
     with_peers: bool = True
@@ -42,8 +46,10 @@ def _in(*workspaces_mib: int) -> dict[str, dict[str, Any]]:
 
 
 _A = Workload("A", "jsd", variants=_FAST)
+_F = Workload("F", "cross_entropy", teacher_hidden=0, variants=_FAST | _in(62, 532))
 _GPT2 = Workload("GPT-2", "jsd", 1024, 768, 768, 50257, for_gpu=False)
 _like_a = functools.partial(dataclasses.replace, _A, with_peers=False, variants={})
+_like_f = functools.partial(dataclasses.replace, _F, with_peers=False, variants={})
 BY_ROWS = [
     dataclasses.replace(_A, name="C", rows=1024),
     dataclasses.replace(_A, name="A-rows-2048", rows=2048),
@@ -69,15 +75,23 @@ WORKLOADS = {
         Workload("D", "dpo", variants=_FAST),
         Workload("D40", "dpo", ignored=0.4),
         Workload("E", "orpo", teacher_hidden=0),
-        Workload("F", "cross_entropy", teacher_hidden=0, variants=_FAST | _in(372)),
+        _F,
+        Workload("A-KL", "jsd", beta=0.0),
+        Workload("small-student", "jsd", rows=16384, hidden=1024, vocab=151936, variants=_FAST),
         Workload("small", "jsd", rows=256, hidden=1024, vocab=151936),
         _like_a(name="A-rows-x10", rows=81920),
         _like_a(name="A-vocab-50257", vocab=50257),
         _like_a(name="A-vocab-262144", vocab=262144),
         _like_a(name="A-softcap", softcap=30.0),
+        _like_a(name="A-scale", scale=0.125),
+        _like_a(name="A-bias", bias=True),
+        _like_f(name="F-softcap", softcap=30.0),
+        _like_f(name="F-scale", scale=0.125),
+        _like_f(name="F-bias", bias=True),
         _like_a(name="A-frozen", frozen=True, variants=_in(372, 1400)),
         _GPT2,
         dataclasses.replace(_GPT2, name="GPT-2-fp32", dtype="float32"),
+        dataclasses.replace(_GPT2, name="GPT-2-CE", loss="cross_entropy", teacher_hidden=0),
     ]
 }
 
@@ -102,6 +116,8 @@ class Tensors:
         )
         self.hidden, self.weight = self._model(workload.hidden, seed=1)
         self.teacher = self._model(workload.teacher_hidden, 3) if workload.teacher_hidden else None
+        self.bias = _noise(1, workload.vocab, 5, device)[0] if workload.bias else None
+        """Both models', which is not trained."""
         prompt = int(SEQUENCE_LENGTH * workload.ignored)
         self.labels[torch.arange(workload.rows, device=device) % SEQUENCE_LENGTH < prompt] = -100
         self.live = self.labels != -100
@@ -112,7 +128,7 @@ class Tensors:
         device, dtype = self.labels.device, getattr(torch, self.workload.dtype)
         weight = _noise(self.workload.vocab, width, seed, device) * (3 / math.sqrt(width))
         hidden = _noise(self.workload.rows, width, seed + 1, device) + weight[self.labels] * 16 / 9
-        return hidden.to(dtype), weight.to(dtype)
+        return hidden.to(dtype), (weight / self.workload.scale).to(dtype)
 
     def save(self, root: Path) -> dict[str, object]:
         """Writes the tensors for other processes, and returns the flags that describe them."""
