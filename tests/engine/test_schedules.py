@@ -142,7 +142,7 @@ def test_rows_with_two_labels_wherever_a_chunk_ends(engine, device, sizes, dtype
         "vocab"
     ]
     expected = oracle.evaluate(lossd.ORPO(), **given, upstream_scale=64)
-    for workspace in WORKSPACES:
+    for workspace in (60 << 10, *WORKSPACES[1:]):  # Twice the rows need a little more.
         call = trainable(given, device)
         (fused_loss(lossd.ORPO(), **keywords(call), client=engine(workspace)).loss * 64).backward()
         assert_grads(call, expected)

@@ -12,7 +12,8 @@ from tests import bounds
 
 pytestmark = pytest.mark.both_routes
 
-BATCH, LENGTH, WIDTH, VOCAB, TOP = 3, 9, 32, 101, 6
+# With fewer rows, the roundings of a few of them would decide the error.
+BATCH, LENGTH, WIDTH, VOCAB, TOP = 3, 45, 32, 101, 6
 CORRECTIONS = [
     None,
     ISCorrection(high=1.3, outside="clamp"),

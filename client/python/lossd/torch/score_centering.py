@@ -128,9 +128,9 @@ def _check(live: Tensor, advantages: Tensor, sampled: Tensor, ids: Tensor, top: 
     check_integers("labels", ids)
     shape = tuple(live.shape)
     fits = {
-        "advantages": advantages.shape in (shape[:1], (*shape[:1], 1), shape),
-        "sampler_token_logps": sampled.shape == shape,
-        "sampler_topk_ids": ids.shape[:-1] == shape,
+        "advantages": tuple(advantages.shape) in (shape[:1], (*shape[:1], 1), shape),
+        "sampler_token_logps": tuple(sampled.shape) == shape,
+        "sampler_topk_ids": tuple(ids.shape[:-1]) == shape,
         "sampler_topk_logps": top.shape == ids.shape,
     }
     for name, fit in fits.items():
