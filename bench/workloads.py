@@ -46,23 +46,16 @@ def _in(*workspaces_mib: int) -> dict[str, dict[str, Any]]:
 
 
 _A = Workload("A", "jsd", variants=_FAST)
-_F = Workload("F", "cross_entropy", teacher_hidden=0, variants=_FAST | _in(62, 532))
+_F = Workload("F", "cross_entropy", teacher_hidden=0, variants=_FAST | _in(62, 532, 1200))
 _GPT2 = Workload("GPT-2", "jsd", 1024, 768, 768, 50257, for_gpu=False)
 _like_a = functools.partial(dataclasses.replace, _A, with_peers=False, variants={})
 _like_f = functools.partial(dataclasses.replace, _F, with_peers=False, variants={})
-BY_ROWS = [
-    dataclasses.replace(_A, name="C", rows=1024),
-    dataclasses.replace(_A, name="A-rows-2048", rows=2048),
-    dataclasses.replace(_A, name="A-rows-4096", rows=4096),
-    dataclasses.replace(
-        _A, variants=_FAST | _in(128, 372, 1200, 3300) | {"portable": {"portable_kernels": True}}
-    ),
-    dataclasses.replace(_A, name="A-rows-16384", rows=16384),
-]
 WORKLOADS = {
     workload.name: workload
     for workload in [
-        *BY_ROWS,
+        dataclasses.replace(
+            _A, variants=_FAST | _in(128, 372, 1200) | {"portable": {"portable_kernels": True}}
+        ),
         Workload(
             "B",
             "jsd",
@@ -70,8 +63,9 @@ WORKLOADS = {
             teacher_hidden=5120,
             vocab=151936,
             ignored=0.4,
-            variants=_FAST | _in(3300),
+            variants=_FAST,
         ),
+        dataclasses.replace(_A, name="C", rows=1024),
         Workload("D", "dpo", variants=_FAST),
         Workload("D40", "dpo", ignored=0.4),
         Workload("E", "orpo", teacher_hidden=0),

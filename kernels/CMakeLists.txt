@@ -34,7 +34,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
-list(FILTER sources EXCLUDE REGEX "/project_hopper.cu$")
+list(FILTER sources EXCLUDE REGEX "/(project_hopper|replay_hopper|rough_[a-z]+).cu$")
 target_sources(lossd_kernels PRIVATE ${sources})
 set_target_properties(lossd_kernels PROPERTIES
   CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None)
@@ -47,7 +47,9 @@ target_link_options(lossd_kernels INTERFACE $<BUILD_INTERFACE:LINKER:-rpath,${CU
 
 # CUTLASS is slow to compile, and its kernels here are for Hopper alone.
 find_path(CUTLASS_INCLUDE_DIR cutlass/cutlass.h REQUIRED)
-add_library(lossd_hopper OBJECT cuda/project_hopper.cu)
+add_library(lossd_hopper OBJECT
+  cuda/project_hopper.cu cuda/replay_hopper.cu
+  cuda/rough_operands.cu cuda/rough_projection.cu cuda/rough_repair.cu)
 set_target_properties(lossd_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_STANDARD 20)
 target_include_directories(lossd_hopper PRIVATE ${lossd_include})
 target_include_directories(lossd_hopper SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})

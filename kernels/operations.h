@@ -15,7 +15,8 @@
 namespace lossd::kernels {
 
 // out = alpha a b, or out += alpha a b. a and b share a dtype, and sums are float32. So is out,
-// unless it has a's dtype and is overwritten by a GEMM without `split`.
+// unless it has a's dtype and is overwritten. With `split` only a GPU can do that, for a transposed
+// a.
 struct GemmArgs {
   Matrix a;
   bool transpose_a = false;
@@ -37,6 +38,12 @@ struct Projection {
   Matrix weight;  // [vocab, hidden]
 };
 
+// What projections in int8 keep from one slice of a call to the next; see rough.h.
+struct RoughMemory {
+  std::byte* data = nullptr;  // Null to project exactly.
+  bool filled = false;        // By an earlier slice, with the same heads.
+};
+
 // Fills in score's logits from the projections, and scores them. If score has no place for logits,
 // the device has been found to do without; see fusion.h.
 struct ProjectArgs {
@@ -45,6 +52,7 @@ struct ProjectArgs {
   Projection teacher;  // If score has a teacher.
   std::span<std::byte> scratch;
   std::byte* tiles = nullptr;  // On Hopper, TileRowBytes for each row.
+  RoughMemory rough;
 };
 
 // The GEMM that writes a projection to `logits`, whose rows are `stride` apart.
@@ -131,7 +139,8 @@ struct CombineArgs {
   Matrix out;
 };
 
-// out = *factor in, or out += *factor in if out is float32. Both have one shape, and no gaps.
+// out = *factor in, or out += *factor in if out is float32. Both have one shape, and no gaps. They
+// may be the same.
 struct RescaleArgs {
   Matrix in;
   Matrix out;

@@ -15,6 +15,11 @@ absl::Status Queue::ProjectAndScore(const RowFunction& function, const ProjectAr
   return Score(function, score);
 }
 
+absl::Status Queue::ProjectAndReplay(const RowFunction& /*function*/,
+                                     const Projection& /*projection*/, const ReplayArgs& /*args*/) {
+  return absl::InternalError("this device cannot do without logits");
+}
+
 absl::StatusOr<std::unique_ptr<Queue>> OpenQueue(const QueueOptions& options) {
   return options.cuda_device < 0 ? OpenCpuQueue() : OpenCudaQueue(options);
 }

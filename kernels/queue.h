@@ -55,11 +55,16 @@ class Queue {
   virtual absl::Status RunOperators(absl::FunctionRef<absl::Status(operators::Device)> work) = 0;
 
   virtual absl::Status Zero(void* device, int64_t bytes) = 0;
+  // Within the device, between matrices of one shape and dtype.
+  virtual absl::Status CopyMatrix(const Matrix& from, const Matrix& to) = 0;
   virtual absl::Status Gemm(const GemmArgs& args) = 0;
   virtual absl::Status Score(const RowFunction& function, const ScoreArgs& args) = 0;
   // By Gemm and Score, unless the device can fuse them.
   virtual absl::Status ProjectAndScore(const RowFunction& function, const ProjectArgs& args);
   virtual absl::Status Replay(const RowFunction& function, const ReplayArgs& args) = 0;
+  // Both, for a call that has been found to do without logits; see fusion.h.
+  virtual absl::Status ProjectAndReplay(const RowFunction& function, const Projection& projection,
+                                        const ReplayArgs& args);
   virtual absl::Status Normalize(const NormalizeArgs& args) = 0;
   virtual absl::Status SpreadTail(const SpreadTailArgs& args) = 0;
   virtual absl::Status Report(const ReportArgs& args) = 0;

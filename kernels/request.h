@@ -36,7 +36,7 @@ struct Request {
   // In place of teacher_head and teacher_hidden, where rows differ in their teacher: all the rows,
   // in order.
   std::vector<TeacherSpan> teachers;
-  Precision precision = Precision::kExact;  // Of the gradients.
+  Precision precision = Precision::kExact;
 };
 
 // The request's teachers, whichever way they were given.

@@ -8,6 +8,7 @@
 #ifndef LOSSD_KERNELS_SPLIT_ROWS_H_
 #define LOSSD_KERNELS_SPLIT_ROWS_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -76,11 +77,27 @@ struct Fp8Operand {
   uint8_t* values() const { return reinterpret_cast<uint8_t*>(data + kScaleBytes); }
 };
 
+// Memory in which a GPU sorts the large entries by column and then by row, so that their products
+// with the rows are summed in a fixed order.
+struct LargeByColumn {
+  std::byte* data = nullptr;
+  int64_t rows = 0;
+  int64_t columns = 0;
+
+  constexpr int64_t words() const { return CeilDiv(rows, 32); }  // Of a column's marks.
+  // Those that start as zeros: a total, each column's count and start, and the marks.
+  constexpr int64_t zeroed_bytes() const { return RoundUp(8 + columns * (2 + words()) * 4, 8); }
+  constexpr int64_t bytes() const {
+    return zeroed_bytes() + rows * std::min<int64_t>(columns, kMostLargeEntries) * 8;
+  }
+};
+
 // What a GEMM needs whose operand `a` is SplitRows. The large entries meet `b` itself, and the tail
 // a copy in fp8 with one scale.
 struct SplitOperands {
   Fp8Operand a;  // Only if it is to be transposed.
   Fp8Operand b;
+  std::byte* by_column = nullptr;   // For a LargeByColumn, if a GPU is to transpose.
   bool b_is_rounded = false;        // By an earlier GEMM.
   const float* b_center = nullptr;  // A row that is first taken off each of the copy's, or null.
 };

@@ -33,7 +33,7 @@ for part in "${parts[@]}"; do
       sanitize memcheck 'Cuda*'
       # Tests with few GEMMs: racecheck reports races inside some of cuBLAS's kernels, and fails on
       # them if it is told to leave them out.
-      sanitize racecheck 'Cuda*RowKernel*:Cuda*Fused*:Cuda*Split*:Cuda*Replay*:Cuda*OtherSources*'
+      sanitize racecheck 'Cuda*RowKernel*:Cuda*Fused*:Cuda*Split*:Cuda*Rough*:Cuda*Replay*:Cuda*OtherSources*'
       # The sanitizer keeps Python's frames alive, and a graph cannot capture without PyTorch's cache.
       PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=lossd --error-exitcode 1 \
         python -m pytest -q tests/operators/test_{divergences,cross_entropy,layers}.py \

@@ -7,6 +7,7 @@ GRADIENT_BOUNDS = {torch.bfloat16: 4e-3, torch.float16: 4e-3, torch.float32: 1e-
 # With precision="fast": where a few tokens have most of a row's gradient, and where none has.
 FAST_BOUND = 1e-2
 FLAT_BOUND = 5e-2
+FAST_LOG_PROB_BOUND = 2e-2  # For each token, and not relative.
 DTYPES = list(GRADIENT_BOUNDS)
 # A 16-bit tensor with fewer entries cannot average its rounding out, and gets twice the bound.
 SMALL_TENSOR = 512
@@ -54,3 +55,13 @@ def assert_values(actual, expected):
         for name, values in getattr(expected, kind).items():
             bound = LOSS_BOUND if values.is_floating_point() else 0
             assert_within(getattr(actual, kind)[name], values, bound, f"{kind}[{name}]")
+
+
+def assert_fast(actual, expected):
+    """What precision="fast" promises where its logits may be rough."""
+    assert_loss(actual.loss, expected.loss)
+    for name in ("grad_input", "grad_weight"):
+        assert_within(getattr(actual, name), getattr(expected, name), FAST_BOUND, name)
+    if "log_prob" in expected.per_row:
+        worst = (actual.per_row["log_prob"] - expected.per_row["log_prob"]).abs().max()
+        assert worst <= FAST_LOG_PROB_BOUND

@@ -68,6 +68,12 @@ def fp8(backend):
 
 
 @pytest.fixture(scope="session")
+def hopper(backend):
+    if backend != BACKENDS["cuda"] or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper's kernels")
+
+
+@pytest.fixture(scope="session")
 def connect(backend):
     """connect(**flags) is a client of the one server that has them."""
     with contextlib.ExitStack() as stack:

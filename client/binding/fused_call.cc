@@ -138,9 +138,11 @@ absl::StatusOr<FusedCall> FusedCall::Create(const Spec& spec, Given given,
   for (const int32_t row : call.job->plan().rows.source) {
     if (!teacher_of_row.empty() && teacher_of_row[row] < 0) return kernels::PaddedRowError(row);
   }
-  ABSL_ASSIGN_OR_RETURN(
-      call.schedule,
-      schedule ? *schedule : MakeSchedule(call.job->shapes(), {spec.Get<int64_t>("workspace")}));
+  ABSL_ASSIGN_OR_RETURN(call.schedule,
+                        schedule ? *schedule
+                                 : MakeSchedule(call.job->shapes(),
+                                                {.workspace_bytes = spec.Get<int64_t>("workspace"),
+                                                 .lends_gradients = spec.Flag("lends")}));
   return call;
 }
 

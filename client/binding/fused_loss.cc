@@ -21,7 +21,7 @@ namespace lossd::binding {
 namespace {
 
 using Maybe = std::optional<Array>;
-using Numbers = std::array<int64_t, 7>;  // A schedule's.
+using Numbers = std::array<int64_t, 11>;  // A schedule's.
 
 Numbers ToNumbers(const kernels::Schedule& it) {
   return {static_cast<int64_t>(it.route),
@@ -30,11 +30,24 @@ Numbers ToNumbers(const kernels::Schedule& it) {
           it.tiling.slice_rows,
           it.tile_rows,
           it.tile_columns,
-          it.gemm_bytes};
+          it.gemm_bytes,
+          it.rough,
+          it.borrows,
+          it.borrowed_columns,
+          it.saved_columns};
 }
 
 kernels::Schedule FromNumbers(const Numbers& it) {
-  return {static_cast<kernels::Route>(it[0]), it[1] != 0, {it[2], it[3]}, it[4], it[5], it[6]};
+  return {static_cast<kernels::Route>(it[0]),
+          it[1] != 0,
+          {it[2], it[3]},
+          it[4],
+          it[5],
+          it[6],
+          it[7] != 0,
+          it[8] != 0,
+          it[9],
+          it[10]};
 }
 
 // Its arrays are the caller's to keep alive.
@@ -61,6 +74,7 @@ class FusedLoss {
   FusedLoss(const FusedLoss&) = delete;
 
   Numbers schedule() const { return ToNumbers(call_.schedule); }
+  bool borrows() const { return call_.schedule.borrows; }
   int64_t saved_bytes() const { return SavedBytes(*call_.job, call_.schedule); }
   int64_t forward_bytes() const { return call_.schedule.ForwardBytes(call_.job->shapes()); }
   int64_t backward_bytes() const { return call_.schedule.BackwardBytes(call_.job->shapes()); }
@@ -123,6 +137,7 @@ void BindFusedLoss(nb::module_& module) {
            "spec"_a, "arrays"_a, "inputs"_a, "sizes"_a, "sequences"_a.none(), "stream"_a,
            "schedule"_a.none())
       .def_prop_ro("schedule", &FusedLoss::schedule)
+      .def_prop_ro("borrows", &FusedLoss::borrows)
       .def_prop_ro("saved_bytes", &FusedLoss::saved_bytes)
       .def_prop_ro("forward_bytes", &FusedLoss::forward_bytes)
       .def_prop_ro("backward_bytes", &FusedLoss::backward_bytes)

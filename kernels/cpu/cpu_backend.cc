@@ -50,10 +50,7 @@ class CpuBackend final : public Backend {
   }
 
   absl::Status Copy(const Matrix& from, const Matrix& to) override {
-    for (int64_t row = 0; row < from.rows; ++row) {
-      std::memcpy(to.Rows(row, 1).data, from.Rows(row, 1).data, from.row_bytes());
-    }
-    return absl::OkStatus();
+    return queue().CopyMatrix(from, to);  // It has no state, so any thread may ask.
   }
 
   // On the calling thread alone: there are many callers, and the queue has the other cores.

@@ -62,6 +62,13 @@ class CpuQueue final : public Queue {
     return absl::OkStatus();
   }
 
+  absl::Status CopyMatrix(const Matrix& from, const Matrix& to) override {
+    for (int64_t row = 0; row < from.rows; ++row) {
+      std::memcpy(to.Rows(row, 1).data, from.Rows(row, 1).data, from.row_bytes());
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status Gemm(const GemmArgs& args) override {
     return args.split ? CpuSplitGemm(args) : CpuGemm(args);
   }

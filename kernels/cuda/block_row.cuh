@@ -42,7 +42,8 @@ __device__ __forceinline__ Accumulator MergeLanes(Accumulator mine, int width) {
   return mine;
 }
 
-// `Team::Merge(accumulator)` merges over all the threads that share the row.
+// `Team::Merge(accumulator)` merges over all the threads that share the row. `Team::MergeLast` need
+// give the result only to the first of them.
 //
 // A thread visits the same columns in every pass, so passes need no barrier between them.
 template <int kThreads, bool kHasTeacher, typename Team>
@@ -114,7 +115,7 @@ class BlockRow {
 
  private:
   __device__ __forceinline__ float Total(float mine) {
-    return team_.Merge(Sums<float, 1>{{mine}}).values[0];
+    return team_.MergeLast(Sums<float, 1>{{mine}}).values[0];
   }
 
   // Each returns the four as they were rounded.

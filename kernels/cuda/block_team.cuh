@@ -24,6 +24,11 @@ class BlockTeam {
     return MergeLanes(of_warps_[lane % kWarps].As<Accumulator>(), kWarps);
   }
 
+  template <typename Accumulator>
+  __device__ Accumulator MergeLast(Accumulator mine) {
+    return Merge(mine);
+  }
+
  private:
   Partial* of_warps_;
 };

@@ -119,6 +119,12 @@ class CudaQueue final : public Queue {
     return Launch(cudaMemsetAsync, device, 0, bytes);
   }
 
+  absl::Status CopyMatrix(const Matrix& from, const Matrix& to) override {
+    const int64_t size = SizeOf(from.dtype);
+    return Launch(cudaMemcpy2DAsync, to.data, to.pitch() * size, from.data, from.pitch() * size,
+                  from.row_bytes(), from.rows, cudaMemcpyDeviceToDevice);
+  }
+
   absl::Status Gemm(const GemmArgs& args) override {
     const DeviceGuard guard(gpu_.index);
     if (!args.split) return gpu_.gemm.Launch(args, stream_);
@@ -142,6 +148,11 @@ class CudaQueue final : public Queue {
 
   absl::Status Replay(const RowFunction& function, const ReplayArgs& args) override {
     return Launch(kernels::Replay, function, args);
+  }
+
+  absl::Status ProjectAndReplay(const RowFunction& function, const Projection& projection,
+                                const ReplayArgs& args) override {
+    return Launch(ReplayHopper, function, projection, args, hopper_);
   }
 
   absl::Status Normalize(const NormalizeArgs& args) override {

@@ -42,6 +42,14 @@ std::optional<cudaError_t> ProjectHopper(const RowFunction& function, const Proj
 
 cudaError_t Replay(const RowFunction& function, const ReplayArgs& args, cudaStream_t stream);
 
+// For a plain function, and operands that can be fused.
+cudaError_t ReplayHopper(const RowFunction& function, const Projection& projection,
+                         const ReplayArgs& args, const Hopper& device, cudaStream_t stream);
+
+// Nothing, unless these arguments are a forward KL that needs only one pass over each row.
+std::optional<cudaError_t> ScoreInOnePass(const RowFunction& function, const ScoreArgs& args,
+                                          cudaStream_t stream);
+
 // Zeroes their counts, if G is SplitRows. Check cudaGetLastError().
 void ClearSplitRows(const ScoreArgs& args, cudaStream_t stream);
 

@@ -6,11 +6,14 @@
 
 #include <cuda_bf16.h>
 
+#include <array>
 #include <optional>
+#include <span>
 #include <variant>
 
 #include "lossd/kernels/cuda/block_team.cuh"
 #include "lossd/kernels/cuda/launchers.h"
+#include "lossd/kernels/cuda/rough.cuh"
 #include "lossd/kernels/cuda/tile_gemm.cuh"
 #include "lossd/kernels/cuda/tile_softmax.cuh"
 #include "lossd/kernels/fusion.h"
@@ -21,10 +24,8 @@ namespace {
 constexpr int kThreads = 128;
 using Team = BlockTeam<kThreads>;
 
-int TilesOf(const ScoreArgs& args) { return static_cast<int>(CeilDiv(args.stride, kTileColumns)); }
-
-bool Suits(const Projection& projection, const LogitMap& map) {
-  return CanFuse(projection.rows) && CanFuse(projection.weight) && map.is_identity();
+bool Suits(const Projection& projection) {
+  return CanFuse(projection.rows) && CanFuse(projection.weight);
 }
 
 // The merge of a row's tiles, in every thread.
@@ -38,12 +39,13 @@ __device__ Accumulator MergeTiles(const Accumulator* sums, int tiles, Accumulato
 
 // The kernels have one block per row.
 
-__global__ void MergeSoftmaxKernel(KeepLogits tiles, KnownSoftmax* out) {
+__global__ void MergeSoftmaxKernel(KeepLogits tiles, KnownSoftmax* out, Gate gate) {
+  if (!gate.is_open()) return;
   const ExpSum<float> sum = MergeTiles(tiles.sums, tiles.tiles, ExpSum<float>{tiles.sharpness});
   if (threadIdx.x == 0) out[blockIdx.x] = {sum.max, sum.argmax, sum.rest};
 }
 
-__global__ void GuessLabelLogitKernel(Projection projection, const int32_t* labels,
+__global__ void GuessLabelLogitKernel(Projection projection, LogitMap map, const int32_t* labels,
                                       float* guesses) {
   __shared__ Partial of_warps[Team::kWarps];
   const int64_t pairs = projection.rows.cols / 2;
@@ -60,28 +62,31 @@ __global__ void GuessLabelLogitKernel(Projection projection, const int32_t* labe
     sum.values[0] += a.x * b.x + a.y * b.y;
   }
   sum = Team(of_warps).Merge(sum);
-  if (threadIdx.x == 0) guesses[blockIdx.x] = sum.values[0];
+  if (threadIdx.x == 0)
+    guesses[blockIdx.x] = map.Apply(sum.values[0], Column<float>{labels[blockIdx.x]});
 }
 
 // Brings the tiles that took another base than the row's into line. Only a row whose label is far
-// less likely than its best token has any. Returns the new TileSums::stored.
+// less likely than its best token has any. Returns the new TileSums::excess.
 __device__ float Rebase(const KeepExponentials& tiles, int64_t row, float guess, float base) {
   __shared__ Partial of_warps[Team::kWarps];
-  Sums<float, 1> stored = {};
+  Sums<float, 1> excess = {};
   for (int tile = threadIdx.x / kWarpSize; tile < tiles.tiles; tile += Team::kWarps) {
-    const float own = tiles.Base(tiles.sums[row * tiles.tiles + tile].exp.max, guess);
-    const float factor = Exp(own - base, tiles.sharpness);
+    const TileSums& sums = tiles.sums[row * tiles.tiles + tile];
+    const float factor = Exp(tiles.Base(sums.exp.max, guess) - base, tiles.sharpness);
+    if (threadIdx.x % kWarpSize == 0) excess.values[0] += sums.excess * factor;
     auto* const pairs = reinterpret_cast<__nv_bfloat162*>(tiles.grad + row * tiles.stride);
     const int end = min((tile + 1) * kTileColumns, tiles.stride) / 2;
     for (int i = tile * kTileColumns / 2 + threadIdx.x % kWarpSize; i < end; i += kWarpSize) {
       const float2 pair = __bfloat1622float2(pairs[i]);
       const __nv_bfloat162 rounded = __floats2bfloat162_rn(pair.x * factor, pair.y * factor);
       pairs[i] = rounded;
-      stored.values[0] += __low2float(rounded) + __high2float(rounded);
+      excess.values[0] +=
+          (__low2float(rounded) - pair.x * factor) + (__high2float(rounded) - pair.y * factor);
     }
   }
   // The label's entry is not written again after the merge's barrier.
-  return Team(of_warps).Merge(stored).values[0];
+  return Team(of_warps).Merge(excess).values[0];
 }
 
 // Completes the row's statistics, and its G.
@@ -93,7 +98,7 @@ __global__ void FinishRowKernel(Function function, const __grid_constant__ Score
   TileSums sum = MergeTiles(tiles.sums, tiles.tiles, TileSums{{tiles.sharpness}});
   const float guess = tiles.guesses[row];
   const float base = tiles.Base(sum.exp.max, guess);
-  if (tiles.grad != nullptr && base != guess) sum.stored = Rebase(tiles, row, guess, base);
+  if (tiles.grad != nullptr && base != guess) sum.excess = Rebase(tiles, row, guess, base);
   if (threadIdx.x != 0) return;
 
   sum.Merge({{tiles.sharpness, in.label_logit, static_cast<float>(in.label)}});
@@ -104,10 +109,11 @@ __global__ void FinishRowKernel(Function function, const __grid_constant__ Score
     // The probability that a stored 1 stands for. Only rounding, at a temperature so low that it
     // decides the result, can take it past these bounds.
     const float unit = Exp(Min(Max(softmax.LogProb(base), -60.f), 60.f));
-    const __nv_bfloat16 at_label = Expm1(stats.log_prob) / unit;
+    const float exact = Expm1(stats.log_prob) / unit * CapSlope(tiles.map, in.label_logit);
+    const __nv_bfloat16 at_label = exact;
     tiles.grad[row * tiles.stride + in.label] = at_label;
-    stats.grad_excess = sum.stored + static_cast<float>(at_label);  // The true row sums to 0.
-    stats.grad_factor = function.MissFactor(args, in, stats.log_prob) * unit;
+    stats.grad_excess = sum.excess + (static_cast<float>(at_label) - exact);
+    stats.grad_factor = function.MissFactor(args, in, stats.log_prob) * unit * tiles.map.scale;
   }
   args.stats[row] = stats;
   if (args.tapes == nullptr) return;
@@ -116,61 +122,60 @@ __global__ void FinishRowKernel(Function function, const __grid_constant__ Score
   Record(Sums<float, 2>{-entropy, sum.logits}, Record(sum.exp, args.tapes[row].merges));
 }
 
+// For a plain function, in one pass without logits.
 template <typename Function>
-std::optional<cudaError_t> Launch(const Function& function, const ProjectArgs& args,
-                                  const Hopper& device, cudaStream_t stream)
-  requires(!Function::kUsesTeacher)
-{
+cudaError_t ThroughExponentials(const Function& function, const ProjectArgs& args,
+                                const Hopper& device, cudaStream_t stream) {
   const ScoreArgs& score = args.score;
-  if (!function.is_plain() || score.entropy_weights != nullptr ||
-      score.precision != Precision::kExact || !Suits(args.student, score.student_map)) {
-    return std::nullopt;
-  }
   static_assert(sizeof(TileSums) <= TileRowBytes(1, false) - TileRowBytes(0, false));
   auto* const guesses = reinterpret_cast<float*>(args.tiles);
   const KeepExponentials tiles = {.vocab = score.vocab,
                                   .stride = score.stride,
-                                  .tiles = TilesOf(score),
+                                  .tiles = TilesOf(score.stride),
                                   .sharpness = function.sharpness,
+                                  .map = score.student_map,
                                   .labels = score.labels,
                                   .guesses = guesses,
                                   .label_logits = guesses + score.rows,
                                   .grad = static_cast<__nv_bfloat16*>(score.grad),
                                   .sums = reinterpret_cast<TileSums*>(guesses + 2 * score.rows)};
-  GuessLabelLogitKernel<<<score.rows, kThreads, 0, stream>>>(args.student, score.labels, guesses);
-  LaunchTileGemm(args.student, tiles, device.multiprocessors, stream);
+  GuessLabelLogitKernel<<<score.rows, kThreads, 0, stream>>>(args.student, tiles.map, score.labels,
+                                                             guesses);
+  LaunchTileGemm<cutlass::bfloat16_t>(args.student, tiles, {}, device.multiprocessors, stream);
   FinishRowKernel<<<score.rows, kThreads, 0, stream>>>(function, score, tiles);
   return cudaGetLastError();
 }
 
-template <typename Function>
-std::optional<cudaError_t> Launch(const Function& function, const ProjectArgs& args,
-                                  const Hopper& device, cudaStream_t stream)
-  requires Function::kUsesTeacher
-{
-  ScoreArgs score = args.score;
-  const int64_t sums = score.rows * TilesOf(score);
-  if (!Suits(args.student, score.student_map) || !Suits(args.teacher, score.teacher_map) ||
-      !FitsCluster(score, device)) {
-    return std::nullopt;
-  }
+cudaError_t ThroughLogits(const RowFunction& function, const ProjectArgs& args,
+                          const Hopper& device, cudaStream_t stream) {
   static_assert(sizeof(ExpSum<float>) <= TileRowBytes(1, true) - TileRowBytes(0, true));
   static_assert(2 * sizeof(KnownSoftmax) <= TileRowBytes(0, true));
-  KeepLogits tiles = {.vocab = score.vocab,
-                      .stride = score.stride,
-                      .tiles = TilesOf(score),
-                      .sharpness = function.sharpness,
-                      .logits = nullptr,
-                      .sums = reinterpret_cast<ExpSum<float>*>(args.tiles)};
-  auto* known = reinterpret_cast<KnownSoftmax*>(tiles.sums + sums);
-  const auto project = [&](const Projection& projection, float* logits) {
-    tiles.logits = logits;
-    LaunchTileGemm(projection, tiles, device.multiprocessors, stream);
-    MergeSoftmaxKernel<<<score.rows, kThreads, 0, stream>>>(tiles, known);
-    return std::exchange(known, known + score.rows);
+  ScoreArgs score = args.score;
+  const int tiles = TilesOf(score.stride);
+  auto* const sums = reinterpret_cast<ExpSum<float>*>(args.tiles);
+  auto* const known = reinterpret_cast<KnownSoftmax*>(sums + score.rows * tiles);
+  const auto side_of = [&](const Projection& projection, const LogitMap& map, float* logits,
+                           KnownSoftmax* softmax) {
+    return Side{projection,
+                {score.vocab, score.stride, tiles, SharpnessOf(function), map, logits, sums},
+                softmax};
   };
-  score.teacher_softmax = project(args.teacher, score.teacher);
-  score.student_softmax = project(args.student, score.student);
+  const std::array both = {
+      side_of(args.student, score.student_map, score.student, known),
+      side_of(args.teacher, score.teacher_map, score.teacher, known + score.rows)};
+  const std::span sides(both.data(), score.teacher != nullptr ? 2 : 1);
+  score.student_softmax = both[0].softmax;
+  if (score.teacher != nullptr) score.teacher_softmax = both[1].softmax;
+
+  Gate exactly;
+  if (args.rough.data != nullptr) {
+    exactly = ProjectRoughly(sides, score.labels, args.rough, device.multiprocessors, stream);
+  }
+  for (const auto& [projection, keep, softmax] : sides) {
+    LaunchTileGemm<cutlass::bfloat16_t>(projection, keep, exactly, device.multiprocessors, stream);
+    MergeSoftmaxKernel<<<score.rows, kThreads, 0, stream>>>(keep, softmax, exactly);
+  }
+  if (const auto error = ScoreInOnePass(function, score, stream)) return *error;
   return ScoreHopper(function, score, device, stream);
 }
 
@@ -178,10 +183,23 @@ std::optional<cudaError_t> Launch(const Function& function, const ProjectArgs& a
 
 std::optional<cudaError_t> ProjectHopper(const RowFunction& function, const ProjectArgs& args,
                                          const Hopper& device, cudaStream_t stream) {
+  const ScoreArgs& score = args.score;
   // A slice whose vocabulary is cut shorter than its job's has tiles that no GEMM reaches.
-  if (PaddedVocab(args.score.vocab) != args.score.stride) return std::nullopt;
-  return std::visit([&](const auto& chosen) { return Launch(chosen, args, device, stream); },
-                    function);
+  if (PaddedVocab(score.vocab) != score.stride || !Suits(args.student) ||
+      (score.teacher != nullptr && !Suits(args.teacher))) {
+    return std::nullopt;
+  }
+  const auto launch = [&]<typename Function>(const Function& chosen) -> std::optional<cudaError_t> {
+    if constexpr (!Function::kUsesTeacher) {
+      if (chosen.is_plain() && score.entropy_weights == nullptr &&
+          score.precision == Precision::kExact) {
+        return ThroughExponentials(chosen, args, device, stream);
+      }
+    }
+    if (!FitsCluster(score, device)) return std::nullopt;
+    return ThroughLogits(function, args, device, stream);
+  };
+  return std::visit(launch, function);
 }
 
 }  // namespace lossd::kernels

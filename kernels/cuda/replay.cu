@@ -14,7 +14,7 @@ constexpr int kPieceColumns = 2048;
 
 // Only RowStats::grad_excess would be merged, and a head's gradient has no use for that.
 struct NoTeam {
-  __device__ Sums<float, 1> Merge(Sums<float, 1> /*mine*/) { return {}; }
+  __device__ Sums<float, 1> MergeLast(Sums<float, 1> /*mine*/) { return {}; }
 };
 
 template <typename Function>

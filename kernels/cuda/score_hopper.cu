@@ -68,15 +68,21 @@ struct Exchange {
 };
 
 // Blocks send each other their partials by asynchronous stores. A cluster barrier would do, but it
-// includes a memory fence over the whole device, and made the kernel 13% slower. A block leaves
-// only after its last merge, so none is sent anything once it has gone.
+// includes a memory fence over the whole device, and made the kernel 13% slower. A block waits
+// for all that it is sent, so none is sent anything once it has gone.
 class ClusterTeam {
  public:
   // `partials` has room for kPartials.
   __device__ ClusterTeam(Exchange& exchange, float4* partials, int quads_per_partial)
       : exchange_(exchange), partials_(partials), quads_per_partial_(quads_per_partial) {}
 
+  // The other blocks do not wait for it, and make room for the next row.
   template <typename Accumulator>
+  __device__ __forceinline__ Accumulator MergeLast(Accumulator mine) {
+    return Merge</*kForAll=*/false>(mine);
+  }
+
+  template <bool kForAll = true, typename Accumulator>
   __device__ __forceinline__ Accumulator Merge(Accumulator mine) {
     constexpr int kQuads = (sizeof(Accumulator) + 15) / 16;
     static_assert(kQuads == 1 || std::is_same_v<Accumulator, ExpSumPair<float>>);
@@ -104,18 +110,20 @@ class ClusterTeam {
       const int rank = cluster.block_rank();
       if (lane == rank) {
         of_block(rank) = mine;
-      } else if (lane < blocks) {
+      } else if (lane < (kForAll ? blocks : 1)) {
         auto* to = reinterpret_cast<int32_t*>(cluster.map_shared_rank(&of_block(rank), lane));
         for (int i = 0; i < kQuads; ++i) {
           ptx::st_async(to + 4 * i, quads[i], cluster.map_shared_rank(&arrival.barrier, lane));
         }
       }
+      if (!kForAll && rank != 0) return mine;
       if (lane == rank) arrival.Expect((blocks - 1) * sizeof(quads));
       __syncwarp();  // The block's own partial is written.
       arrival.Wait(merges_ / 2);
       mine = MergeLanes(of_block(lane & (blocks - 1)), blocks);
       if (lane == 0) exchange_.total.As<Accumulator>() = mine;
     }
+    if (!kForAll) return mine;
     ++merges_;
     __syncthreads();  // The total is written, and the warps' partials may be overwritten.
     return exchange_.total.As<Accumulator>();

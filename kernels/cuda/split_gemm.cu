@@ -1,4 +1,4 @@
-// The kernels around the fp8 GEMMs of Precision::kFast; see split_rows.h. Hopper's fp8 instructions
+// The operands of the fp8 GEMMs of Precision::kFast; see split_rows.h. Hopper's fp8 instructions
 // want the summed axis last in both operands, so operands are transposed as they are rounded.
 
 #include <cuda_fp8.h>
@@ -14,19 +14,7 @@ constexpr int kThreads = 256;
 constexpr int kTile = 128;
 constexpr int kPeakBlocks = 2048;
 
-template <typename T>
-__device__ float4 LoadFour(const T* values) {
-  struct alignas(4 * sizeof(T)) Four {
-    T x, y, z, w;
-  };
-  const bool aligned = reinterpret_cast<uintptr_t>(values) % sizeof(Four) == 0;
-  const Four four = aligned ? *reinterpret_cast<const Four*>(values)
-                            : Four{values[0], values[1], values[2], values[3]};
-  return {static_cast<float>(four.x), static_cast<float>(four.y), static_cast<float>(four.z),
-          static_cast<float>(four.w)};
-}
-
-// Likewise from column `col` of a row, less that of `center` unless it is null.
+// Four numbers from column `col` of a row, less that of `center` unless it is null.
 template <typename T>
 __device__ float4 LoadCentered(const T* row, const float* center, int col) {
   const float4 four = LoadFour(row + col);
@@ -135,64 +123,6 @@ void Transpose(const Source& source, const Matrix& shape, uint8_t* out, cudaStre
   TransposeKernel<<<tiles, kThreads, 0, stream>>>(source, shape.rows, shape.cols, out);
 }
 
-// out[row] += alpha * the sum of value * b[column] over the row's large entries. One block per row.
-template <typename T>
-__global__ void __launch_bounds__(kThreads)
-    GatherLargeKernel(SplitRows grad, const T* b, int64_t pitch, int64_t cols, const float* alpha,
-                      float* out) {
-  __shared__ LargeEntry sorted[kMostLargeEntries];
-  const int64_t row = blockIdx.x;
-  const int count = min(*grad.count(row), grad.capacity());
-  const LargeEntry* const large = grad.large(row);
-  // They were listed in no fixed order, and the sum must have one.
-  for (int i = threadIdx.x; i < count; i += kThreads) {
-    int rank = 0;
-    for (int j = 0; j < count; ++j) rank += large[j].column < large[i].column;
-    sorted[rank] = {large[i].column, large[i].value * (alpha != nullptr ? *alpha : 1)};
-  }
-  __syncthreads();  // The list is whole.
-  for (int col = 4 * threadIdx.x; col < cols && count > 0; col += 4 * kThreads) {
-    float4& to = *reinterpret_cast<float4*>(out + row * cols + col);
-    float4 sum = to;
-#pragma unroll 4
-    for (int i = 0; i < count; ++i) {
-      const float value = sorted[i].value;
-      const float4 four = LoadFour(b + sorted[i].column * pitch + col);
-      sum = {sum.x + value * four.x, sum.y + value * four.y, sum.z + value * four.z,
-             sum.w + value * four.w};
-    }
-    to = sum;
-  }
-}
-
-// out[column] += alpha * value * b[row] for each of the row's large entries. One block per row.
-// Rows that share a column add in no fixed order.
-template <typename T>
-__global__ void __launch_bounds__(kThreads)
-    ScatterLargeKernel(SplitRows grad, const T* b, int64_t pitch, int64_t cols, const float* alpha,
-                       float* out) {
-  const int64_t row = blockIdx.x;
-  const int count = min(*grad.count(row), grad.capacity());
-  const float factor = alpha != nullptr ? *alpha : 1;
-  for (int col = 4 * threadIdx.x; col < cols; col += 4 * kThreads) {
-    const float4 four = LoadFour(b + row * pitch + col);
-    for (int i = 0; i < count; ++i) {
-      const LargeEntry entry = grad.large(row)[i];
-      const float value = entry.value * factor;
-      float* const to = out + entry.column * cols + col;
-#if __CUDA_ARCH__ >= 900
-      atomicAdd(reinterpret_cast<float4*>(to),
-                {value * four.x, value * four.y, value * four.z, value * four.w});
-#else
-      atomicAdd(to, value * four.x);
-      atomicAdd(to + 1, value * four.y);
-      atomicAdd(to + 2, value * four.z);
-      atomicAdd(to + 3, value * four.w);
-#endif
-    }
-  }
-}
-
 }  // namespace
 
 void ClearSplitRows(const ScoreArgs& args, cudaStream_t stream) {
@@ -216,15 +146,6 @@ cudaError_t PrepareSplitOperands(const GemmArgs& args, cudaStream_t stream) {
         <<<kPeakBlocks, kThreads, 0, stream>>>(args.b, split.b_center, split.b.scale());
     Transpose(RoundingSource<T>{b, args.b.pitch(), split.b_center, split.b.scale()}, args.b,
               split.b.values(), stream);
-  });
-}
-
-cudaError_t AddLargeEntries(const GemmArgs& args, cudaStream_t stream) {
-  return WithType(args.b.dtype, [&]<typename T>(T) {
-    const auto kernel = args.transpose_a ? ScatterLargeKernel<T> : GatherLargeKernel<T>;
-    kernel<<<args.a.rows, kThreads, 0, stream>>>(
-        {args.a.data, args.a.stride}, static_cast<const T*>(args.b.data), args.b.pitch(),
-        args.b.cols, args.alpha, static_cast<float*>(args.out.data));
   });
 }
 

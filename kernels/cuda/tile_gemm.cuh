@@ -1,5 +1,5 @@
-// logits = rows weight^T in bf16 on Hopper, by CUTLASS, with an epilogue of ours that is handed the
-// float32 logits while they are still in registers.
+// logits = rows weight^T in bf16 or int8 on Hopper, by CUTLASS, with an epilogue of ours that is
+// handed the logits in float32 while they are still in registers.
 
 #ifndef LOSSD_KERNELS_CUDA_TILE_GEMM_CUH_
 #define LOSSD_KERNELS_CUDA_TILE_GEMM_CUH_
@@ -7,16 +7,18 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <type_traits>
+
 // CUTLASS asks the driver's library for its version. Linking that would keep the server from
 // starting on a machine without a GPU.
 #define cuDriverGetVersion(version) static_cast<CUresult>(cudaDriverGetVersion(version))
 
 #include "cutlass/cutlass.h"
 // The kernel's header must come after those of its parts.
-#include "cutlass/device_kernel.h"
 #include "cutlass/epilogue/collective/collective_epilogue.hpp"
 #include "cutlass/gemm/collective/collective_builder.hpp"
 #include "cutlass/gemm/kernel/gemm_universal.hpp"
+#include "lossd/kernels/cuda/gate.cuh"
 #include "lossd/kernels/cuda/row_fragment.cuh"
 #include "lossd/kernels/operations.h"
 
@@ -52,6 +54,7 @@ class FragmentEpilogue {
     constexpr int kSteps = decltype(cute::size<1>(accumulators))::value;
     static_assert(decltype(cute::size<2>(accumulators))::value == 1);
     const int tile = cute::get<1>(place);
+    if (tile * kTileColumns >= cute::get<1>(problem)) return;  // A swizzle pads the columns.
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
       RowFragment fragment;
@@ -62,7 +65,7 @@ class FragmentEpilogue {
       fragment.first = tile * kTileColumns + thread % 4 * 2;
 #pragma unroll
       for (int j = 0; j < fragment.kCount; ++j) {
-        fragment.z[j] = accumulators(j / 2 * 4 + i % 2 * 2 + j % 2, i / 2, 0);
+        fragment.z[j] = static_cast<float>(accumulators(j / 2 * 4 + i % 2 * 2 + j % 2, i / 2, 0));
       }
       visit_(fragment);
     }
@@ -72,20 +75,29 @@ class FragmentEpilogue {
   const Params& visit_;
 };
 
-// Rows and weight are bf16, and each row of both is 16-byte aligned. Check cudaGetLastError().
-template <typename Visitor>
-void LaunchTileGemm(const Projection& projection, const Visitor& visit, int multiprocessors,
-                    cudaStream_t stream) {
+template <typename Kernel>
+__global__ void __launch_bounds__(Kernel::MaxThreadsPerBlock, 1)
+    TileGemmKernel(const __grid_constant__ typename Kernel::Params params, Gate gate) {
+  extern __shared__ char shared[];
+  if (gate.is_open()) Kernel()(params, shared);
+}
+
+// Both operands hold Elements, whatever dtype they name, and each of their rows is 16-byte aligned.
+// Check cudaGetLastError().
+template <typename Element, typename Visitor>
+void LaunchTileGemm(const Projection& projection, const Visitor& visit, Gate gate,
+                    int multiprocessors, cudaStream_t stream) {
   const auto& [rows, weight] = projection;
+  constexpr int kVector = 16 / sizeof(Element);
+  using Sum = std::conditional_t<std::is_integral_v<Element>, int32_t, float>;
   // Two warp groups take turns, so one's epilogue hides behind the other's products. This is as
   // fast as cuBLAS with a bf16 result. Both groups on one tile of 128 x 256 were up to 9% slower.
   using Schedule = cutlass::gemm::KernelTmaWarpSpecializedPingpong;
-  using Tile = cute::Shape<cute::_128, cute::Int<kTileColumns>, cute::_64>;
+  using Tile = cute::Shape<cute::_128, cute::Int<kTileColumns>, cute::Int<8 * kVector>>;
   using Cluster = cute::Shape<cute::_2, cute::_1, cute::_1>;
-  using Element = cutlass::bfloat16_t;
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Element, cutlass::layout::RowMajor, 8,
-      Element, cutlass::layout::ColumnMajor, 8, float, Tile, Cluster,
+      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Element, cutlass::layout::RowMajor,
+      kVector, Element, cutlass::layout::ColumnMajor, kVector, Sum, Tile, Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<1024>, Schedule>::CollectiveOp;
   using Epilogue = cutlass::epilogue::collective::detail::Sm90TmaWarpSpecializedAdapter<
       FragmentEpilogue<Visitor>>;
@@ -104,9 +116,11 @@ void LaunchTileGemm(const Projection& projection, const Visitor& visit, int mult
       {0, multiprocessors}};
   // Blocks that run together share columns, so the weight is read from memory once.
   arguments.scheduler.raster_order = Kernel::TileScheduler::RasterOrderOptions::AlongM;
+  // More rows do not stay in the L2 cache, so each is used for several tiles at once.
+  if (rows.rows > 2048) arguments.scheduler.max_swizzle_size = kSwizzledTiles;
   const typename Kernel::Params params = Kernel::to_underlying_arguments(arguments, nullptr);
 
-  const auto kernel = cutlass::device_kernel<Kernel>;
+  const auto kernel = TileGemmKernel<Kernel>;
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                        Kernel::SharedStorageSize);
   cudaLaunchAttribute cluster = {};
@@ -118,7 +132,7 @@ void LaunchTileGemm(const Projection& projection, const Visitor& visit, int mult
                                      .stream = stream,
                                      .attrs = &cluster,
                                      .numAttrs = 1};
-  cudaLaunchKernelEx(&config, kernel, params);
+  cudaLaunchKernelEx(&config, kernel, params, gate);
 }
 
 }  // namespace lossd::kernels

@@ -1,4 +1,5 @@
-// The epilogues of tile_gemm.cuh. Each does a softmax's first pass over its tile of a row.
+// The epilogues of tile_gemm.cuh. Each applies the head's map to its tile of a row, and does a
+// softmax's first pass over it.
 
 #ifndef LOSSD_KERNELS_CUDA_TILE_SOFTMAX_CUH_
 #define LOSSD_KERNELS_CUDA_TILE_SOFTMAX_CUH_
@@ -19,7 +20,7 @@ struct TileSums {
   ExpSum<float> exp;
   float gap = 0;     // The sum of (z - max) exp((z - max) sharpness).
   float logits = 0;  // The sum of z.
-  float stored = 0;  // The sum of what is in G, as it was rounded.
+  float excess = 0;  // What rounding has added to G.
 
   __device__ void Merge(const TileSums& other) {
     const float max = Max(exp.max, other.exp.max);
@@ -30,7 +31,7 @@ struct TileSums {
     };
     gap = moved(*this) + moved(other);
     logits += other.logits;
-    stored += other.stored;
+    excess += other.excess;
     exp.Merge(other.exp);
   }
 };
@@ -44,9 +45,25 @@ __device__ __forceinline__ void Mask(RowFragment& part, float value, Test test) 
   }
 }
 
-// Turns each entry into exp((z - max) sharpness), where max is the tile's. All four threads get the
-// result; `logits` and `stored` are left 0.
-__device__ __forceinline__ TileSums Exponentiate(RowFragment& part, float sharpness) {
+// Each case has a loop of its own, so that a head pays only for what it has.
+__device__ __forceinline__ void Map(RowFragment& part, const LogitMap& map, int vocab) {
+  if (map.is_identity()) return;
+  if (map.bias != nullptr) {
+#pragma unroll
+    for (int i = 0; i < part.kCount; ++i)
+      part.z[i] += __ldg(map.bias + min(part.first + part.Offset(i), vocab - 1));
+  }
+  const auto finish = [&](const LogitMap& rest) {
+#pragma unroll
+    for (int i = 0; i < part.kCount; ++i) part.z[i] = rest.AfterBias(part.z[i]);
+  };
+  map.softcap == 0 ? finish({.scale = map.scale}) : finish(map);
+}
+
+// Turns each entry into exp((z - max) sharpness) slope(z), where max is the tile's. All four
+// threads get the sums, which have no slope; `logits` and `excess` are left 0.
+template <typename Slope>
+__device__ __forceinline__ TileSums Exponentiate(RowFragment& part, float sharpness, Slope slope) {
   Largest<float> largest = {-FLT_MAX};
 #pragma unroll
   for (int i = 0; i < part.kCount; ++i) largest.Merge({part.z[i]});
@@ -59,13 +76,14 @@ __device__ __forceinline__ TileSums Exponentiate(RowFragment& part, float sharpn
 #pragma unroll
   for (int i = part.kCount - 1; i >= 0; --i) {
     const float drop = part.z[i] - max;
-    part.z[i] = Exp(drop, sharpness);
-    gap += part.z[i] * drop;
+    const float term = Exp(drop, sharpness);
+    part.z[i] = term * slope(part.z[i]);
+    gap += term * drop;
     if (drop == 0) {
       argmax = part.Offset(i);
       ties += 1;
     } else {
-      below += part.z[i];
+      below += term;
     }
   }
   sums = MergeLanes(sums, kQuad);
@@ -74,16 +92,55 @@ __device__ __forceinline__ TileSums Exponentiate(RowFragment& part, float sharpn
   return {{sharpness, max, lowest, below + Max(ties - 1, 0.f)}, gap};
 }
 
+__device__ __forceinline__ TileSums Exponentiate(RowFragment& part, float sharpness) {
+  return Exponentiate(part, sharpness, [](float) { return 1.f; });
+}
+
+// Writes the entries times `scale` to [rows, stride]. Neighbouring threads trade pairs, so that a
+// quad writes whole sectors of 32 bytes. Returns TileSums::excess.
+__device__ __forceinline__ float StoreRounded(const RowFragment& part, float scale,
+                                              __nv_bfloat16* grad, int stride) {
+  Sums<float, 1> excess = {};
+  const bool odd = threadIdx.x % 2 == 1;
+  __nv_bfloat16* const out = grad + part.row * stride + part.first + (odd ? 6 : 0);
+  const int room = part.live ? stride - part.first : 0;
+  const auto pair = [&](int i) {
+    const __nv_bfloat162 rounded = __floats2bfloat162_rn(part.z[i] * scale, part.z[i + 1] * scale);
+    excess.values[0] += fmaf(-part.z[i], scale, __low2float(rounded)) +
+                        fmaf(-part.z[i + 1], scale, __high2float(rounded));
+    uint32_t bits;
+    memcpy(&bits, &rounded, sizeof(bits));
+    return bits;
+  };
+#pragma unroll
+  for (int i = 0; i < part.kCount; i += 4) {
+    const uint32_t low = pair(i);
+    const uint32_t high = pair(i + 2);
+    const uint32_t theirs = __shfl_xor_sync(~0u, odd ? low : high, 1);
+    const uint2 four = {odd ? theirs : low, odd ? high : theirs};
+    if (part.Offset(i) / 64 * 64 < room)
+      __stcs(reinterpret_cast<uint2*>(out + part.Offset(i)), four);
+  }
+  return MergeLanes(excess, kQuad).values[0];
+}
+
+// The map's slope without its scale. It is 0 where a logit has been masked.
+__device__ __forceinline__ float CapSlope(const LogitMap& map, float logit) {
+  return Max(LogitMap{.softcap = map.softcap}.Slope(logit), 0.f);
+}
+
 // Stores the logits in float32, for a row kernel that then need not find their softmax.
 struct KeepLogits {
   int vocab;
   int stride;
   int tiles;
   float sharpness;
+  LogitMap map;
   float* logits;        // [rows, stride]
   ExpSum<float>* sums;  // [rows, tiles]
 
   __device__ __forceinline__ void operator()(RowFragment& part) const {
+    Map(part, map, vocab);
     float* const out = logits + part.row * stride + part.first;
     const int room = part.live ? stride - part.first : 0;
 #pragma unroll
@@ -98,14 +155,15 @@ struct KeepLogits {
   }
 };
 
-// For a loss whose G is a multiple of softmax - one_hot: stores exp((z - base) sharpness) in bf16,
-// which is G but for a factor for the row and the label's own entry. The label is left out of the
-// sums, so that 1 - q does not cancel.
+// For a loss whose G is a multiple of softmax - one_hot: stores exp((z - base) sharpness) times
+// the softcap's slope in bf16, which is G but for a factor for the row and the label's own entry.
+// The label is left out of the sums, so that 1 - q does not cancel.
 struct KeepExponentials {
   int vocab;
   int stride;
   int tiles;
   float sharpness;
+  LogitMap map;
   const int32_t* labels;  // [rows]
   const float* guesses;   // [rows]: the labels' logits, to within rounding.
   float* label_logits;    // [rows]
@@ -119,6 +177,7 @@ struct KeepExponentials {
   }
 
   __device__ __forceinline__ void operator()(RowFragment& part) const {
+    Map(part, map, vocab);
     const int label = part.live ? labels[part.row] : -1;
     const float guess = part.live ? guesses[part.row] : 0;
     const bool last = (part.tile + 1) * kTileColumns > vocab;
@@ -135,39 +194,16 @@ struct KeepExponentials {
       if (part.live && label / kTileColumns == part.tile && label % 8 / 2 == threadIdx.x % kQuad)
         label_logits[part.row] = label_logit;
     }
-    TileSums sum = Exponentiate(part, sharpness);
+    TileSums sum =
+        map.softcap == 0
+            ? Exponentiate(part, sharpness)
+            : Exponentiate(part, sharpness, [&](float logit) { return CapSlope(map, logit); });
     sum.logits = MergeLanes(logits, kQuad).values[0];
     if (grad != nullptr) {
-      sum.stored = Store(part, Exp(sum.exp.max - Base(sum.exp.max, guess), sharpness));
+      sum.excess =
+          StoreRounded(part, Exp(sum.exp.max - Base(sum.exp.max, guess), sharpness), grad, stride);
     }
     if (part.live && threadIdx.x % kQuad == 0) sums[part.row * tiles + part.tile] = sum;
-  }
-
-  // Neighbouring threads trade pairs, so that a quad writes whole sectors of 32 bytes. Returns
-  // their sum.
-  __device__ __forceinline__ float Store(const RowFragment& part, float scale) const {
-    Sums<float, 1> stored = {};
-    const bool odd = threadIdx.x % 2 == 1;
-    __nv_bfloat16* const out = grad + part.row * stride + part.first + (odd ? 6 : 0);
-    const int room = part.live ? stride - part.first : 0;
-    const auto pair = [&](int i) {
-      const __nv_bfloat162 rounded =
-          __floats2bfloat162_rn(part.z[i] * scale, part.z[i + 1] * scale);
-      stored.values[0] += __low2float(rounded) + __high2float(rounded);
-      uint32_t bits;
-      memcpy(&bits, &rounded, sizeof(bits));
-      return bits;
-    };
-#pragma unroll
-    for (int i = 0; i < part.kCount; i += 4) {
-      const uint32_t low = pair(i);
-      const uint32_t high = pair(i + 2);
-      const uint32_t theirs = __shfl_xor_sync(~0u, odd ? low : high, 1);
-      const uint2 four = {odd ? theirs : low, odd ? high : theirs};
-      if (part.Offset(i) / 64 * 64 < room)
-        __stcs(reinterpret_cast<uint2*>(out + part.Offset(i)), four);
-    }
-    return MergeLanes(stored, kQuad).values[0];
   }
 };
 

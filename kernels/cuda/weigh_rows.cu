@@ -78,8 +78,8 @@ constexpr int kRescaledByThread = 8;
 
 template <typename In, typename Out>
 __global__ void RescaleKernel(RescaleArgs args) {
-  const In* __restrict__ in = static_cast<const In*>(args.in.data);
-  Out* __restrict__ out = static_cast<Out*>(args.out.data);
+  const In* in = static_cast<const In*>(args.in.data);
+  Out* out = static_cast<Out*>(args.out.data);
   const int64_t count = args.out.rows * args.out.cols;
   const int64_t first = int64_t{blockIdx.x} * kThreads * kRescaledByThread + threadIdx.x;
   const float factor = args.Factor();

@@ -6,6 +6,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "lossd/kernels/engine/by_columns.h"
 #include "lossd/kernels/engine/passes.h"
 #include "lossd/kernels/engine/steps.h"
 #include "lossd/kernels/losses/options.h"
@@ -33,10 +34,12 @@ class BackwardPass {
         schedule_.route == Route::kKeep || schedule_.route == Route::kAgainByRows;
     if (!shapes_.wanted.head()) return ByRows(out.input, nullptr);
     if (whole_rows) {
-      return ThroughSum(out.head, [&](HeadSum& sum) { return ByRows(out.input, &sum); });
+      return steps_.ThroughSum(working_.sum, out.head,
+                               [&](HeadSum& sum) { return ByRows(out.input, &sum); });
     }
     ABSL_RETURN_IF_ERROR(ByRows(out.input, nullptr));
-    return schedule_.route == Route::kAgainByColumns ? ByColumns(out.head) : FinishSum(out.head);
+    if (schedule_.route == Route::kEarly) return FinishSum(out.head);
+    return AddByColumns(job_, schedule_, queue_, saved_, working_, weights_.upstream, out.head);
   }
 
  private:
@@ -45,8 +48,9 @@ class BackwardPass {
     if (!shapes_.knows_weights()) {
       return steps_.Weigh(job_, {0, shapes_.rows}, saved_.product, weights_, grad_input);
     }
-    if (saved_.grad_input.data == nullptr) return absl::OkStatus();
-    return queue_.Rescale({saved_.grad_input, grad_input, weights_.upstream.values});
+    if (shapes_.wanted.upstream == Arrival::kKnown || grad_input.rows == 0) return absl::OkStatus();
+    const Matrix& early = schedule_.WritesInputEarly(shapes_) ? grad_input : saved_.grad_input;
+    return queue_.Rescale({early, grad_input, weights_.upstream.values});
   }
 
   absl::Status FinishSum(HeadSum& out) {
@@ -57,17 +61,6 @@ class BackwardPass {
           queue_.Rescale({saved_.sum.*part, out.*part, weights_.upstream.values, accumulate}));
     }
     return absl::OkStatus();
-  }
-
-  // Has `add` fill `out`, or else the float32 sum, which is then rounded to it.
-  absl::Status ThroughSum(HeadSum& out, absl::FunctionRef<absl::Status(HeadSum&)> add) {
-    HeadSum sum = out;
-    if (working_.sum.data != nullptr) sum.weight = working_.sum.Rows(0, out.weight.rows);
-    ABSL_RETURN_IF_ERROR(add(sum));
-    ABSL_RETURN_IF_ERROR(steps_.Complete(sum));
-    out.written = true;
-    return working_.sum.data == nullptr ? absl::OkStatus()
-                                        : queue_.Rescale({sum.weight, out.weight});
   }
 
   // Whatever needs whole rows of G: grad_input unless it was early, and `sum` unless that is null.
@@ -100,39 +93,6 @@ class BackwardPass {
     return absl::OkStatus();
   }
 
-  absl::Status ByColumns(HeadSum& out) {
-    const bool written = std::exchange(out.written, true);
-    for (int64_t first = 0; first < shapes_.head.vocab; first += schedule_.tile_columns) {
-      const int64_t count = std::min(schedule_.tile_columns, shapes_.head.vocab - first);
-      const auto rows_of = [&](const Matrix& whole) {
-        return whole.data == nullptr ? whole : whole.Rows(first, count);
-      };
-      HeadSum part = {rows_of(out.weight), rows_of(out.bias), written};
-      const Range columns = {first, std::min(first + count, shapes_.vocab)};
-      ABSL_RETURN_IF_ERROR(
-          ThroughSum(part, [&](HeadSum& sum) { return AddColumns(columns, sum); }));
-    }
-    return absl::OkStatus();
-  }
-
-  // Past a vocabulary that is cut there are none.
-  absl::Status AddColumns(Range columns, HeadSum& sum) {
-    for (int64_t row = 0; row < shapes_.rows && columns.size() > 0; row += schedule_.tile_rows) {
-      const Range rows = {row, std::min(row + schedule_.tile_rows, shapes_.rows)};
-      ABSL_ASSIGN_OR_RETURN(
-          const Matrix grad,
-          steps_.Replay(job_, rows, columns,
-                        {.grad = working_.grad, .stats = working_.stats, .tapes = saved_.tapes}));
-      if (columns.begin == 0 || rows.size() < shapes_.rows) {  // Else they are still there.
-        Scratch memory(working_.weighted);
-        ABSL_ASSIGN_OR_RETURN(weighted_,
-                              steps_.WeighRows({{{&job_, rows, weights_}}}, sum, memory));
-      }
-      ABSL_RETURN_IF_ERROR(steps_.AddProduct(grad, weighted_, sum));
-    }
-    return absl::OkStatus();
-  }
-
   const Job& job_;
   const Shapes& shapes_;
   const Schedule& schedule_;
@@ -141,7 +101,6 @@ class BackwardPass {
   Schedule::Working working_;
   Steps steps_;
   RowWeights weights_;
-  Steps::Weighted weighted_;
 };
 
 }  // namespace

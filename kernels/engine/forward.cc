@@ -43,9 +43,10 @@ absl::Status Clear(Queue& queue, void* part, int64_t begin, int64_t size) {
 // What no step writes. So what is saved depends on the inputs alone, as an operator's output must.
 absl::Status ClearGaps(const Shapes& shapes, Queue& queue, const Schedule::Saved& saved) {
   const auto bytes = [](const Matrix& part) { return part.rows * part.row_bytes(); };
-  const std::array<std::pair<void*, int64_t>, 5> written = {
+  const std::array<std::pair<void*, int64_t>, 6> written = {
       {{saved.grad, shapes.rows * shapes.gradient_row_bytes()},
        {saved.product, shapes.rows * shapes.head.hidden * 4},
+       {saved.kept.data, bytes(saved.kept)},
        {saved.grad_input.data, bytes(saved.grad_input)},
        {saved.sum.weight.data, bytes(saved.sum.weight)},
        {saved.sum.bias.data, bytes(saved.sum.bias)}}};
@@ -68,6 +69,20 @@ absl::Status FillArrays(const Job& job, Queue& queue, const ForwardArgs& args) {
   return gather(args.entropy_weights, job.arrays().entropy_weights);
 }
 
+// Copies the first columns of those rows of G to each part in turn.
+absl::Status KeepColumns(const Shapes& shapes, Queue& queue, Range rows, std::byte* grad,
+                         const std::array<Matrix, 2>& parts) {
+  const Matrix chunk = {grad, shapes.head.dtype, rows.size(), shapes.stride()};
+  int64_t first = 0;
+  for (const Matrix& part : parts) {
+    if (part.cols == 0) continue;
+    ABSL_RETURN_IF_ERROR(
+        queue.CopyMatrix(chunk.Columns(first, part.cols), part.Rows(rows.begin, rows.size())));
+    first += part.cols;
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status Forward(Job& job, const Schedule& schedule, Queue& queue, const ForwardArgs& args) {
@@ -75,20 +90,25 @@ absl::Status Forward(Job& job, const Schedule& schedule, Queue& queue, const For
   Scratch kept(args.saved);
   job.Place(kept.TakeBytes(job.array_bytes()));
   Schedule::Saved saved = schedule.LayOutSaved(shapes, kept);
-  Scratch memory(args.workspace);
-  const Schedule::Working working = schedule.LayOutForward(shapes, memory, args.spare);
+  const Matrix lent = schedule.borrows ? args.gradients->head.weight : Matrix{};
+  const Matrix borrowed = schedule.LayOutBorrowed(shapes, lent).kept;
+  Scratch memory(schedule.borrows ? std::span(static_cast<std::byte*>(lent.data),
+                                              static_cast<std::byte*>(borrowed.data))
+                                  : args.workspace);
+  const Schedule::Working working = schedule.LayOutForward(
+      shapes, memory, schedule.borrows ? std::span<std::byte>() : args.spare);
   ABSL_RETURN_IF_ERROR(FillArrays(job, queue, args));
   ABSL_RETURN_IF_ERROR(ClearGaps(shapes, queue, saved));
 
   Steps steps(queue, working.steps);
   ABSL_RETURN_IF_ERROR(steps.Begin(job));
   Steps::Fp8Head fp8_head = {working.fp8_head};
-  const bool known = shapes.wanted.upstream == Arrival::kKnown;
   HeadSum& sum = schedule.AddsDirectly(shapes) ? args.gradients->head : saved.sum;
   const auto add_gradients = [&](Range rows, std::byte* grad) -> absl::Status {
     if (schedule.early_input && shapes.knows_weights()) {
-      ABSL_RETURN_IF_ERROR(steps.AddInput(job, rows, grad, fp8_head, job.Weights(),
-                                          known ? args.gradients->input : saved.grad_input));
+      ABSL_RETURN_IF_ERROR(steps.AddInput(
+          job, rows, grad, fp8_head, job.Weights(),
+          schedule.WritesInputEarly(shapes) ? args.gradients->input : saved.grad_input));
     } else if (schedule.early_input) {
       ABSL_RETURN_IF_ERROR(steps.Multiply(job, rows, grad, fp8_head,
                                           saved.product + rows.begin * shapes.head.hidden));
@@ -106,8 +126,10 @@ absl::Status Forward(Job& job, const Schedule& schedule, Queue& queue, const For
     std::byte* const grad = schedule.route == Route::kKeep
                                 ? saved.grad + rows.begin * shapes.gradient_row_bytes()
                                 : working.grad;
-    ABSL_RETURN_IF_ERROR(steps.Project(job, rows, tiling.slice_rows,
-                                       {grad, arrays.stats, arrays.reference_stats, saved.tapes}));
+    ABSL_RETURN_IF_ERROR(
+        steps.Project(job, rows, tiling.slice_rows,
+                      {grad, arrays.stats, arrays.reference_stats, saved.tapes, working.rough}));
+    ABSL_RETURN_IF_ERROR(KeepColumns(shapes, queue, rows, grad, {borrowed, saved.kept}));
     const auto rest = [&] { return add_gradients(rows, grad); };
     const bool reduces = shapes.on_sequences && rows.end == shapes.rows;
     ABSL_RETURN_IF_ERROR(reduces ? ReduceSequences(job, queue, args.report, rest) : rest());

@@ -48,6 +48,7 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Create(Request request, const Wanted& 
                   .can_replay = !plan.top_tokens && asked.precision == Precision::kExact,
                   .is_cuda = device.is_cuda};
   job->MeasureRows(device);
+  if (device.is_hopper) job->shapes_.rough_bytes = job->MeasureRough();
   return job;
 }
 
@@ -69,7 +70,7 @@ absl::Status Job::PlaceTeachers(const std::vector<TeacherSpan>& spans) {
 
 void Job::MeasureRows(const DeviceTraits& device) {
   const auto needs_logits = [&](const Head& head) {
-    return !device.is_hopper || !NeedsNoLogits(plan_.function, head.weight(), head.logit_map());
+    return !device.is_hopper || !NeedsNoLogits(plan_.function, head.weight());
   };
   const auto gathered = [&](const Matrix& hidden, const Head& head, Range work_rows) {
     return MustGather(hidden, head, work_rows) ? hidden.row_bytes() : 0;
@@ -89,6 +90,22 @@ void Job::MeasureRows(const DeviceTraits& device) {
   shapes_.logit_sides = shapes_.needs_teacher || plan_.top_tokens ? 2 : int{one_side};
   shapes_.tile_row_bytes =
       device.is_hopper ? TileRowBytes(shapes_.vocab, shapes_.needs_teacher) : 0;
+}
+
+int64_t Job::MeasureRough() const {
+  // A loss on sequences sums its tokens' errors, and on real models that takes it past its bound.
+  if (!shapes_.splits() || shapes_.on_sequences || !ToleratesRoughLogits(plan_.function) ||
+      plan_.top_tokens || !plan_.entropy_weights.empty() || plan_.reference ||
+      shapes_.rows < kLeastRoughRows || shapes_.vocab < kLeastRoughVocab ||
+      !CanRound(request_.head->weight())) {
+    return 0;
+  }
+  const int64_t of_student = RoughBytes(shapes_.vocab, shapes_.head.hidden);
+  if (teachers_.empty()) return of_student;
+  const auto& head = teachers_.front().head;
+  const auto has_it = [&](const Teacher& teacher) { return teacher.head == head; };
+  if (!std::ranges::all_of(teachers_, has_it) || !CanRound(head->weight())) return 0;
+  return of_student + RoughBytes(shapes_.vocab, head->spec().hidden);
 }
 
 Range Job::ChunkFrom(int64_t begin, int64_t most_rows) const {

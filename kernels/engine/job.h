@@ -95,6 +95,7 @@ class Job {
 
   absl::Status PlaceTeachers(const std::vector<TeacherSpan>& spans);
   void MeasureRows(const DeviceTraits& device);
+  int64_t MeasureRough() const;
 
   // Calls fill(array, values) for those with contents, and then reserve(array, count).
   void ForEachArray(Arrays& arrays, auto fill, auto reserve) const;

@@ -10,12 +10,13 @@ namespace {
 // A projection's result is so wide that cuBLAS has no reason to split its depth.
 constexpr int64_t kProjectionGemmBytes = int64_t{1} << 20;
 
-// Whether one GEMM without an earlier sum can round to grad_weight's dtype as it writes.
-bool OnePassCanWrite(const Shapes& shapes) {
-  return !shapes.splits() && shapes.wanted.grad_weight == shapes.head.dtype;
-}
-
 }  // namespace
+
+bool Schedule::WritesInputEarly(const Shapes& shapes) const {
+  // In fp16 it would underflow before its loss scale comes.
+  return shapes.wanted.upstream == Arrival::kKnown ||
+         (borrows && shapes.wanted.grad_input != DType::kFloat16);
+}
 
 bool Schedule::AddsDirectly(const Shapes& shapes) const {
   return route == Route::kEarly && shapes.wanted.upstream == Arrival::kKnown &&
@@ -43,8 +44,7 @@ Schedule::Saved Schedule::LayOutSaved(const Shapes& shapes, Scratch& memory) con
   }
   if (early_input && !shapes.knows_weights()) {
     saved.product = memory.TakeArray<float>(shapes.rows * hidden);
-  } else if (early_input && wanted.upstream != Arrival::kKnown) {
-    // In fp16 it would underflow before its loss scale comes.
+  } else if (early_input && !WritesInputEarly(shapes)) {
     const bool narrow_range = wanted.grad_input == DType::kFloat16;
     saved.grad_input =
         memory.Take(narrow_range ? DType::kFloat32 : *wanted.grad_input, shapes.input_rows, hidden);
@@ -57,7 +57,21 @@ Schedule::Saved Schedule::LayOutSaved(const Shapes& shapes, Scratch& memory) con
     if (wanted.grad_bias) saved.sum.bias = memory.Take(DType::kFloat32, shapes.head.vocab, 1);
   }
   if (route == Route::kAgainByColumns) saved.tapes = memory.TakeArray<RowTape>(shapes.rows);
+  saved.kept = memory.Take(shapes.head.dtype, shapes.rows, saved_columns);
   return saved;
+}
+
+Schedule::Borrowed Schedule::LayOutBorrowed(const Shapes& shapes, const Matrix& grad_weight) const {
+  if (!borrows) return {};
+  auto* const start = static_cast<std::byte*>(grad_weight.data);
+  const auto before = [&](const std::byte* end, int64_t bytes) {
+    return start + (end - start - bytes) / kAlignment * kAlignment;
+  };
+  const int64_t bytes = shapes.PassBytes(shapes.rows);
+  Borrowed parts = {{nullptr, shapes.head.dtype, shapes.rows, borrowed_columns},
+                    {before(start + grad_weight.bytes(), bytes), static_cast<size_t>(bytes)}};
+  parts.kept.data = before(parts.weighted.data(), parts.kept.bytes());
+  return parts;
 }
 
 Schedule::Working Schedule::LayOutForward(const Shapes& shapes, Scratch& memory,
@@ -70,6 +84,7 @@ Schedule::Working Schedule::LayOutForward(const Shapes& shapes, Scratch& memory,
     working.grad = memory.TakeBytes(chunk * shapes.gradient_row_bytes()).data();
   }
   if (early_input) working.fp8_head = {memory.TakeBytes(shapes.Fp8HeadBytes()).data()};
+  if (rough) working.rough = memory.TakeBytes(shapes.rough_bytes).data();
   const bool spared = std::ssize(spare) >= shapes.LogitBytes(slice) && !AddsDirectly(shapes);
   if (spared) working.steps.logits = spare;
   working.steps.scratch = memory.TakeBytes(
@@ -96,7 +111,7 @@ Schedule::Working Schedule::LayOutBackward(const Shapes& shapes, Scratch& memory
   if (by_rows || by_columns) working.stats = memory.TakeArray<RowStats>(shapes.rows);
   if (by_columns) working.weighted = memory.TakeBytes(shapes.PassBytes(tile_rows));
   if (passes && wanted.grad_weight.value_or(DType::kFloat32) != DType::kFloat32 &&
-      !(OnePassCanWrite(shapes) && PassRows(shapes) >= shapes.rows)) {
+      !(shapes.OnePassCanWrite() && PassRows(shapes) >= shapes.rows)) {
     working.sum = memory.Take(DType::kFloat32, by_columns ? tile_columns : shapes.head.vocab,
                               shapes.head.trained_columns());
   }
@@ -115,6 +130,7 @@ int64_t Schedule::SavedBytes(const Shapes& shapes) const {
 }
 
 int64_t Schedule::ForwardBytes(const Shapes& shapes, std::span<std::byte> spare) const {
+  if (borrows) return 0;
   Scratch counting;
   LayOutForward(shapes, counting, spare);
   return counting.taken();

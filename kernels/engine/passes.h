@@ -43,7 +43,7 @@ struct ForwardArgs {
   std::span<std::byte> workspace;  // Of Schedule::ForwardBytes, given `spare`.
   std::span<std::byte> spare;      // Any that is free until the backward pass, as grad_weight is.
   float* report = nullptr;         // See report.h. Null for none.
-  Gradients* gradients = nullptr;  // Needed with Arrival::kKnown, as the pass may begin them.
+  Gradients* gradients = nullptr;  // Needed with Arrival::kKnown or Schedule::borrows.
   // Both null, or both [input rows], to stand for the batch's inputs of these names.
   float* row_weights = nullptr;
   float* entropy_weights = nullptr;
@@ -53,12 +53,13 @@ struct ForwardArgs {
 absl::Status Forward(Job& job, const Schedule& schedule, Queue& queue, const ForwardArgs& args);
 
 struct BackwardArgs {
-  std::span<std::byte> saved;       // It is only read, so the pass can be repeated.
+  std::span<std::byte> saved;       // It is only read.
   std::span<std::byte> workspace;   // Of Schedule::BackwardBytes.
   const float* upstream = nullptr;  // As the job was told it would come. Null for 1.
 };
 
-// Completes the gradients, and never waits. The hidden states and the heads must be as they were.
+// Completes the gradients, and never waits. It can be repeated unless the schedule borrows.
+// The hidden states and the heads must be as they were.
 // The job may want less than the forward pass's did, by giving up the head's gradient.
 absl::Status Backward(Job& job, const Schedule& schedule, Queue& queue, const BackwardArgs& args,
                       Gradients& gradients);

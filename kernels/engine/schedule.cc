@@ -58,7 +58,8 @@ Schedule AtTheKnee(const Shapes& shapes, int64_t most_rows) {
     return Schedule{.route = route,
                     .early_input = early_input && wanted.grad_input,
                     .tiling = TilingOf(shapes, std::min(chunk, most_rows), slice),
-                    .gemm_bytes = GemmBytes(shapes, kGemmBytes)};
+                    .gemm_bytes = GemmBytes(shapes, kGemmBytes),
+                    .rough = shapes.rough_bytes > 0};
   };
   if (!wanted.head()) return with(Route::kAgainByRows, true, slice);
 
@@ -82,13 +83,20 @@ double Cost(const Shapes& shapes, const Schedule& schedule) {
   const auto [chunk, slice] = schedule.tiling;
   const double student = shapes.head.hidden, trained = shapes.head.trained_columns();
   const double again = student + (shapes.needs_teacher ? shapes.teacher_hidden : 0);
-  double cost = (student + shapes.teacher_hidden) * gemm(slice);
+  double cost = (student + shapes.teacher_hidden) * gemm(slice) * (schedule.rough ? 0.7 : 1);
   if (shapes.wanted.grad_input) cost += student * gemm(chunk);
-  if (shapes.wanted.head()) cost += trained * pass(schedule.PassRows(shapes));
   if (schedule.ProjectsRowsAgain(shapes)) cost += again * gemm(slice);
   if (schedule.route == Route::kAgainByColumns) {
-    cost += again * gemm(schedule.tile_rows) * gemm(schedule.tile_columns);
-    cost += trained * (gemm(schedule.tile_columns) - 1);
+    const double replayed =
+        1 - static_cast<double>(schedule.borrowed_columns + schedule.saved_columns) /
+                static_cast<double>(shapes.stride());
+    // Only the last columns leave grad_weight too little room for large tiles.
+    const double in_tiles = schedule.borrows ? std::min(replayed, 0.1) : 1;
+    const double tiled = again * gemm(schedule.tile_rows) * gemm(schedule.tile_columns) +
+                         trained * (pass(schedule.tile_rows) + gemm(schedule.tile_columns) - 2);
+    cost += trained + again * (replayed - in_tiles) + tiled * in_tiles;
+  } else if (shapes.wanted.head()) {
+    cost += trained * pass(schedule.PassRows(shapes));
   }
   if (GainsByEarlyInput(shapes) && !schedule.early_input) cost *= 1.01;
   return cost;
@@ -99,10 +107,9 @@ int64_t Need(const Shapes& shapes, const Schedule& schedule) {
   const Wanted& wanted = shapes.wanted;
   int64_t lent = 0;
   if (wanted.upstream != Arrival::kKnown) {
-    const auto size = [](std::optional<DType> dtype) { return dtype ? SizeOf(*dtype) : 0; };
-    const HeadSpec& head = shapes.head;
-    lent = shapes.input_rows * head.hidden * size(wanted.grad_input);
-    if (!wanted.adds) lent += head.vocab * head.trained_columns() * size(wanted.grad_weight);
+    lent = shapes.WeightGradientBytes();
+    if (wanted.grad_input)
+      lent += shapes.input_rows * shapes.head.hidden * SizeOf(*wanted.grad_input);
   }
   return schedule.SavedBytes(shapes) +
          std::max(schedule.ForwardBytes(shapes) - lent, schedule.BackwardBytes(shapes));
@@ -153,6 +160,59 @@ Schedule WithTiles(const Shapes& shapes, Schedule schedule, int64_t budget) {
   return choice.best();
 }
 
+// Has a schedule that borrows keep all the columns that it can. False if its forward pass does not
+// fit in grad_weight.
+bool KeepColumns(const Shapes& shapes, int64_t budget, Schedule& schedule) {
+  schedule.borrowed_columns = schedule.saved_columns = 0;
+  Scratch forward;
+  schedule.LayOutForward(shapes, forward, {});
+  const int64_t room =
+      shapes.WeightGradientBytes() - shapes.PassBytes(shapes.rows) - 2 * kAlignment;
+  if (forward.taken() > room) return false;
+  const int64_t column_bytes = shapes.rows * SizeOf(shapes.head.dtype);
+  const auto whole = [](int64_t columns) { return std::max<int64_t>(columns, 0) / 64 * 64; };
+  // Their own part of grad_weight is written while they are read.
+  schedule.borrowed_columns =
+      whole(std::min({(room - forward.taken()) / column_bytes,
+                      room / (column_bytes + shapes.WeightGradientRowBytes()), shapes.vocab}));
+  const int64_t spare = budget - Need(shapes, schedule) - kAlignment;
+  const int64_t most = std::min(shapes.vocab, room / shapes.WeightGradientRowBytes());
+  schedule.saved_columns = whole(std::min(spare / column_bytes, most - schedule.borrowed_columns));
+  return true;
+}
+
+// Shows `choice` the schedule with each way to cut its rows.
+void TryTilings(const Shapes& shapes, const EngineOptions& options, Schedule schedule,
+                Choice& choice) {
+  for (const int64_t chunk : kRows) {
+    for (const int64_t slice : kRows) {
+      schedule.tiling = TilingOf(shapes, std::min(chunk, options.chunk_rows), slice);
+      if (schedule.borrows && !KeepColumns(shapes, *options.workspace_bytes, schedule)) break;
+      if (!choice.Consider(schedule) || slice >= chunk) break;
+    }
+    if (chunk >= shapes.rows) break;
+  }
+}
+
+// The ways of a route that are worth trying, but for their tilings.
+std::vector<Schedule> VariantsOf(const Shapes& shapes, const EngineOptions& options,
+                                 Schedule schedule) {
+  const int64_t budget = *options.workspace_bytes;
+  if (schedule.route != Route::kAgainByColumns) {
+    std::vector<Schedule> variants = {schedule};
+    if (shapes.rough_bytes > 0) variants.emplace_back(schedule).rough = true;
+    return variants;
+  }
+  std::vector<Schedule> variants = {WithTiles(shapes, schedule, budget)};
+  const bool by_rows_too = shapes.wanted.grad_input && !schedule.early_input;
+  if (options.lends_gradients && shapes.rows > 0 && shapes.OnePassCanWrite() && !by_rows_too) {
+    schedule.borrows = true;
+    for (const int64_t share : {1, 8})
+      variants.push_back(WithTiles(shapes, schedule, budget / share));
+  }
+  return variants;
+}
+
 }  // namespace
 
 absl::StatusOr<Schedule> MakeSchedule(const Shapes& shapes, const EngineOptions& options) {
@@ -169,17 +229,13 @@ absl::StatusOr<Schedule> MakeSchedule(const Shapes& shapes, const EngineOptions&
       if (early_input && !shapes.wanted.grad_input) continue;
       // Where G is kept, an early grad_input would only be rounded twice.
       if (early_input && route == Route::kKeep && !GainsByEarlyInput(shapes)) continue;
-      Schedule schedule = {.route = route,
-                           .early_input = early_input,
-                           .tiling = TilingOf(shapes, 1, 1),
-                           .gemm_bytes = GemmBytes(shapes, std::max<int64_t>(budget, 0) / 16)};
-      if (route == Route::kAgainByColumns) schedule = WithTiles(shapes, schedule, budget);
-      for (const int64_t chunk : kRows) {
-        for (const int64_t slice : kRows) {
-          schedule.tiling = TilingOf(shapes, std::min(chunk, options.chunk_rows), slice);
-          if (!choice.Consider(schedule) || slice >= chunk) break;
-        }
-        if (chunk >= shapes.rows) break;
+      const Schedule schedule = {
+          .route = route,
+          .early_input = early_input,
+          .tiling = TilingOf(shapes, 1, 1),
+          .gemm_bytes = GemmBytes(shapes, std::max<int64_t>(budget, 0) / 16)};
+      for (const Schedule& variant : VariantsOf(shapes, options, schedule)) {
+        TryTilings(shapes, options, variant, choice);
       }
     }
   }

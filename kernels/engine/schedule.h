@@ -19,6 +19,8 @@ struct EngineOptions {
   // 100 bytes a row. By default, the least with which it runs at about full speed.
   std::optional<int64_t> workspace_bytes;
   int64_t chunk_rows = 8192;  // The most rows in one step.
+  // Whether the caller can give the forward pass the gradients' memory; see Schedule::borrows.
+  bool lends_gradients = false;
 };
 
 // How G reaches the head's gradient, from the fastest way to the leanest.
@@ -38,6 +40,7 @@ struct Schedule {
     float* product;     // or G W of each work row, if their weights come late.
     HeadSum sum;
     RowTape* tapes;
+    Matrix kept;  // The columns of G after those in grad_weight's memory.
   };
 
   // What one pass uses meanwhile.
@@ -45,6 +48,7 @@ struct Schedule {
     Workspace steps;
     std::byte* grad;  // G of a chunk or of a tile.
     Fp8Operand fp8_head;
+    std::byte* rough;
     RowStats* stats;                // Of the rows that are projected again.
     std::span<std::byte> weighted;  // w x of a tile's rows.
     Matrix sum;                     // In float32, where the GEMM cannot write grad_weight itself.
@@ -56,6 +60,21 @@ struct Schedule {
   int64_t tile_rows = 0;  // With kAgainByColumns, these two cut G.
   int64_t tile_columns = 0;
   int64_t gemm_bytes = 0;
+  bool rough = false;  // The forward pass projects in int8.
+
+  // With kAgainByColumns, both passes may work in the part of grad_weight that is not yet written,
+  // and keep the first columns of G there and in what is saved. The backward pass uses that up, so
+  // it cannot be repeated.
+  bool borrows = false;
+  int64_t borrowed_columns = 0;
+  int64_t saved_columns = 0;
+
+  // How grad_weight's memory is shared out. The forward pass works before `kept`.
+  struct Borrowed {
+    Matrix kept;
+    std::span<std::byte> weighted;  // w x of all the rows, at the very end.
+  };
+  Borrowed LayOutBorrowed(const Shapes& shapes, const Matrix& grad_weight) const;
 
   // Each takes its parts from `memory`. With a `spare` of LogitBytes, the logits go there.
   Saved LayOutSaved(const Shapes& shapes, Scratch& memory) const;
@@ -65,6 +84,9 @@ struct Schedule {
   int64_t SavedBytes(const Shapes& shapes) const;
   int64_t ForwardBytes(const Shapes& shapes, std::span<std::byte> spare = {}) const;
   int64_t BackwardBytes(const Shapes& shapes) const;
+
+  // Whether the forward pass forms grad_input in its own memory.
+  bool WritesInputEarly(const Shapes& shapes) const;
 
   // Whether the forward pass adds straight to the head's gradient.
   bool AddsDirectly(const Shapes& shapes) const;

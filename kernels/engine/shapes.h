@@ -8,6 +8,7 @@
 #include "lossd/kernels/engine/workspace.h"
 #include "lossd/kernels/head.h"
 #include "lossd/kernels/matrix.h"
+#include "lossd/kernels/rough.h"
 #include "lossd/kernels/split_rows.h"
 
 namespace lossd::kernels {
@@ -48,10 +49,24 @@ struct Shapes {
   int logit_sides = 0;           // The rows of logits that scoring one row takes.
   int64_t gather_row_bytes = 0;  // For the copies of hidden states that it takes.
   int64_t tile_row_bytes = 0;    // See fusion.h.
+  int64_t rough_bytes = 0;       // See rough.h. 0 if it must project exactly.
 
   int64_t stride() const { return PaddedVocab(vocab); }
   bool splits() const { return precision == Precision::kFast; }
   int64_t gradient_row_bytes() const { return GradientRowBytes(precision, stride(), head.dtype); }
+
+  // Of a grad_weight of the call's own.
+  int64_t WeightGradientRowBytes() const {
+    return wanted.grad_weight && !wanted.adds ? head.trained_columns() * SizeOf(*wanted.grad_weight)
+                                              : 0;
+  }
+  int64_t WeightGradientBytes() const { return head.vocab * WeightGradientRowBytes(); }
+
+  // Whether one GEMM without an earlier sum can round to grad_weight's dtype as it writes.
+  bool OnePassCanWrite() const {
+    return wanted.grad_weight == DType::kFloat32 ||
+           ((!splits() || is_cuda) && wanted.grad_weight == head.dtype);
+  }
 
   // Whether a row's weight is known, but for one factor, before the row is scored.
   bool knows_weights() const { return !on_sequences && wanted.upstream != Arrival::kPerRow; }
@@ -64,17 +79,20 @@ struct Shapes {
 
   // Of Steps::Replay, with its logits.
   int64_t ReplayBytes(int64_t slice, int64_t columns) const {
-    return slice * (gather_row_bytes + (needs_teacher ? 2 : 1) * columns * 4) + kSlackBytes;
+    return slice * (gather_row_bytes + logit_sides * columns * 4) + kSlackBytes;
   }
 
   // Of Steps::AddInput, and of the head in fp8 that it takes with Precision::kFast.
   int64_t ProductBytes(int64_t chunk) const { return chunk * head.hidden * 4 + kSlackBytes; }
   int64_t Fp8HeadBytes() const { return splits() ? Fp8Operand::Bytes(head.hidden, vocab) : 0; }
 
-  // Of Steps::AddPass.
+  // Of Steps::AddPass, and of its LargeByColumn.
+  int64_t IndexBytes(int64_t pass) const {
+    return splits() && is_cuda ? LargeByColumn{nullptr, pass, vocab}.bytes() : 0;
+  }
   int64_t PassBytes(int64_t pass) const {
     const int64_t rounded = splits() ? RoundUp(pass, kFp8Multiple) * (head.hidden + vocab) : 0;
-    return pass * (head.hidden + 1) * SizeOf(head.dtype) + rounded + kSlackBytes;
+    return pass * (head.hidden + 1) * SizeOf(head.dtype) + rounded + IndexBytes(pass) + kSlackBytes;
   }
 };
 
@@ -83,6 +101,7 @@ struct Tiling {
   // More rows of hidden states would not stay in the L2 cache while a projection goes over the
   // head.
   static constexpr int64_t kMostSliceRows = 2048;
+  static_assert(kMostSliceRows <= kMostRoughSliceRows);
   static constexpr int64_t kTileRows = 256;  // A GEMM pays for whole tiles.
 
   int64_t chunk_rows = 0;  // Their G is made at once, and one GEMM gives their dx.

@@ -102,7 +102,8 @@ absl::Status Steps::ProjectSlice(const Job& job, Range slice, const Job::Teacher
   Scratch& for_logits = workspace_.logits.empty() ? scratch : apart;
   ProjectArgs args = {.score = ScoreArgsOf(job, slice, out),
                       .scratch = workspace_.gemm,
-                      .tiles = scratch.TakeBytes(slice.size() * shapes.tile_row_bytes).data()};
+                      .tiles = scratch.TakeBytes(slice.size() * shapes.tile_row_bytes).data(),
+                      .rough = {out.rough, /*filled=*/slice.begin > 0}};
   ScoreArgs& score = args.score;
   score.vocab = static_cast<int>(columns.size());
   const int64_t logits = slice.size() * shapes.stride();
@@ -159,6 +160,12 @@ absl::StatusOr<Matrix> Steps::Replay(const Job& job, Range rows, Range columns, 
     ScoreArgs score = ScoreArgsOf(job, slice, out);
     score.stride = static_cast<int>(stride);
     score.grad = grad.Rows(slice.begin - rows.begin, slice.size()).data;
+    if (job.shapes().logit_sides == 0) {
+      ABSL_ASSIGN_OR_RETURN(
+          const Projection projection,
+          ProjectionOf(job, job.request().hidden, 0, *job.request().head, slice, columns, scratch));
+      return queue_.ProjectAndReplay(job.plan().function, projection, {score, columns});
+    }
     if (job.shapes().needs_teacher) {
       score.teacher_map = teacher->head->logit_map();
       ABSL_RETURN_IF_ERROR(
@@ -236,7 +243,8 @@ absl::StatusOr<Steps::Weighted> Steps::WeighRows(std::span<const Part> parts, co
   if (sum.weight.data != nullptr) ABSL_RETURN_IF_ERROR(weigh(/*ones=*/false, weighted.hidden));
   if (sum.bias.data != nullptr) ABSL_RETURN_IF_ERROR(weigh(/*ones=*/true, weighted.ones));
   if (shapes.splits()) {
-    weighted.split = {memory.TakeFp8(shapes.vocab, count), memory.TakeFp8(columns, count)};
+    weighted.split = {memory.TakeFp8(shapes.vocab, count), memory.TakeFp8(columns, count),
+                      memory.TakeBytes(shapes.IndexBytes(count)).data()};
   }
   return weighted;
 }
@@ -276,6 +284,16 @@ absl::Status Steps::ZeroFrom(int64_t row, const HeadSum& sum) {
 
 absl::Status Steps::Complete(HeadSum& sum) {
   return std::exchange(sum.written, true) ? absl::OkStatus() : ZeroFrom(0, sum);
+}
+
+absl::Status Steps::ThroughSum(const Matrix& room, HeadSum& out,
+                               absl::FunctionRef<absl::Status(HeadSum&)> add) {
+  HeadSum sum = out;
+  if (room.data != nullptr) sum.weight = room.Rows(0, out.weight.rows);
+  ABSL_RETURN_IF_ERROR(add(sum));
+  ABSL_RETURN_IF_ERROR(Complete(sum));
+  out.written = true;
+  return room.data == nullptr ? absl::OkStatus() : queue_.Rescale({sum.weight, out.weight});
 }
 
 }  // namespace lossd::kernels

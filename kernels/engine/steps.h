@@ -28,6 +28,8 @@ class Steps {
     RowStats* stats = nullptr;
     RowStats* reference_stats = nullptr;  // If null, a reference is not scored.
     RowTape* tapes = nullptr;             // Or null.
+    // Or null. It has Shapes::rough_bytes, and is kept while the job's rows are scored in order.
+    std::byte* rough = nullptr;
   };
 
   // Rows whose G is to go into a head's gradient.
@@ -87,6 +89,11 @@ class Steps {
 
   // Zeroes a sum that no pass has reached.
   absl::Status Complete(HeadSum& sum);
+
+  // Has `add` fill `out`, or else `room` unless its data is null: a float32 sum, which is then
+  // rounded.
+  absl::Status ThroughSum(const Matrix& room, HeadSum& out,
+                          absl::FunctionRef<absl::Status(HeadSum&)> add);
 
  private:
   // Cuts `rows` where the teacher changes, and into at most `most` rows.

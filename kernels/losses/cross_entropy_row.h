@@ -56,7 +56,7 @@ struct CrossEntropyRow {
       using F = LanesOf<decltype(column)>;
       return args.class_weights != nullptr ? column.Load(args.class_weights) : F(1.f);
     };
-    const Softmax softmax = StudentSoftmax(row, 1);
+    const Softmax softmax = StudentSoftmax(in, row, 1);
     const auto sums = Sum<2>(row, [&](auto& column) {
       const auto log_q = softmax.LogProb(column.student);
       return std::array{Exp(log_q) * log_q, class_weight(column) * log_q};

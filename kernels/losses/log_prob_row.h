@@ -37,7 +37,7 @@ struct LogProbRow {
 
   template <typename Row>
   LOSSD_INLINE RowStats operator()(const ScoreArgs& args, const RowInputs& in, Row& row) const {
-    const Softmax softmax = StudentSoftmax(row, sharpness);
+    const Softmax softmax = StudentSoftmax(in, row, sharpness);
     const auto sums = Sum<2>(row, [&](auto& column) {
       const auto log_q = softmax.LogProb(column.student);
       return std::array{Exp(log_q) * log_q, column.student};

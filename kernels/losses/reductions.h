@@ -108,6 +108,19 @@ LOSSD_INLINE Softmax StudentSoftmax(Row& row, float sharpness) {
   return softmax;
 }
 
+LOSSD_INLINE ExpSum<float> SumOf(const KnownSoftmax& known, float sharpness) {
+  return {sharpness, known.max, known.argmax, known.rest};
+}
+
+// At the function's own temperature, where the projection may have found it.
+template <typename Row>
+LOSSD_INLINE Softmax StudentSoftmax(const RowInputs& in, Row& row, float sharpness) {
+  if (!in.knows_softmaxes) return StudentSoftmax(row, sharpness);
+  const Softmax softmax(SumOf(in.student_softmax, sharpness));
+  row.template Pin<Writes::kStudent>(softmax);
+  return softmax;
+}
+
 template <typename F>
 struct ExpSumPair {
   template <typename G>
@@ -129,16 +142,14 @@ struct SoftmaxPair {
 
 template <typename Row>
 LOSSD_INLINE SoftmaxPair BothSoftmaxes(const RowInputs& in, Row& row, float sharpness) {
-  const auto of = [&](const KnownSoftmax& known) {
-    return ExpSum<float>{sharpness, known.max, known.argmax, known.rest};
-  };
   const auto add = [](auto& sums, auto& column) {
     sums.student.Add(column.student, column.index);
     sums.teacher.Add(column.teacher, column.index);
   };
   const ExpSumPair<float> sums =
       in.knows_softmaxes
-          ? ExpSumPair<float>{of(in.student_softmax), of(in.teacher_softmax)}
+          ? ExpSumPair<float>{SumOf(in.student_softmax, sharpness),
+                              SumOf(in.teacher_softmax, sharpness)}
           : row.template Reduce<Writes::kNothing>(ExpSumPair<float>{{sharpness}, {sharpness}}, add);
   const SoftmaxPair both = {Softmax(sums.student), Softmax(sums.teacher)};
   row.template Pin<Writes::kStudent>(both.student);

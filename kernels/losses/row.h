@@ -7,7 +7,7 @@
 // - row.Reduce<kWrites>(accumulator, fn) calls fn(accumulator, column), and merges over the row.
 // - row.Write(fn, sums_to_zero) stores fn(column) as the row of G, whose true sum may be known.
 // - row.WriteSplit(scale) stores scale * column.student as a row of SplitRows.
-//   Both return RowStats::grad_excess.
+//   Either is the last pass, and returns RowStats::grad_excess to the thread that leads.
 // - row.Pin<kWrites>(softmax) is told each softmax that the function has found; see tape.h.
 //
 // An accumulator is a struct of F's alone, with Merge(other) and the alias With<OtherF>.
@@ -59,7 +59,12 @@ struct LogitMap {
 
   template <typename F>
   LOSSD_INLINE F Apply(F z, const Column<F>& column) const {
-    const F u = (bias != nullptr ? z + column.Load(bias) : z) * scale;
+    return AfterBias(bias != nullptr ? z + column.Load(bias) : z);
+  }
+
+  template <typename F>
+  LOSSD_INLINE F AfterBias(F biased) const {
+    const F u = biased * scale;
     if (softcap != 0) return softcap * Tanh(u * (1 / softcap));
     // A bias of -inf masks a token. A finite stand-in keeps 0 * log 0 at its limit, 0.
     return Select(u < -1e30f, F(-1e30f), u);
@@ -116,11 +121,13 @@ struct ScoreArgs {
   RowStats* stats = nullptr;                // [rows]
   Precision precision = Precision::kExact;  // With kFast, G is SplitRows.
 
-  // Both [rows] or both null.
+  // [rows] for each side that has logits, or null for all. If given, the logits are mapped already.
   const KnownSoftmax* student_softmax = nullptr;
   const KnownSoftmax* teacher_softmax = nullptr;
 
   RowTape* tapes = nullptr;  // [rows], or null. Only with `grad`.
+
+  constexpr bool is_mapped() const { return student_softmax != nullptr; }
 };
 
 // The part of ScoreArgs that is one row's own.
@@ -139,8 +146,9 @@ LOSSD_INLINE RowInputs ReadRowInputs(const ScoreArgs& args, int64_t row) {
   RowInputs in;
   if (args.labels != nullptr) {
     in.label = args.labels[row];
-    in.label_logit = args.student_map.Apply(args.student[row * args.stride + in.label],
-                                            Column<float>{in.label, 0, 0, 0});
+    const float z = args.student[row * args.stride + in.label];
+    in.label_logit =
+        args.is_mapped() ? z : args.student_map.Apply(z, Column<float>{in.label, 0, 0, 0});
   }
   if (args.entropy_weights != nullptr) {
     in.value_weight = args.value_weights[row];
@@ -149,7 +157,7 @@ LOSSD_INLINE RowInputs ReadRowInputs(const ScoreArgs& args, int64_t row) {
   if (args.student_softmax != nullptr) {
     in.knows_softmaxes = true;
     in.student_softmax = args.student_softmax[row];
-    in.teacher_softmax = args.teacher_softmax[row];
+    if (args.teacher_softmax != nullptr) in.teacher_softmax = args.teacher_softmax[row];
   }
   return in;
 }
@@ -158,12 +166,12 @@ LOSSD_INLINE RowInputs ReadRowInputs(const ScoreArgs& args, int64_t row) {
 template <typename Function, typename Row>
 LOSSD_INLINE RowStats MapAndScore(const Function& function, const ScoreArgs& args,
                                   const RowInputs& in, Row& row) {
-  if (!args.student_map.is_identity()) {
+  if (!args.is_mapped() && !args.student_map.is_identity()) {
     row.template Visit<Writes::kStudent>(
         [&](auto& column) { column.student = args.student_map.Apply(column.student, column); });
   }
   if constexpr (Function::kUsesTeacher) {
-    if (!args.teacher_map.is_identity()) {
+    if (!args.is_mapped() && !args.teacher_map.is_identity()) {
       row.template Visit<Writes::kTeacher>(
           [&](auto& column) { column.teacher = args.teacher_map.Apply(column.teacher, column); });
     }

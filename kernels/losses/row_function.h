@@ -23,6 +23,10 @@ using RowFunction = std::variant<LogProbRow,                                  //
                                  DistillationRow<Pointwise<TvdTerm>>,         //
                                  DistillationRow<CosineDistance>>;
 
+inline float SharpnessOf(const RowFunction& function) {
+  return std::visit([](const auto& chosen) { return chosen.sharpness; }, function);
+}
+
 }  // namespace lossd::kernels
 
 #endif  // LOSSD_KERNELS_LOSSES_ROW_FUNCTION_H_

@@ -29,7 +29,14 @@ int64_t Job::DeviceBytes(const kernels::Request& request, int64_t work_rows, boo
       .head = head, .precision = request.precision, .vocab = head.vocab};
   int64_t bytes = kernels::Job::MostArrayBytes(work_rows, head) + work_rows * 4;
   if (grad_input) bytes += shapes.Fp8HeadBytes() + (on_sequences ? work_rows * head.hidden * 4 : 0);
-  return bytes + 3 * kernels::kAlignment;
+  if (shapes.splits() && !on_sequences && work_rows >= kernels::kLeastRoughRows &&
+      head.vocab >= kernels::kLeastRoughVocab) {
+    const std::vector<kernels::TeacherSpan> teachers = TeachersOf(request);
+    bytes += kernels::RoughBytes(head.vocab, head.hidden);
+    if (!teachers.empty())
+      bytes += kernels::RoughBytes(head.vocab, teachers[0].head->spec().hidden);
+  }
+  return bytes + 4 * kernels::kAlignment;
 }
 
 absl::StatusOr<std::shared_ptr<Job>> Job::Create(kernels::Backend& backend,
@@ -72,6 +79,7 @@ double Job::PassCost(int64_t rows) const { return Cost(shapes(), PassFlopsPerRow
 void Job::LayOut(kernels::Scratch& memory) {
   const kernels::Shapes& sizes = shapes();
   if (!sizes.on_sequences) row_scales_ = memory.TakeArray<float>(sizes.input_rows);
+  rough_ = memory.TakeBytes(sizes.rough_bytes).data();
   if (!sizes.wanted.grad_input) return;
   if (sizes.on_sequences) product_ = memory.TakeArray<float>(sizes.rows * sizes.head.hidden);
   fp8_head_.memory = {memory.TakeBytes(sizes.Fp8HeadBytes()).data()};

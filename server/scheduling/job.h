@@ -87,6 +87,7 @@ class Job {
   float* row_scales_ = nullptr;  // Room for an upstream gradient for each input row.
   float* product_ = nullptr;     // G W, if the weights come late.
   kernels::Steps::Fp8Head fp8_head_;
+  std::byte* rough_ = nullptr;
   std::vector<kernels::Buffer> overflow_;  // For G that the store had no room for.
 
   int64_t next_chunk_ = 0;

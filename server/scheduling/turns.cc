@@ -46,9 +46,11 @@ absl::Status Turns::ScoreChunk(const std::shared_ptr<Job>& job) {
   const bool needs_grad = rows.size() > 0 && (wanted.grad_input || wanted.head());
   std::byte* const grad = needs_grad ? Claim(job, index) : nullptr;
   if (index == 0) ABSL_RETURN_IF_ERROR(steps_.Begin(planned));
-  ABSL_RETURN_IF_ERROR(
-      steps_.Project(planned, rows, job->tiling_.slice_rows,
-                     {grad, planned.arrays().stats, planned.arrays().reference_stats}));
+  ABSL_RETURN_IF_ERROR(steps_.Project(planned, rows, job->tiling_.slice_rows,
+                                      {.grad = grad,
+                                       .stats = planned.arrays().stats,
+                                       .reference_stats = planned.arrays().reference_stats,
+                                       .rough = job->rough_}));
   if (!wanted.grad_input) return absl::OkStatus();
   if (!job->weights_known_early()) {
     return steps_.Multiply(planned, rows, grad, job->fp8_head_,

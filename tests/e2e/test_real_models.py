@@ -1,5 +1,6 @@
 """Real hidden states have outliers and a large common direction, which synthetic ones lack."""
 
+import functools
 import os
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import lossd
 from tests import bounds, calls, oracle
+from tests.conftest import has_gpu
 from tests.oracle import Head
 
 pytestmark = pytest.mark.both_routes
@@ -18,7 +20,8 @@ def states():
         return torch.load(path)
     from scripts.real_states import real_states
 
-    return real_states(rows=96, vocab=None)
+    # Hopper projects in int8 only from 512 rows on.
+    return real_states(rows=1000, vocab=None) if has_gpu() else real_states(rows=96, vocab=12288)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -38,23 +41,25 @@ def test_gpt2_into_distilgpt2_meets_the_bounds(client, states, objective, dtype)
 
 @pytest.mark.usefixtures("fp8")
 @pytest.mark.parametrize(
-    "objective", [lossd.JSD(), lossd.KL(), lossd.CrossEntropy()], ids=calls.label
+    "objective",
+    [
+        loss(temperature=temperature)
+        for loss in (lossd.JSD, lossd.KL, functools.partial(lossd.KL, reverse=True), lossd.LogProbs)
+        for temperature in (1, 2)
+    ]
+    + [lossd.CrossEntropy()],
+    ids=calls.label,
 )
-def test_fast_gradients_meet_their_bound(client, states, objective, record_property):
+def test_fast_precision_meets_its_bounds(client, states, objective):
     call = {
         "hidden": states["student_hidden"],
         "head": Head(states["student_weight"]),
         "labels": states["labels"],
     }
-    if not isinstance(objective, lossd.CrossEntropy):
+    if isinstance(objective, lossd.JSD | lossd.KL):
         call |= {
             "teacher_hidden": states["teacher_hidden"],
             "teacher_head": Head(states["teacher_weight"]),
         }
     actual = calls.run(client, objective, call, precision="fast")
-    expected = oracle.evaluate(objective, **call)
-    bounds.assert_values(actual, expected)
-    for name in ("grad_input", "grad_weight"):
-        ours, exact = getattr(actual, name), getattr(expected, name)
-        record_property(name, float((ours - exact).norm() / exact.norm()))
-        bounds.assert_within(ours, exact, bounds.FAST_BOUND, name)
+    bounds.assert_fast(actual, oracle.evaluate(objective, **call))

@@ -93,8 +93,11 @@ TEST_P(EngineTest, EveryClusterSizeAgrees) {
 
 TEST_P(EngineTest, FusedProjectionsAgree) {
   for (const Objective& objective :
-       {Objective(Jsd{}), Objective(CrossEntropy{}), Objective(Dpo{})}) {
+       {Objective(Jsd{}), Objective(Kl{}), Objective(CrossEntropy{}), Objective(Dpo{})}) {
     ExpectAsOnTheCpu({8 << 20}, objective, {.vocab = 1003, .hidden = 72}, 200);
+    ExpectAsOnTheCpu(
+        {8 << 20}, objective,
+        {.vocab = 1003, .hidden = 72, .has_bias = true, .logit_scale = 2, .softcap = 9}, 20);
   }
 }
 
@@ -102,6 +105,19 @@ TEST_P(EngineTest, SplitGradientsAgree) {
   if (!backend_->traits().has_fp8) GTEST_SKIP() << "needs fp8";
   ExpectAsOnTheCpu({8 << 20}, CrossEntropy{}, {.vocab = 1003, .hidden = 48}, 200,
                    [](Backend&, Request& request) { request.precision = Precision::kFast; });
+}
+
+TEST_P(EngineTest, RoughProjectionsAgree) {
+  if (!backend_->traits().is_hopper) GTEST_SKIP() << "needs Hopper's kernels";
+  const auto fast = [](Backend&, Request& request) { request.precision = Precision::kFast; };
+  const HeadSpec spec = {.vocab = 8301, .hidden = 80};
+  for (const Objective& objective : {Objective(Jsd{}), Objective(CrossEntropy{})}) {
+    const Outputs expected = Compute(*cpu_, {}, objective, spec, 800, {});
+    const Outputs actual = Compute(*backend_, {}, objective, spec, 800, fast);
+    EXPECT_NEAR(actual.loss, expected.loss, 1e-3 * expected.loss);
+    EXPECT_LE(RelativeError(actual.grad_input, expected.grad_input), 1e-2);
+    EXPECT_LE(RelativeError(actual.grad_weight, expected.grad_weight), 1e-2);
+  }
 }
 
 TEST_P(EngineTest, OtherSourcesOfTeachersAgree) {

@@ -43,6 +43,7 @@ int64_t GradientBytes(const Shapes& shapes) {
 // With the gradients, which exist only in the backward pass.
 int64_t PeakBytes(const Shapes& shapes, const EngineOptions& options = {}) {
   const Schedule schedule = MakeSchedule(shapes, options).value();
+  EXPECT_TRUE(options.lends_gradients || !schedule.borrows);
   return schedule.SavedBytes(shapes) +
          std::max(schedule.ForwardBytes(shapes),
                   schedule.BackwardBytes(shapes) + GradientBytes(shapes));
@@ -79,6 +80,8 @@ TEST(ScheduleTest, EveryWorkspaceIsKeptTo) {
         const Shapes shapes = Distillation(rows, trainable, upstream);
         for (int64_t bytes = 32 * kMiB; bytes < 16384 * kMiB; bytes += bytes / 2) {
           EXPECT_LE(PeakBytes(shapes, {bytes}), GradientBytes(shapes) + bytes) << rows << " rows";
+          EXPECT_LE(PeakBytes(shapes, {.workspace_bytes = bytes, .lends_gradients = true}),
+                    GradientBytes(shapes) + bytes);
         }
       }
     }
@@ -87,6 +90,13 @@ TEST(ScheduleTest, EveryWorkspaceIsKeptTo) {
 
 TEST(ScheduleTest, WithoutRoomForGOrASumItGoesByColumns) {
   EXPECT_EQ(MakeSchedule(Distillation(8192), {372 * kMiB})->route, Route::kAgainByColumns);
+}
+
+TEST(ScheduleTest, LentGradientsSaveAQuarterOfTheSecondProjection) {
+  const Schedule schedule =
+      MakeSchedule(Distillation(8192), {.workspace_bytes = 372 * kMiB, .lends_gradients = true})
+          .value();
+  EXPECT_GE(schedule.borrowed_columns + schedule.saved_columns, kVocab / 4);
 }
 
 TEST(ScheduleTest, ARefusalNamesAWorkspaceThatDoes) {

@@ -1,4 +1,4 @@
-"""precision="fast": the loss is exact, and the gradients are within bounds of their own."""
+"""precision="fast" on few rows: the loss is exact, and the gradients have bounds of their own."""
 
 import pytest
 import torch
@@ -70,14 +70,14 @@ def test_over_many_chunks_and_passes(cramped_client, objective):
     check(cramped_client, objective, peaked_call(objective, shape=(4, 30), vocab=131))
 
 
-def test_it_does_round_but_not_the_loss_and_grad_input_repeats(client):
+def test_it_does_round_but_not_the_loss_and_it_repeats(client):
     call = peaked_call(lossd.JSD(), torch.float32)
     exact, fast, again = (
         calls.run(client, lossd.JSD(), call, precision=p) for p in ("exact", "fast", "fast")
     )
     assert torch.equal(exact.loss, fast.loss)
     assert (fast.grad_input - exact.grad_input).norm() > 1e-4 * exact.grad_input.norm()
-    assert torch.equal(fast.grad_input, again.grad_input)
+    calls.assert_identical(fast, again)
 
 
 @pytest.mark.served

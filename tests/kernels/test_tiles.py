@@ -1,4 +1,4 @@
-"""What Hopper's fused projections treat apart: bf16 heads with no bias, in tiles of 128 by 192."""
+"""What Hopper's fused projections treat apart: bf16 heads, in tiles of 128 by 192."""
 
 import dataclasses
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lossd
-from tests import bounds, calls
+from tests import bounds, calls, oracle
 from tests.oracle import Head
 
 pytestmark = pytest.mark.both_routes
@@ -16,6 +16,8 @@ PLAIN = [
     lossd.CrossEntropy(token_scaling=True, reduction="sum"),
     lossd.LogProbs(temperature=0.7),
     lossd.JSD(beta=0.3, temperature=1.5, hard_weight=0.25),
+    lossd.CrossEntropy(label_smoothing=0.1, z_loss=1e-2),
+    lossd.KL(),
     lossd.KL(reverse=True),
     lossd.TVD(),
     lossd.Cosine(),
@@ -41,6 +43,34 @@ def with_logits(logits, labels):
 @pytest.mark.parametrize("objective", PLAIN, ids=calls.label)
 def test_every_loss_over_several_tiles(client, objective):
     calls.check(client, objective, plain_call(objective, shape=(4, 90), width=72, vocab=1003))
+
+
+@pytest.mark.parametrize("objective", [*BOTH_KINDS, lossd.KL(), lossd.DPO()], ids=calls.label)
+@pytest.mark.parametrize(
+    "maps",
+    [{}, {"logit_scale": 0.3}, {"softcap": 4.0}, {"logit_scale": 3, "softcap": 9.0}],
+    ids=str,
+)
+def test_a_bias_a_scale_and_a_softcap(client, objective, maps):
+    call = calls.random_call(objective, torch.bfloat16, shape=(4, 40), vocab=601)
+    for name in call.keys() & {"head", "teacher_head"}:
+        call[name] = dataclasses.replace(call[name], **maps)
+    calls.check(client, objective, call)
+
+
+@pytest.mark.parametrize("objective", BOTH_KINDS, ids=calls.label)
+def test_a_bias_that_masks_whole_tiles(client, objective):
+    call = calls.random_call(objective, torch.bfloat16, vocab=1003)
+    call["labels"] = call["labels"].clamp(max=99)
+    masked, short = dict(call), dict(call)
+    for name in call.keys() & {"head", "teacher_head"}:
+        weight, bias = call[name].weight, call[name].bias
+        masked[name] = Head(weight, bias.where(torch.arange(1003) < 100, -torch.inf))
+        short[name] = Head(weight[:100], bias[:100])
+    actual, expected = calls.run(client, objective, masked), oracle.evaluate(objective, **short)
+    bounds.assert_loss(actual.loss, expected.loss)
+    bounds.assert_gradient(actual.grad_input, expected.grad_input, torch.bfloat16)
+    assert not actual.grad_weight[100:].any()
 
 
 @pytest.mark.parametrize("objective", BOTH_KINDS, ids=calls.label)

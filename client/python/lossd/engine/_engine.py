@@ -159,6 +159,7 @@ class Engine:
             "grad_input": wanted.input,
             "grad_weight": wanted.weight,
             "grad_bias": bool(wanted.bias),
+            "lends": True,
         }
         spec = _spec.describe(request.objective, settings)
 

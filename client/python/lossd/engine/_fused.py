@@ -67,6 +67,8 @@ class FusedLoss:
         self._settings = _spec.read(spec)
         self._shape = tuple(arrays["hidden"].shape)
         self._kind = kind_of(arrays["hidden"])
+        self.begun: Gradients | None = None
+        """Those that the forward pass has borrowed, until a backward pass takes them."""
         self._weight_shape = tuple(arrays["weight"].shape)
         self._arrays, exported, self._has_copies = {}, {}, False
         for name, dtype in operand_dtypes(arrays, self._settings.get("cast")).items():
@@ -85,6 +87,11 @@ class FusedLoss:
     def schedule(self) -> list[int]:
         return self._call.schedule
 
+    @property
+    def borrows(self) -> bool:
+        """Whether the forward pass needs the gradients, and each backward pass a forward pass."""
+        return self._call.borrows
+
     def let_go(self) -> bool:
         """Leaves the arrays for the caller to keep. False, and of no more use, if it has copies."""
         self._arrays.clear()
@@ -99,9 +106,12 @@ class FusedLoss:
             weight = empty(shape, settings["grad_weight"]) if "grad_weight" in settings else None
             bias = empty(shape[:1], "float32") if settings.get("grad_bias") else None
         of_input = empty(self._shape, settings["grad_input"]) if "grad_input" in settings else None
-        rows = None if of_input is None else self._kind.as_rows(of_input)
-        self._call.set_gradients(*map(self._export, (rows, weight, bias)))
-        return Gradients(of_input, weight, bias)
+        return self.use(Gradients(of_input, weight, bias))
+
+    def use(self, gradients: Gradients) -> Gradients:
+        rows = None if gradients.input is None else self._kind.as_rows(gradients.input)
+        self._call.set_gradients(*map(self._export, (rows, *gradients[1:])))
+        return gradients
 
     def forward(
         self, report: Array | None, weights: Sequence[Array | None] = (None, None)

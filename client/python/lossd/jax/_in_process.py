@@ -77,6 +77,7 @@ def _prepare(
         wanted["bias"] = like(wanted["bias"].shape, jnp.float32)
     settings |= {
         "grad_bias": "bias" in wanted,
+        "lends": True,
         "arrays": ",".join(arrays),
         "inputs": ",".join(inputs),
     }

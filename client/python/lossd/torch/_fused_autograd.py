@@ -39,9 +39,10 @@ class _Differentiated(torch.autograd.Function):
     def forward(ctx: Any, directly: bool, spec: str, *arguments: Any) -> operators.Five:
         *own, frozen, ctx.ticket, _ = arguments
         tensors = [*own, *frozen]
-        ctx.spec, ctx.plan = spec, None
+        ctx.spec, ctx.plan, ctx.begun = spec, None, None
         if directly:
-            output, call = operators.forward(spec, *arguments)
+            output, call = operators.forward(_spec.amended(spec, lends=True), *arguments)
+            ctx.begun, call.begun = call.begun, None
             if call.let_go():
                 ctx.plan = call, _places(tensors)
         else:
@@ -63,12 +64,12 @@ class _Differentiated(torch.autograd.Function):
         ctx: Any, upstream: Tensor | None, of_entropy: Tensor | None, *_: None
     ) -> tuple[Any, ...]:
         *tensors, saved, record = ctx.saved_tensors
-        spec, ticket, plan = ctx.spec, ctx.ticket, ctx.plan
-        ctx.plan = None
+        spec, ticket, plan, begun = ctx.spec, ctx.ticket, ctx.plan, ctx.begun
+        ctx.plan = ctx.begun = None
         if not _spec.read(spec)["with_entropy"]:
             of_entropy = None
         if of_entropy is not None:
-            saved = None
+            saved = begun = None
             ctx.maybe_clear_saved_tensors()  # So that two lots of G are not held at once.
         if ticket is not None and not reaches_head(ctx):
             spec = _spec.amended(spec, grad_weight=None, grad_bias=False, adds=False)
@@ -76,9 +77,10 @@ class _Differentiated(torch.autograd.Function):
 
         backward, accumulate = operators.fused_loss_backward, operators.fused_loss_accumulate
         # Offloading and FSDP move tensors between the passes.
-        if plan and not _is_watched([*tensors, upstream]) and plan[1] == _places(tensors):
-            backward = functools.partial(operators.backward, call=plan[0])
-            accumulate = functools.partial(operators.accumulate, call=plan[0])
+        if (plan or begun) and not _is_watched([*tensors, upstream]):
+            call = plan[0] if plan and plan[1] == _places(tensors) else None
+            backward = functools.partial(operators.backward, call=call, begun=begun)
+            accumulate = functools.partial(operators.accumulate, call=call)
         wanted, gradients, of_ticket = operators.wanted(spec), [None] * 3, None
         arguments = (spec, *tensors[:3], tensors[3:], saved, record, upstream, of_entropy)
         if upstream is not None or of_entropy is not None:

@@ -79,6 +79,8 @@ def forward(spec: str, *arguments: Any) -> tuple[Five, FusedLoss]:
     call = FusedLoss(spec, arrays, fetched)
     size = _report.report_size(_spec.report_names(spec), rows, inputs)
     report = hidden.new_empty(size, dtype=torch.float32)
+    if call.borrows:
+        call.begun = call.allocate_gradients()
     saved = call.forward(report)
     if not any(wanted(spec)):
         saved = saved.new_empty(0)
@@ -109,19 +111,25 @@ def _read_record(spec: str, record: Tensor) -> tuple[list[int], Fetched]:
 
 
 def _gradients(
-    spec: str, arguments: Sequence[Any], sums: Sequence[Any], call: FusedLoss | None
+    spec: str,
+    arguments: Sequence[Any],
+    sums: Sequence[Any],
+    call: FusedLoss | None,
+    begun: Gradients | None = None,
 ) -> Gradients:
-    """`call` is the forward pass's, if that is still of use."""
+    """`call` is the forward pass's, if that is still of use, and `begun` what that borrowed."""
     *tensors, saved, record, upstream, of_entropy = arguments
     if of_entropy is None:
         if call is None:
             schedule, fetched = _read_record(spec, record)
             call = FusedLoss(spec, _named(spec, tensors), fetched, schedule)
-        gradients = call.allocate_gradients(sums)
+        gradients = call.use(begun) if begun else call.allocate_gradients(sums)
+        if call.borrows and not begun:
+            saved = call.forward(None)
         call.backward(saved, upstream.float().contiguous())
         return gradients
     # Both gradients share each row of G, which must therefore be made again.
-    again = _spec.amended(spec, upstream=None, weighs_entropy=True)
+    again = _spec.amended(spec, upstream=None, weighs_entropy=True, lends=True)
     call = FusedLoss(again, _named(spec, tensors), _read_record(spec, record)[1])
     gradients = call.allocate_gradients(sums)
     weights = (torch.zeros_like(of_entropy) if upstream is None else upstream, of_entropy)
@@ -146,9 +154,11 @@ def _empty_gradients(spec: str, hidden: Tensor, weight: Tensor, *_: Any) -> Thre
     )
 
 
-def backward(spec: str, *arguments: Any, call: FusedLoss | None = None) -> Three:
+def backward(
+    spec: str, *arguments: Any, call: FusedLoss | None = None, begun: Gradients | None = None
+) -> Three:
     """grad_input, grad_weight and grad_bias. One that is not wanted is empty."""
-    gradients = _gradients(spec, arguments, (None, None), call)
+    gradients = _gradients(spec, arguments, (None, None), call, begun)
     a, b, c = (arguments[0].new_empty(0) if it is None else it for it in gradients)
     return a, b, c
 
