@@ -82,8 +82,13 @@ class BlockRow {
                                                       : WriteAs<__half>(fn, share));
   }
 
-  // The row's count must have been zeroed.
   __device__ __forceinline__ float WriteSplit(float scale) {
+    return WriteSplitOf([&](const Column<float>& column) { return column.student * scale; });
+  }
+
+  // Stores fn(column). The row's count must have been zeroed.
+  template <typename Fn>
+  __device__ __forceinline__ float WriteSplitOf(Fn fn) {
     float tail = 0;
     const SplitRows rows = {args_.grad, args_.stride};
     uint8_t* const out = rows.tail(row_) + first_;
@@ -108,7 +113,7 @@ class BlockRow {
       tail += value;
       out[at] = __nv_fp8_e4m3(value).__x;
     };
-    Walk<Writes::kNothing>([&](Column<float>& column) { column.student *= scale; }, four, one);
+    Walk<Writes::kNothing>([&](Column<float>& column) { column.student = fn(column); }, four, one);
     for (int at = live_ + threadIdx.x; at < count_; at += kThreads) out[at] = 0;
     return -Total(tail);
   }

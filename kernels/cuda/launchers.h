@@ -46,7 +46,7 @@ cudaError_t Replay(const RowFunction& function, const ReplayArgs& args, cudaStre
 cudaError_t ReplayHopper(const RowFunction& function, const Projection& projection,
                          const ReplayArgs& args, const Hopper& device, cudaStream_t stream);
 
-// Nothing, unless these arguments are a forward KL that needs only one pass over each row.
+// Nothing, unless these arguments need only one pass over each row.
 std::optional<cudaError_t> ScoreInOnePass(const RowFunction& function, const ScoreArgs& args,
                                           cudaStream_t stream);
 

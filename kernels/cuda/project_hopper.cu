@@ -141,7 +141,11 @@ cudaError_t ThroughExponentials(const Function& function, const ProjectArgs& arg
                                   .sums = reinterpret_cast<TileSums*>(guesses + 2 * score.rows)};
   GuessLabelLogitKernel<<<score.rows, kThreads, 0, stream>>>(args.student, tiles.map, score.labels,
                                                              guesses);
-  LaunchTileGemm<cutlass::bfloat16_t>(args.student, tiles, {}, device.multiprocessors, stream);
+  const auto project = [&](const auto& visit) {
+    LaunchTileGemm<cutlass::bfloat16_t>(args.student, visit, {}, device.multiprocessors, stream);
+  };
+  tiles.map.softcap == 0 ? project(ExponentialsVisitor<false>{tiles})
+                         : project(ExponentialsVisitor<true>{tiles});
   FinishRowKernel<<<score.rows, kThreads, 0, stream>>>(function, score, tiles);
   return cudaGetLastError();
 }

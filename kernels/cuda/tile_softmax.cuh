@@ -46,6 +46,7 @@ __device__ __forceinline__ void Mask(RowFragment& part, float value, Test test) 
 }
 
 // Each case has a loop of its own, so that a head pays only for what it has.
+template <bool kMayCap = true>
 __device__ __forceinline__ void Map(RowFragment& part, const LogitMap& map, int vocab) {
   if (map.is_identity()) return;
   if (map.bias != nullptr) {
@@ -57,7 +58,7 @@ __device__ __forceinline__ void Map(RowFragment& part, const LogitMap& map, int 
 #pragma unroll
     for (int i = 0; i < part.kCount; ++i) part.z[i] = rest.AfterBias(part.z[i]);
   };
-  map.softcap == 0 ? finish({.scale = map.scale}) : finish(map);
+  kMayCap&& map.softcap != 0 ? finish(map) : finish({.scale = map.scale});
 }
 
 // Turns each entry into exp((z - max) sharpness) slope(z), where max is the tile's. All four
@@ -176,8 +177,9 @@ struct KeepExponentials {
     return (max - guess) * sharpness <= 40 ? guess : max;
   }
 
-  __device__ __forceinline__ void operator()(RowFragment& part) const {
-    Map(part, map, vocab);
+  template <bool kCapped>
+  __device__ __forceinline__ void Visit(RowFragment& part) const {
+    Map<kCapped>(part, map, vocab);
     const int label = part.live ? labels[part.row] : -1;
     const float guess = part.live ? guesses[part.row] : 0;
     const bool last = (part.tile + 1) * kTileColumns > vocab;
@@ -194,10 +196,8 @@ struct KeepExponentials {
       if (part.live && label / kTileColumns == part.tile && label % 8 / 2 == threadIdx.x % kQuad)
         label_logits[part.row] = label_logit;
     }
-    TileSums sum =
-        map.softcap == 0
-            ? Exponentiate(part, sharpness)
-            : Exponentiate(part, sharpness, [&](float logit) { return CapSlope(map, logit); });
+    TileSums sum = Exponentiate(part, sharpness,
+                                [&](float logit) { return kCapped ? CapSlope(map, logit) : 1.f; });
     sum.logits = MergeLanes(logits, kQuad).values[0];
     if (grad != nullptr) {
       sum.excess =
@@ -205,6 +205,14 @@ struct KeepExponentials {
     }
     if (part.live && threadIdx.x % kQuad == 0) sums[part.row * tiles + part.tile] = sum;
   }
+};
+
+// One kernel for both cases would spill registers.
+template <bool kCapped>
+struct ExponentialsVisitor {
+  KeepExponentials keep;
+
+  __device__ __forceinline__ void operator()(RowFragment& part) const { keep.Visit<kCapped>(part); }
 };
 
 }  // namespace lossd::kernels
