@@ -8,12 +8,14 @@
 #include <nanobind/stl/vector.h>
 
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "lossd/binding/host_tensor.h"
 #include "lossd/binding/messages.h"
 #include "lossd/binding/threads.h"
 #include "lossd/client/client.h"
+#include "lossd/client/heads/fingerprint.h"
 #include "lossd/client/teachers/sequences.h"
 #include "lossd/kernels/api/checks.h"
 
@@ -31,10 +33,12 @@ struct IntegerCopy final : client::Storage {
 };
 
 void MakeTokens(TeacherTokens* self, std::vector<Teacher> teachers, const Integers& ids,
-                const std::optional<Integers>& mask, const std::optional<Integers>& offsets) {
+                const std::optional<Integers>& mask, const std::optional<Integers>& offsets,
+                const std::optional<Integers>& scored) {
   TeacherTokens tokens = {std::move(teachers), ViewOf(ids)};
   if (mask) tokens.attention_mask = ViewOf(*mask);
   if (offsets) tokens.sequence_offsets = ViewOf(*offsets);
+  if (scored) tokens.scored = ViewOf(*scored);
   Check(client::internal::Sequences::Pack(tokens).status());
   new (self) TeacherTokens(std::move(tokens));
 }
@@ -86,13 +90,16 @@ void BindSession(nb::module_& module) {
       .def("pull", [](const TeacherSession& self,
                       int64_t tokens) { Blocking([=] { return self.Pull(tokens); }); })
       .def("send_states",
-           [](const TeacherSession& self, const Tokens& ids, const HostTensor& states) {
-             Blocking([self, ids, view = states.view()] { return self.SendStates(ids, view); });
+           [](const TeacherSession& self, const Tokens& ids, const Tokens& scored,
+              const HostTensor& states) {
+             Blocking([self, ids, scored, view = states.view()] {
+               return self.SendStates(ids, view, scored);
+             });
            })
-      .def("send_failure",
-           [](const TeacherSession& self, const Tokens& ids, const std::string& reason) {
-             Blocking([=] { return self.SendFailure(ids, reason); });
-           });
+      .def("send_failure", [](const TeacherSession& self, const Tokens& ids, const Tokens& scored,
+                              const std::string& reason) {
+        Blocking([=] { return self.SendFailure(ids, reason, scored); });
+      });
 }
 
 }  // namespace
@@ -110,12 +117,22 @@ client::TensorView ViewOf(const Integers& array) {
 void BindTeachers(nb::module_& module) {
   BindPut(module);
   BindSession(module);
-  nb::class_<Teacher>(module, "Teacher").def_prop_ro("info", [](const Teacher& self) {
-    return Serialize(self.info());
-  });
+  nb::class_<Teacher>(module, "Teacher")
+      .def("__init__",
+           [](Teacher* self, const nb::bytes& info) {
+             new (self) Teacher(Parse<v1::TeacherInfo>(info));
+           })
+      .def_prop_ro("info", [](const Teacher& self) { return Serialize(self.info()); });
   nb::class_<TeacherTokens>(module, "TeacherTokens")
-      .def("__init__", MakeTokens, "teachers"_a, "ids"_a, "mask"_a.none(), "offsets"_a.none());
+      .def("__init__", MakeTokens, "teachers"_a, "ids"_a, "mask"_a.none(), "offsets"_a.none(),
+           "scored"_a.none());
   module.def("refuse_padded_row", [](int64_t row) { Check(kernels::PaddedRowError(row)); });
+  module.def("checksum", [](const nb::ndarray<const uint8_t, nb::c_contig, nb::device::cpu>& data) {
+    const std::string_view bytes(static_cast<const char*>(static_cast<const void*>(data.data())),
+                                 data.size());
+    const std::string sum = Unlocked([&] { return client::internal::Checksum(bytes); });
+    return nb::bytes(sum.data(), sum.size());
+  });
   module.def("tokenizer_fingerprint", [](const std::vector<std::pair<nb::bytes, int64_t>>& given) {
     std::vector<std::pair<std::string, int64_t>> vocab;
     vocab.reserve(given.size());

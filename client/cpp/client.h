@@ -87,8 +87,9 @@ class Client {
   // right to read the teacher.
   absl::Status ReadTeacherHead(const Teacher& teacher, const TeacherHead& head) const;
 
-  // Writes a row for each entry of input_ids, with zeros for padding, and so waits for the teachers
-  // to run. Those that read any token must have the hidden size and the dtype of `states`.
+  // Writes a row for each entry of input_ids, with zeros where it is padded or not scored, and so
+  // waits for the teachers to run. With `scored`, `states` may have only the scored tokens' rows.
+  // The teachers that read any token must have its hidden size and dtype.
   absl::Status ReadTeacherStates(const TeacherTokens& tokens,
                                  const MutableTensorView& states) const;
 

@@ -27,6 +27,9 @@ struct TeacherOptions {
 // One version of a teacher, from Client::GetTeacher.
 class Teacher {
  public:
+  // One that no server has given, such as a folder's, whose tokens are only to be checked.
+  explicit Teacher(v1::TeacherInfo info) : info_(std::move(info)) {}
+
   // As the server described it then.
   const v1::TeacherInfo& info() const { return info_; }
 
@@ -48,6 +51,8 @@ struct TeacherTokens {
   std::optional<TensorView> attention_mask;
   // [sequences + 1], for packed tokens: cuts input_ids, taken end to end, into sequences.
   std::optional<TensorView> sequence_offsets;
+  // Shaped like input_ids. Tokens with a 0 are read, but their states are neither sent nor cached.
+  std::optional<TensorView> scored;
 };
 
 // Where to write a teacher's head. A bias and a norm are required if it has them.

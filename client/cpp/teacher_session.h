@@ -28,8 +28,11 @@ class TeacherSession {
 
   // Each blocks while the server is behind. A stream that has ended is for Receive to report.
   absl::Status Pull(int64_t max_tokens) const;
-  absl::Status SendStates(std::span<const int32_t> token_ids, const TensorView& states) const;
-  absl::Status SendFailure(std::span<const int32_t> token_ids, std::string_view reason) const;
+  // With the `scored` of a sequence of the work, `states` has only those tokens' rows.
+  absl::Status SendStates(std::span<const int32_t> token_ids, const TensorView& states,
+                          std::span<const int32_t> scored = {}) const;
+  absl::Status SendFailure(std::span<const int32_t> token_ids, std::string_view reason,
+                           std::span<const int32_t> scored = {}) const;
 
  private:
   friend class Client;

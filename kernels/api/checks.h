@@ -55,8 +55,8 @@ inline absl::Status CheckOffsets(std::span<const int64_t> offsets, int64_t count
 // For a row that is not ignored, and whose teacher by name did not read its token.
 inline absl::Status PaddedRowError(int64_t row) {
   return absl::InvalidArgumentError(absl::StrFormat(
-      "row %d is at a padded position, where the teacher has no state; give it the label "
-      "ignore_index, or select rows with the attention mask",
+      "row %d is at a padded position or one that is not scored, where the teacher has no state; "
+      "give it the label ignore_index, or select rows with the attention mask",
       row));
 }
 

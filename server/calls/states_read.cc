@@ -16,10 +16,12 @@ absl::StatusOr<StatesRead> StatesRead::Open(State& state, const Tenant& tenant,
                                             std::vector<Lesson> lessons,
                                             std::function<void()> wake) {
   StatesRead read;
-  ABSL_ASSIGN_OR_RETURN(
-      read.on_host_,
-      state.host.ReserveOrBusy(kHostBytesPerCall + std::ssize(lessons) * kHostBytesPerLesson,
-                               "on the host, the read", tenant.name));
+  int64_t bytes = kHostBytesPerCall;
+  for (const Lesson& lesson : lessons) {
+    bytes += kHostBytesPerLesson + read.wanted_.emplace_back(lesson.scored).host_bytes();
+  }
+  ABSL_ASSIGN_OR_RETURN(read.on_host_,
+                        state.host.ReserveOrBusy(bytes, "on the host, the read", tenant.name));
   const auto promise = std::make_shared<std::promise<absl::StatusOr<absl::Duration>>>();
   read.answer_ = promise->get_future();
   const auto answered = [promise, wake = std::move(wake),
@@ -41,12 +43,18 @@ StatesRead::Piece StatesRead::Take(int64_t bytes) {
   Piece piece;
   while (bytes > 0 && !all_taken()) {
     const Sequence& sequence = *piece.sequences.emplace_back(ticket_.sequences[next_]);
-    const int64_t count = std::min(bytes, sequence.state_bytes() - offset_);
-    piece.bytes.Append(absl::MakeCordFromExternal(
-        std::string_view(sequence.states.get() + offset_, count), [held = sequence.states] {}));
-    bytes -= count;
-    offset_ += count;
-    if (offset_ < sequence.state_bytes()) break;
+    const int64_t row_bytes = sequence.lesson.teacher->row_bytes();
+    while (true) {
+      const auto [begin, end] = wanted_[next_].NextRun(offset_ / row_bytes, sequence.length());
+      if (begin == end) break;
+      if (bytes == 0) return piece;
+      offset_ = std::max(offset_, begin * row_bytes);
+      const std::string_view run =
+          sequence.StatesOf(begin, end - begin).substr(offset_ - begin * row_bytes, bytes);
+      piece.bytes.Append(absl::MakeCordFromExternal(run, [held = sequence.states] {}));
+      bytes -= std::ssize(run);
+      offset_ += std::ssize(run);
+    }
     ticket_.sequences[next_++].reset();
     offset_ = 0;
   }

@@ -9,8 +9,19 @@ constexpr int64_t kBytesPerEntry = 512;
 
 }  // namespace
 
+std::string_view Sequence::StatesOf(int64_t token, int64_t count) const {
+  const int64_t row_bytes = lesson.teacher->row_bytes();
+  return {states.get() + lesson.scored.RowOf(token).value() * row_bytes,
+          static_cast<size_t>(count * row_bytes)};
+}
+
 int64_t StateCache::Bytes(const Lesson& lesson) {
-  return kBytesPerEntry + std::ssize(lesson.tokens) * (lesson.teacher->row_bytes() + 4);
+  return kBytesPerEntry + lesson.length() * 4 + lesson.scored.host_bytes() + lesson.state_bytes();
+}
+
+bool StateCache::HasOnlyWhole(const Lesson& lesson) const {
+  return !lesson.scored.is_whole() && !entries_.contains(KeyOf(lesson)) &&
+         entries_.contains(Key(lesson.teacher.get(), lesson.tokens, {}));
 }
 
 SequencePtr StateCache::Find(const Lesson& lesson) const {
@@ -87,7 +98,7 @@ void StateCache::Remove(const SequencePtr& sequence) {
 std::vector<SequencePtr> StateCache::AllOf(const Teacher& teacher) const {
   std::vector<SequencePtr> all;
   for (const auto& [key, sequence] : entries_) {
-    if (key.first == &teacher) all.push_back(sequence);
+    if (std::get<0>(key) == &teacher) all.push_back(sequence);
   }
   return all;
 }

@@ -7,6 +7,8 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -32,7 +34,7 @@ struct Sequence {
 
   Reservation reservation;
   Lesson lesson;
-  // [tokens, hidden]. Only the worker that runs it writes this, and nobody once it is ready.
+  // [scored, hidden]. Only the worker that runs it writes this, and nobody once it is ready.
   std::shared_ptr<char[]> states;
 
   Reservation of_quota;  // If it is stored.
@@ -47,8 +49,11 @@ struct Sequence {
   std::string queued_for;   // A tenant. These two hold while it is prefetched or awaited.
   List::iterator in_queue;
 
-  int64_t length() const { return std::ssize(lesson.tokens); }
-  int64_t state_bytes() const { return length() * lesson.teacher->row_bytes(); }
+  int64_t length() const { return lesson.length(); }
+  int64_t state_bytes() const { return lesson.state_bytes(); }
+
+  // The states of `count` tokens in a row, which must be scored.
+  std::string_view StatesOf(int64_t token, int64_t count) const;
 };
 
 using SequencePtr = std::shared_ptr<Sequence>;
@@ -57,11 +62,13 @@ using SequencePtr = std::shared_ptr<Sequence>;
 using StoredStates = absl::flat_hash_map<absl::Span<const int32_t>, SequencePtr>;
 
 // Host memory for sequences, within a budget, and those of them that a worker can make again, by
-// teacher and tokens. Room is made at the cost of the tenant that has most. Not thread-safe.
+// their lessons. Room is made at the cost of the tenant that has most. Not thread-safe.
 class StateCache {
  public:
-  using Key = std::pair<const Teacher*, absl::Span<const int32_t>>;
-  static Key KeyOf(const Lesson& lesson) { return {lesson.teacher.get(), lesson.tokens}; }
+  using Key = std::tuple<const Teacher*, absl::Span<const int32_t>, absl::Span<const int32_t>>;
+  static Key KeyOf(const Lesson& lesson) {
+    return {lesson.teacher.get(), lesson.tokens, lesson.scored.bounds()};
+  }
 
   explicit StateCache(MemoryBudget& budget) : budget_(budget) {}
 
@@ -70,6 +77,9 @@ class StateCache {
 
   // Null if there is none.
   SequencePtr Find(const Lesson& lesson) const;
+
+  // Whether there is no entry for the lesson, but one with the states of all its tokens.
+  bool HasOnlyWhole(const Lesson& lesson) const;
 
   // Makes an entry the most recently used. One that tenants share counts against whichever has
   // less.

@@ -49,7 +49,10 @@ absl::Status StatesPut::Differs() const {
       begun_ - 1, Quote(teacher_->name)));
 }
 
-absl::Status StatesPut::Begin(Tokens tokens) {
+absl::Status StatesPut::Begin(Tokens tokens, const Scored& scored) {
+  if (!scored.is_whole()) {
+    return absl::InvalidArgumentError("a stored sequence must have the states of all its tokens");
+  }
   ABSL_RETURN_IF_ERROR(teacher_->CheckNoneMissing(missing_bytes_));
   ABSL_RETURN_IF_ERROR(teacher_->CheckSequence(tokens));
   ++begun_;

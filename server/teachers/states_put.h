@@ -26,8 +26,8 @@ class StatesPut {
   StatesPut(const StatesPut&) = delete;
   ~StatesPut();
 
-  // Starts on a sequence. RESOURCE_EXHAUSTED if the cache or the quota has no room for it.
-  absl::Status Begin(Tokens tokens);
+  // Starts on a whole sequence. RESOURCE_EXHAUSTED if the cache or the quota has no room for it.
+  absl::Status Begin(Tokens tokens, const Scored& scored = {});
 
   // Its next bytes.
   absl::Status Append(const absl::Cord& bytes);

@@ -14,6 +14,7 @@
 #include "lossd/kernels/head.h"
 #include "lossd/server/base/limits.h"
 #include "lossd/server/stores/head_store.h"
+#include "lossd/server/teachers/scored.h"
 
 namespace lossd::server {
 
@@ -57,6 +58,11 @@ using TeacherPtr = std::shared_ptr<const Teacher>;
 struct Lesson {
   TeacherPtr teacher;
   Tokens tokens;
+  Scored scored;
+
+  int64_t length() const { return std::ssize(tokens); }
+  int64_t rows() const { return scored.CountRows(length()); }
+  int64_t state_bytes() const { return rows() * teacher->row_bytes(); }
 };
 
 }  // namespace lossd::server

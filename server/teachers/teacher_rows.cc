@@ -27,9 +27,13 @@ absl::StatusOr<TeacherRows> TeacherRows::Create(const std::vector<Lesson>& lesso
                                                 std::optional<int64_t> expected_rows,
                                                 const Teacher& fallback) {
   std::vector<int64_t> starts = {0};
-  for (const Lesson& lesson : lessons) starts.push_back(starts.back() + std::ssize(lesson.tokens));
+  int64_t scored = 0;
+  for (const Lesson& lesson : lessons) {
+    starts.push_back(starts.back() + lesson.length());
+    scored += lesson.rows();
+  }
   const int64_t tokens = starts.back();
-  const int64_t rows = positions.empty() ? tokens : std::ssize(positions);
+  const int64_t rows = positions.empty() ? scored : std::ssize(positions);
   if (expected_rows && rows != *expected_rows) {
     return absl::InvalidArgumentError(
         absl::StrFormat("the teacher's states have %d %s, but hidden has %d rows", rows,
@@ -38,13 +42,19 @@ absl::StatusOr<TeacherRows> TeacherRows::Create(const std::vector<Lesson>& lesso
 
   TeacherRows result;
   const Teacher* current = nullptr;
-  for (int64_t row = 0; row < rows; ++row) {
-    const int64_t position = positions.empty() ? row : positions[row];
+  for (int64_t row = 0, next = 0; row < rows;) {
+    const int64_t position = positions.empty() ? next++ : positions[row];
     if (position < 0 || position >= tokens) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "positions has %d in row %d, but the sequences have %d tokens", position, row, tokens));
     }
     const int64_t lesson = std::ranges::upper_bound(starts, position) - starts.begin() - 1;
+    if (!lessons[lesson].scored.RowOf(position - starts[lesson])) {
+      if (positions.empty()) continue;
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "positions has %d in row %d, but that token is not scored", position, row));
+    }
+    ++row;
     result.rows_.emplace_back(lesson, position - starts[lesson]);
     if (lessons[lesson].teacher.get() != current) {
       if (std::ssize(result.spans_) >= kMaxSequences) {
@@ -96,9 +106,7 @@ absl::Status TeacherRows::Copy(const Block& block, std::span<const SequencePtr> 
       ++row;
       ++count;
     }
-    const Sequence& sequence = *sequences[first.lesson];
-    const int64_t row_bytes = sequence.lesson.teacher->row_bytes();
-    const std::string_view run(sequence.states.get() + first.token * row_bytes, count * row_bytes);
+    const std::string_view run = sequences[first.lesson]->StatesOf(first.token, count);
     bytes.Append(absl::MakeCordFromExternal(run, [] {}));
   }
   return backend.Write(buffer + block.device_offset, bytes);

@@ -24,7 +24,7 @@ class TeacherRows {
     int64_t device_offset = 0;
   };
 
-  // `positions` index the lessons' tokens, end to end; if there are none, each token is a row.
+  // `positions` index the lessons' tokens, end to end; if there are none, each scored one is a row.
   // That must make `expected_rows`, if given. `fallback` is the teacher of a call without rows.
   static absl::StatusOr<TeacherRows> Create(const std::vector<Lesson>& lessons,
                                             std::span<const int32_t> positions,

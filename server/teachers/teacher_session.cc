@@ -1,5 +1,6 @@
 #include "lossd/server/teachers/teacher_session.h"
 
+#include <algorithm>
 #include <tuple>
 #include <utility>
 
@@ -68,40 +69,68 @@ absl::Status TeacherSession::Pull(int64_t max_tokens) {
   return absl::OkStatus();
 }
 
-std::optional<std::vector<Tokens>> TeacherSession::TakeWork() {
+std::optional<std::vector<Lesson>> TeacherSession::TakeWork() {
   const absl::MutexLock lock(store_.mu_);
   if (worker_.outbox.empty()) return std::nullopt;
-  std::vector<Tokens> work = std::move(worker_.outbox.front());
+  std::vector<Lesson> work = std::move(worker_.outbox.front());
   worker_.outbox.pop_front();
   return work;
 }
 
-absl::Status TeacherSession::Begin(Tokens tokens) {
+SequencePtr TeacherSession::FindHeld(const Lesson& lesson) const {
+  const auto found = worker_.held.lower_bound(lesson);
+  if (found == worker_.held.end() || (*found)->lesson.tokens != lesson.tokens) return nullptr;
+  const bool answers =
+      lesson.scored.is_whole() || lesson.scored.bounds() == (*found)->lesson.scored.bounds();
+  return answers ? *found : nullptr;
+}
+
+absl::Status TeacherSession::Begin(Tokens tokens, Scored scored) {
   ABSL_RETURN_IF_ERROR(CheckBetweenSequences());
   ABSL_RETURN_IF_ERROR(teacher_->CheckSequence(tokens));
-  Lesson lesson = {teacher_, std::move(tokens)};
-  ABSL_RETURN_IF_ERROR(store_.budget_.CheckLimit(StateCache::Bytes(lesson), "the sequence"));
+  Lesson lesson = {teacher_, std::move(tokens), std::move(scored)};
+  const int64_t bytes = lesson.state_bytes();
   const absl::MutexLock lock(store_.mu_);
   ABSL_RETURN_IF_ERROR(worker_.status);
-  const SequencePtr sequence = store_.FindOrAdd(std::move(lesson), teacher_->owner, 0);
+  SequencePtr sequence = FindHeld(lesson);
+  if (sequence == nullptr) {
+    ABSL_RETURN_IF_ERROR(store_.budget_.CheckLimit(StateCache::Bytes(lesson), "the sequence"));
+    sequence = store_.FindOrAdd(std::move(lesson), teacher_->owner, 0);
+  }
   if (sequence == nullptr) return BusyError("the states that calls are using fill --teacher_cache");
   if (sequence->stage < Sequence::Stage::kRunning) {
     store_.EntryOf(*teacher_)->queue.Assign(sequence, worker_);
   }
-  missing_bytes_ = sequence->state_bytes();
+  all_bytes_ = missing_bytes_ = bytes;
   if (!worker_.held.contains(sequence)) return absl::OkStatus();
   receiving_ = sequence;
-  receiving_->states = std::make_unique_for_overwrite<char[]>(missing_bytes_);
+  receiving_->states = std::make_unique_for_overwrite<char[]>(sequence->state_bytes());
   return absl::OkStatus();
+}
+
+void TeacherSession::Keep(const absl::Cord& bytes) const {
+  const int64_t offset = all_bytes_ - missing_bytes_;
+  char* const states = receiving_->states.get();
+  if (all_bytes_ == receiving_->state_bytes()) {
+    std::ignore = absl::CopyCordToSpan(bytes, {states + offset, bytes.size()});
+    return;
+  }
+  const int64_t row_bytes = teacher_->row_bytes();
+  const int64_t end = offset + static_cast<int64_t>(bytes.size());
+  for (int64_t at = offset; at < end;) {
+    const auto count = static_cast<size_t>(std::min(end - at, row_bytes - at % row_bytes));
+    if (const std::optional<int64_t> row = receiving_->lesson.scored.RowOf(at / row_bytes)) {
+      char* const to = states + *row * row_bytes + at % row_bytes;
+      std::ignore = absl::CopyCordToSpan(bytes.Subcord(at - offset, count), {to, count});
+    }
+    at += static_cast<int64_t>(count);
+  }
 }
 
 absl::Status TeacherSession::Append(const absl::Cord& bytes) {
   const auto size = static_cast<int64_t>(bytes.size());
   ABSL_RETURN_IF_ERROR(teacher_->CheckPiece(size, missing_bytes_));
-  if (receiving_) {
-    char* const to = receiving_->states.get() + (receiving_->state_bytes() - missing_bytes_);
-    std::ignore = absl::CopyCordToSpan(bytes, {to, bytes.size()});
-  }
+  if (receiving_) Keep(bytes);
   missing_bytes_ -= size;
 
   const absl::MutexLock lock(store_.mu_);
@@ -113,14 +142,15 @@ absl::Status TeacherSession::Append(const absl::Cord& bytes) {
   return absl::OkStatus();
 }
 
-absl::Status TeacherSession::Fail(Tokens tokens, std::string_view reason) {
+absl::Status TeacherSession::Fail(Tokens tokens, Scored scored, std::string_view reason) {
   ABSL_RETURN_IF_ERROR(CheckBetweenSequences());
   const absl::MutexLock lock(store_.mu_);
   ABSL_RETURN_IF_ERROR(worker_.status);
-  const SequencePtr sequence = store_.cache_.Find({teacher_, std::move(tokens)});
-  if (worker_.held.erase(sequence) == 0) {
+  const SequencePtr sequence = FindHeld({teacher_, std::move(tokens), std::move(scored)});
+  if (sequence == nullptr) {
     return absl::InvalidArgumentError("the sequence that failed is not one of this worker's");
   }
+  worker_.held.erase(sequence);
   worker_.active_at = absl::Now();
   store_.Settle(sequence, absl::InternalError(absl::StrFormat(
                               "the teacher %s could not run a sequence of %d tokens: %s",

@@ -29,16 +29,17 @@ class TeacherSession {
   absl::Status Pull(int64_t max_tokens);
 
   // The answer to the oldest pull, if it has one.
-  std::optional<std::vector<Tokens>> TakeWork();
+  std::optional<std::vector<Lesson>> TakeWork();
 
-  // Starts on a sequence's states, asked for or not.
-  absl::Status Begin(Tokens tokens);
+  // Starts on a sequence's states, asked for or not. A whole sequence may answer for some of its
+  // tokens, here and in Fail.
+  absl::Status Begin(Tokens tokens, Scored scored = {});
 
   // Their next bytes. With the last, those who wait for them go on.
   absl::Status Append(const absl::Cord& bytes);
 
   // The worker cannot run one of its sequences.
-  absl::Status Fail(Tokens tokens, std::string_view reason);
+  absl::Status Fail(Tokens tokens, Scored scored, std::string_view reason);
 
   // INVALID_ARGUMENT in the middle of a sequence's states.
   absl::Status CheckBetweenSequences() const;
@@ -53,11 +54,18 @@ class TeacherSession {
   TeacherSession(TeacherStore& store, TeacherPtr teacher)
       : store_(store), teacher_(std::move(teacher)) {}
 
+  // The sequence that the worker holds and that this lesson answers, or null.
+  SequencePtr FindHeld(const Lesson& lesson) const;
+
+  // Copies what `receiving_` wants of the next bytes.
+  void Keep(const absl::Cord& bytes) const;
+
   TeacherStore& store_;
   const TeacherPtr teacher_;
   WorkQueue::Worker worker_;  // Under the store's lock.
   // Null while bytes are passed over, as another has sent or will send them.
   SequencePtr receiving_;
+  int64_t all_bytes_ = 0;  // That the worker sends for it.
   int64_t missing_bytes_ = 0;
 };
 

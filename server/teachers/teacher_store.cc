@@ -144,6 +144,12 @@ SequencePtr TeacherStore::FindOrAdd(Lesson lesson, const std::string& tenant, in
   return added;
 }
 
+void TeacherStore::PreferWhole(std::vector<Lesson>& lessons) const {
+  for (Lesson& lesson : lessons) {
+    if (cache_.HasOnlyWhole(lesson)) lesson.scored = {};
+  }
+}
+
 std::vector<SequencePtr> TeacherStore::Ask(const std::string& tenant, std::vector<Lesson> lessons,
                                            Sequence::Stage stage, int64_t call_bytes) {
   // Those that are there are held first, so that room for the others is not made of them.
@@ -197,8 +203,9 @@ absl::Status TeacherStore::CheckAnswerable(const std::vector<Lesson>& lessons, i
 absl::StatusOr<TeacherStore::Ticket> TeacherStore::Await(const std::string& tenant,
                                                          std::vector<Lesson> lessons,
                                                          std::function<void(absl::Status)> done) {
-  const int64_t bytes = CacheBytes(lessons);
   const absl::MutexLock lock(mu_);
+  PreferWhole(lessons);
+  const int64_t bytes = CacheBytes(lessons);
   ABSL_RETURN_IF_ERROR(CheckAnswerable(lessons, bytes));
   if (bytes > 0 && !in_use_.Allows(tenant, bytes, budget_.limit_bytes() - StoredBytes())) {
     return BusyError("the tenant's other calls are using its share of --teacher_cache");
@@ -228,13 +235,14 @@ absl::StatusOr<TeacherStore::Ticket> TeacherStore::Await(const std::string& tena
 
 void TeacherStore::Prefetch(const std::string& tenant, std::vector<Lesson> lessons) {
   const absl::MutexLock lock(mu_);
+  PreferWhole(lessons);
   Ask(tenant, std::move(lessons), Sequence::Stage::kPrefetched, 0);
 }
 
 void TeacherStore::Settle(const SequencePtr& sequence, const absl::Status& status) {
   if (status.ok()) {
     sequence->stage = Sequence::Stage::kReady;
-    counts_.tokens += sequence->length();
+    counts_.tokens += sequence->lesson.rows();
   } else {
     if (Entry* entry = EntryOf(*sequence->lesson.teacher)) entry->queue.Remove(*sequence);
     cache_.Remove(sequence);

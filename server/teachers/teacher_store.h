@@ -44,7 +44,8 @@ class TeacherStore {
     int64_t tokens = 0;  // Whose states have been delivered.
   };
 
-  // Keeps a call's sequences in memory. Once it is destroyed the wait is off.
+  // Keeps a call's sequences in memory. Each has at least its lesson's scored states. Once it is
+  // destroyed the wait is off.
   struct Ticket {
     std::vector<SequencePtr> sequences;
     std::shared_ptr<Waiter> waiter;
@@ -143,6 +144,9 @@ class TeacherStore {
   // Fails if a lesson's teacher is gone or can never answer, or if `bytes` can never be cached.
   absl::Status CheckAnswerable(const std::vector<Lesson>& lessons, int64_t bytes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  // Widens the lessons whose every state is cached, or on its way, so that they are not run again.
+  void PreferWhole(std::vector<Lesson>& lessons) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   // Finds or queues the lessons, up to the first for which there is no room.
   std::vector<SequencePtr> Ask(const std::string& tenant, std::vector<Lesson> lessons,

@@ -8,6 +8,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -21,12 +22,20 @@ namespace lossd::server {
 // equal numbers of tokens, and of each one's, what its calls wait for goes first. Not thread-safe.
 class WorkQueue {
  public:
+  // By tokens, and of equal ones the whole sequence first.
+  struct ByLesson {
+    using is_transparent = void;
+    static auto KeyOf(const Lesson& it) { return std::tie(it.tokens, it.scored.bounds()); }
+    static auto KeyOf(const SequencePtr& it) { return KeyOf(it->lesson); }
+    bool operator()(const auto& a, const auto& b) const { return KeyOf(a) < KeyOf(b); }
+  };
+
   struct Worker {
     std::function<void()> wake;
     bool has_pulled = false;
     std::deque<int64_t> pulls;               // The most tokens for each.
-    std::deque<std::vector<Tokens>> outbox;  // Answers to pulls, not yet sent.
-    std::set<SequencePtr> held;
+    std::deque<std::vector<Lesson>> outbox;  // Answers to pulls, not yet sent.
+    std::set<SequencePtr, ByLesson> held;
     absl::Time active_at;
     absl::Status status;  // Why it must go.
   };

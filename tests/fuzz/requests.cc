@@ -326,6 +326,9 @@ v1::TeacherTokens Tokens(int count, Choices& choices) {
     sequence.set_teacher(choices.Below(tokens.teachers_size()));
     const int length = std::min(count, choices.Of({40, 4, 2, 1}));
     sequence.mutable_token_ids()->resize(length, choices.Below(3));
+    if (choices.OneIn(4)) {
+      for (int end = 0; end < 2; ++end) sequence.add_scored(choices.Below(length + 1));
+    }
     count -= length;
   }
   return tokens;

@@ -189,8 +189,8 @@ class TeacherSharesTest : public testing::Test {
     std::vector<int> run;
     if (store_.List().front().queued_tokens == 0) return run;
     CHECK_OK(worker_->Pull(1000));
-    const std::vector<Tokens> work = worker_->TakeWork().value_or(std::vector<Tokens>());
-    for (const Tokens& tokens : work) {
+    const std::vector<Lesson> work = worker_->TakeWork().value_or(std::vector<Lesson>());
+    for (const auto& [teacher, tokens, scored] : work) {
       CHECK_OK(worker_->Begin(tokens));
       CHECK_OK(worker_->Append(absl::Cord(std::string(kLength * kHead.hidden * 4, 0))));
       run.push_back(tokens.front());

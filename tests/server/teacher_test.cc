@@ -42,13 +42,13 @@ class TeacherTest : public testing::Test {
     const std::unique_ptr<TeacherSession> session = Register(news);
     while (true) {
       ABSL_RETURN_IF_ERROR(session->Pull(2 * kLength));
-      std::optional<std::vector<Tokens>> work;
+      std::optional<std::vector<Lesson>> work;
       while (!(work = session->TakeWork())) {
         if (stop.stop_requested()) return absl::OkStatus();
         ABSL_RETURN_IF_ERROR(session->status());
         news.Wait();
       }
-      for (const Tokens& tokens : *work) {
+      for (const auto& [teacher, tokens, scored] : *work) {
         const absl::Cord states(StatesOf(tokens.front()));
         ABSL_RETURN_IF_ERROR(session->Begin(tokens));
         ABSL_RETURN_IF_ERROR(session->Append(states.Subcord(0, 100)));

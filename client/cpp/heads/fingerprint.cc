@@ -70,6 +70,10 @@ absl::StatusOr<Digest> DigestOf(const PackedRows& tensor) {
   return whole;
 }
 
+std::string Checksum(std::string_view bytes) {
+  return ToBytes(XXH3_128bits(bytes.data(), bytes.size()));
+}
+
 std::string Fingerprint(const v1::PutHeadHeader& header, const Digest& weight,
                         std::string_view bias) {
   v1::HeadSpec options = header.spec();
@@ -89,7 +93,7 @@ std::string TokenizerFingerprint(std::vector<std::pair<std::string, int64_t>> vo
                     [](const auto& entry) { return std::tie(entry.second, entry.first); });
   std::string text;
   for (const auto& [token, id] : vocab) absl::StrAppend(&text, id, ":", token.size(), ":", token);
-  return internal::ToBytes(XXH3_128bits(text.data(), text.size()));
+  return internal::Checksum(text);
 }
 
 }  // namespace lossd::client

@@ -14,6 +14,9 @@ namespace lossd::client::internal {
 // By several threads, if it is large.
 absl::StatusOr<kernels::Digest> DigestOf(const PackedRows& tensor);
 
+// The canonical XXH3-128.
+std::string Checksum(std::string_view bytes);
+
 // A head's version: 16 bytes of XXH3 over its contents, and all of its spec but the ref.
 std::string Fingerprint(const v1::PutHeadHeader& header, const kernels::Digest& weight,
                         std::string_view bias);

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -106,16 +107,18 @@ absl::Status ReadTeacherStates(Connections& connections, const TeacherTokens& to
   ABSL_ASSIGN_OR_RETURN(const Sequences sequences, Sequences::Pack(tokens));
   const v1::TeacherTokens all = sequences.All();
   ABSL_RETURN_IF_ERROR(CheckFloats("states", target));
+  RowSelection rows = sequences.Scored();
+  if (tokens.scored && CountRows(target) == rows.size()) rows = RowSelection::All(rows.size());
   ABSL_RETURN_IF_ERROR(
-      kernels::CheckEntries("states", CountRows(target), sequences.entries(), "token"));
+      kernels::CheckEntries("states", CountRows(target), rows.all_rows(), "token"));
   ABSL_RETURN_IF_ERROR(CheckTarget(tokens, all, target));
-  const PackedRows packed(target, sequences.Unpadded());
+  const PackedRows packed(target, std::move(rows));
   if (packed.bytes() == 0) return packed.Write(0, {});
 
   std::vector<int64_t> starts = {0};  // In bytes.
   for (const v1::TeacherSequence& sequence : all.sequences()) {
     const int64_t row_bytes = target.shape.back() * SizeOf(target.dtype);
-    starts.push_back(starts.back() + sequence.token_ids_size() * row_bytes);
+    starts.push_back(starts.back() + CountScored(sequence) * row_bytes);
   }
   ABSL_ASSIGN_OR_RETURN(const Deadline deadline, connections.Begin());
   return OverThePool(connections, all.sequences_size(), packed.bytes(), [&](const auto& some) {

@@ -1,6 +1,8 @@
 #include "lossd/client/teachers/sequences.h"
 
 #include <algorithm>
+#include <optional>
+#include <string_view>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
@@ -14,18 +16,31 @@ namespace {
 
 using Integers = std::vector<int64_t>;
 
-absl::StatusOr<Integers> MaskOf(const TeacherTokens& tokens, int64_t entries) {
-  if (!tokens.attention_mask) return Integers(entries, 1);
-  if (tokens.attention_mask->shape != tokens.input_ids.shape) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("attention_mask has shape [%s], but input_ids [%s]",
-                        absl::StrJoin(tokens.attention_mask->shape, ", "),
-                        absl::StrJoin(tokens.input_ids.shape, ", ")));
+absl::StatusOr<Integers> MaskOf(std::string_view name, const std::optional<TensorView>& view,
+                                const TensorView& ids, int64_t entries) {
+  if (!view) return Integers(entries, 1);
+  if (view->shape != ids.shape) {
+    return absl::InvalidArgumentError(absl::StrFormat("%s has shape [%s], but input_ids [%s]", name,
+                                                      absl::StrJoin(view->shape, ", "),
+                                                      absl::StrJoin(ids.shape, ", ")));
   }
-  ABSL_ASSIGN_OR_RETURN(Integers mask, CopyIntegers("attention_mask", *tokens.attention_mask));
+  ABSL_ASSIGN_OR_RETURN(Integers mask, CopyIntegers(name, *view));
   if (std::ranges::all_of(mask, [](int64_t bit) { return bit == 0 || bit == 1; })) return mask;
   return absl::InvalidArgumentError(
-      "attention_mask must hold only 0 and 1; for packed sequences set sequence_offsets");
+      absl::StrFormat("%s must hold only 0 and 1%s", name,
+                      name == "scored" ? "" : "; for packed sequences set sequence_offsets"));
+}
+
+// Marks the token that is to be added next.
+void ScoreNext(v1::TeacherSequence& sequence) {
+  const int token = sequence.token_ids_size();
+  auto& bounds = *sequence.mutable_scored();
+  if (!bounds.empty() && *bounds.rbegin() == token) {
+    bounds.RemoveLast();
+  } else {
+    bounds.Add(token);
+  }
+  bounds.Add(token + 1);
 }
 
 absl::StatusOr<Integers> OffsetsOf(const TeacherTokens& tokens, int64_t entries) {
@@ -43,12 +58,24 @@ absl::StatusOr<Integers> OffsetsOf(const TeacherTokens& tokens, int64_t entries)
 
 }  // namespace
 
+int64_t CountScored(const v1::TeacherSequence& sequence) {
+  if (sequence.scored().empty()) return sequence.token_ids_size();
+  int64_t rows = 0;
+  for (int i = 0; i < sequence.scored_size(); i += 2) {
+    rows += sequence.scored(i + 1) - sequence.scored(i);
+  }
+  return rows;
+}
+
 absl::StatusOr<Sequences> Sequences::Pack(const TeacherTokens& tokens) {
   ABSL_ASSIGN_OR_RETURN(const Integers ids, CopyIntegers("input_ids", tokens.input_ids));
   if (tokens.input_ids.shape.size() > 2) {
     return absl::InvalidArgumentError("input_ids must be [sequences, length] or [length]");
   }
-  ABSL_ASSIGN_OR_RETURN(const Integers mask, MaskOf(tokens, std::ssize(ids)));
+  ABSL_ASSIGN_OR_RETURN(const Integers mask, MaskOf("attention_mask", tokens.attention_mask,
+                                                    tokens.input_ids, std::ssize(ids)));
+  ABSL_ASSIGN_OR_RETURN(const Integers scored,
+                        MaskOf("scored", tokens.scored, tokens.input_ids, std::ssize(ids)));
   ABSL_ASSIGN_OR_RETURN(const Integers offsets, OffsetsOf(tokens, std::ssize(ids)));
   const int64_t count = std::ssize(offsets) - 1;
   const int64_t teachers = std::ssize(tokens.teachers);
@@ -72,9 +99,14 @@ absl::StatusOr<Sequences> Sequences::Pack(const TeacherTokens& tokens) {
                             "\"%s\" takes ids in [0, %d)",
                             ids[entry], entry - offsets[i], i, spec.name(), spec.input_vocab()));
       }
-      packed.places_[entry] = {i, sequence.token_ids_size()};
+      if (scored[entry] == 1) {
+        packed.places_[entry] = {i, sequence.token_ids_size()};
+        ScoreNext(sequence);
+      }
       sequence.add_token_ids(static_cast<int32_t>(ids[entry]));
     }
+    if (sequence.scored().empty()) sequence.clear_token_ids();
+    if (CountScored(sequence) == sequence.token_ids_size()) sequence.clear_scored();
   }
   return packed;
 }
@@ -93,9 +125,9 @@ std::vector<int> Sequences::AddTeachers(std::span<const Teacher> teachers) {
   return numbers;
 }
 
-RowSelection Sequences::Unpadded() const {
+RowSelection Sequences::Scored() const {
   return RowSelection::Where(entries(),
-                             [&](int64_t entry) { return places_[entry].sequence != kPadding; });
+                             [&](int64_t entry) { return places_[entry].sequence != kNoState; });
 }
 
 v1::TeacherTokens Sequences::All() const {
@@ -122,7 +154,7 @@ absl::StatusOr<v1::TeacherStates> Sequences::Select(std::span<const int64_t> ent
                             entry, row, entries()));
       }
       const auto [sequence, position] = places_[entry];
-      if (sequence == kPadding) return kernels::PaddedRowError(row);
+      if (sequence == kNoState) return kernels::PaddedRowError(row);
       if (starts[sequence] < 0) {
         starts[sequence] = sent;
         sent += tokens_.sequences(sequence).token_ids_size();

@@ -21,31 +21,34 @@ class Sequences {
   // The entries of input_ids, padding included.
   int64_t entries() const { return std::ssize(places_); }
 
-  // The entries that teachers read, which are in the order of All's tokens.
-  RowSelection Unpadded() const;
+  // The entries that have a state, which are in the order of All's scored tokens.
+  RowSelection Scored() const;
 
-  // All the sequences that are not empty.
+  // All the sequences that have a scored token.
   v1::TeacherTokens All() const;
 
   // For a call's live rows, given each row's entry of input_ids. Only the sequences that they use,
-  // and those whole, so that the cache finds them.
+  // and those as All has them, so that the cache finds them.
   absl::StatusOr<v1::TeacherStates> Select(std::span<const int64_t> entry_of_row,
                                            const RowSelection& live) const;
 
  private:
-  static constexpr int kPadding = -1;
+  static constexpr int kNoState = -1;
 
   struct Place {
-    int sequence = kPadding;
+    int sequence = kNoState;
     int position = 0;
   };
 
   // Each teacher's index among the distinct ones.
   std::vector<int> AddTeachers(std::span<const Teacher> teachers);
 
-  v1::TeacherTokens tokens_;   // With the empty sequences too.
+  v1::TeacherTokens tokens_;   // A sequence without a scored token is empty.
   std::vector<Place> places_;  // For each entry.
 };
+
+// The rows of its states.
+int64_t CountScored(const v1::TeacherSequence& sequence);
 
 }  // namespace lossd::client::internal
 

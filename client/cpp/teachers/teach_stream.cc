@@ -56,8 +56,8 @@ absl::Status TeachStream::Write(const v1::TeachRequest& request) {
   return absl::OkStatus();
 }
 
-absl::Status TeachStream::WriteStates(std::span<const int32_t> token_ids,
-                                      const TensorView& states) {
+absl::Status TeachStream::WriteStates(std::span<const int32_t> token_ids, const TensorView& states,
+                                      std::span<const int32_t> scored) {
   ABSL_RETURN_IF_ERROR(CheckFloats("states", states));
   const PackedRows packed(states);
   Lender lender;
@@ -67,7 +67,10 @@ absl::Status TeachStream::WriteStates(std::span<const int32_t> token_ids,
         packed.Read(offset, std::min(kStatesPieceBytes, packed.bytes() - offset), lender));
     v1::TeachRequest request;
     v1::StatesPiece& piece = *request.mutable_states();
-    if (offset == 0) piece.mutable_token_ids()->Add(token_ids.begin(), token_ids.end());
+    if (offset == 0) {
+      piece.mutable_token_ids()->Add(token_ids.begin(), token_ids.end());
+      piece.mutable_scored()->Add(scored.begin(), scored.end());
+    }
     piece.set_data(data);
     ABSL_RETURN_IF_ERROR(Write(request));
   }
@@ -91,14 +94,17 @@ absl::Status TeacherSession::Pull(int64_t max_tokens) const {
 }
 
 absl::Status TeacherSession::SendStates(std::span<const int32_t> token_ids,
-                                        const TensorView& states) const {
-  return stream_->WriteStates(token_ids, states);
+                                        const TensorView& states,
+                                        std::span<const int32_t> scored) const {
+  return stream_->WriteStates(token_ids, states, scored);
 }
 
 absl::Status TeacherSession::SendFailure(std::span<const int32_t> token_ids,
-                                         std::string_view reason) const {
+                                         std::string_view reason,
+                                         std::span<const int32_t> scored) const {
   v1::TeachRequest request;
   request.mutable_failure()->mutable_token_ids()->Add(token_ids.begin(), token_ids.end());
+  request.mutable_failure()->mutable_scored()->Add(scored.begin(), scored.end());
   request.mutable_failure()->set_reason(reason);
   return stream_->Write(request);
 }

@@ -31,7 +31,8 @@ class TeachStream {
 
   // These do nothing once the stream has ended.
   absl::Status Write(const v1::TeachRequest& request) ABSL_LOCKS_EXCLUDED(mu_);
-  absl::Status WriteStates(std::span<const int32_t> token_ids, const TensorView& states);
+  absl::Status WriteStates(std::span<const int32_t> token_ids, const TensorView& states,
+                           std::span<const int32_t> scored = {});
 
   // False once a write has found the stream ended. Read then says why.
   bool takes_writes() const { return takes_writes_; }

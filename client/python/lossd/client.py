@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from lossd import _core, distribution
 from lossd._base.arrays import Array, kind_of
 from lossd._base.travel import digests, outgoing
+from lossd._folder.folder import explaining_a_folder
 from lossd._served import call, stored, upload
 from lossd._served import distribution as served_distribution
 from lossd._served.call import Call, OpenCall
@@ -178,7 +179,12 @@ class Client:
 
     @reading_arguments()
     def teacher(
-        self, name: str, tokenizer: Any, *, wait: float = 0.0, version: str | bytes | None = None
+        self,
+        name: str | os.PathLike[str],
+        tokenizer: Any,
+        *,
+        wait: float = 0.0,
+        version: str | bytes | None = None,
     ) -> Teacher:
         """The teacher's current version, to which the result stays pinned.
 
@@ -186,7 +192,14 @@ class Client:
         be the teacher's too; None skips that check. `wait` is the seconds for it to appear.
         """
         fingerprint = None if tokenizer is None else tokenizer_fingerprint(tokenizer)
-        return Teacher(self.native.teacher(name, fingerprint, teacher_version(version), wait), self)
+        if isinstance(name, os.PathLike):
+            raise InvalidArgument(
+                f"a server cannot read the folder {os.fspath(name)}; compute with a lossd.Engine, "
+                "or serve the folder with `lossd teacher --states`"
+            )
+        with explaining_a_folder(name):
+            native = self.native.teacher(name, fingerprint, teacher_version(version), wait)
+        return Teacher(native, self)
 
     def put_teacher(
         self,

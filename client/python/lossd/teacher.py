@@ -10,10 +10,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lossd import _core
-from lossd._base.arrays import Array, Host, kind_of, to_host
+from lossd._base.arrays import Array, Host, Kind, kind_of, to_host
 from lossd._base.threads import spawn
+from lossd._folder.folder import Folder
+from lossd._served.prompts import Prompts, prompted
 from lossd._served.teacher_copy import TeacherCopy
-from lossd._served.tokens import NO_TEACHER, Tokens
+from lossd._served.teacher_reader import ServedReader
+from lossd._served.tokens import NO_TEACHER, Layout, Tokens
 from lossd.errors import InvalidArgument, reading_arguments
 from lossd.head import HeadInfo
 from lossd.v1 import teacher_pb2
@@ -91,16 +94,22 @@ class TeacherInfo:
 
 
 class Teacher:
-    """One version of a teacher, from Client.teacher. Call it as one would the model's backbone."""
+    """One version of a teacher, from Client.teacher or Engine.teacher.
 
-    def __init__(self, native: _core.Teacher, client: Any) -> None:
+    Call it as one would the model's backbone.
+    """
+
+    def __init__(self, native: _core.Teacher, client: Any, folder: Folder | None = None) -> None:
         self.native = native
         self.client = client
-        """The lossd.Client of its server."""
+        """The lossd.Client of its server, or None if it is read from a folder."""
+        self.folder = None if folder is None else folder.path
         self.route = client
         """That, or the Engine that it came from: where a loss runs if it is given no client."""
         self.info = TeacherInfo.from_proto(teacher_pb2.TeacherInfo.FromString(native.info))
-        self.copy = TeacherCopy(client.native, native)
+        self.copy = TeacherCopy(
+            ServedReader(client.native, native) if folder is None else folder, self.info.head
+        )
 
     def __repr__(self) -> str:
         return f"Teacher({self.info})"
@@ -111,6 +120,8 @@ class Teacher:
         attention_mask: Array | None = None,
         *,
         sequence_offsets: Array | None = None,
+        scored: Array | None = None,
+        prompts: Prompts | None = None,
         prefetch: bool = True,
     ) -> TeacherStates:
         """Stands for the last hidden states of [batch, length] or [length] tokens. Never waits.
@@ -118,16 +129,31 @@ class Teacher:
         Tokens whose mask is 0 are removed before the teacher reads a sequence. `sequence_offsets`
         cuts packed tokens, taken end to end, into sequences. With `prefetch` the teacher starts
         now, and otherwise when a call needs it.
+
+        Args:
+            scored: true for the rows that the loss will score, such as shifted labels != -100. Only
+                those rows' states are sent and cached. It may lack the last column.
+            prompts: token ids that the teacher reads in place of each sequence's prompt, which ends
+                with its first scored row. They are lists of any length, a tokenizer's output, an
+                array padded with negative numbers, one list for all, or a function of the
+                student's prompt. None or an empty one keeps the student's.
         """
         return TeacherStates.of(
-            self, input_ids, attention_mask, sequence_offsets=sequence_offsets, prefetch=prefetch
+            self,
+            input_ids,
+            attention_mask,
+            sequence_offsets=sequence_offsets,
+            scored=scored,
+            prompts=prompts,
+            prefetch=prefetch,
         )
 
 
 class TeacherStates:
     """Stands for teacher_model(input_ids).last_hidden_state, and is indexed like that tensor.
 
-    Pass it as teacher_hidden, with no teacher_head. A row at a padded position must be ignored.
+    Pass it as teacher_hidden, with no teacher_head. A row that is padded, or not scored, must be
+    ignored.
     """
 
     def __init__(self, teachers: list[Teacher], tokens: Tokens, index: Host) -> None:
@@ -145,6 +171,8 @@ class TeacherStates:
         attention_mask: Array | None = None,
         *,
         sequence_offsets: Array | None = None,
+        scored: Array | None = None,
+        prompts: Prompts | None = None,
         prefetch: bool = True,
     ) -> TeacherStates:
         """As Teacher.__call__, with one teacher for each sequence."""
@@ -153,16 +181,35 @@ class TeacherStates:
             raise InvalidArgument("each teacher must be what Client.teacher returned")
         keys = [(each.info.name, each.info.version) for each in given]
         distinct = dict(zip(keys, given, strict=True))
-        natives, choices = [it.native for it in distinct.values()], map(list(distinct).index, keys)
-        tokens = Tokens(natives, list(choices), input_ids, attention_mask, sequence_offsets)
-        if prefetch:  # A failure goes unread: the call will meet the same one.
-            spawn(given[0].client.native.prefetch, tokens.native)
-            for number, each in enumerate(distinct.values()):
-                if each.copy.kind is not None or each.route is not each.client:
-                    kind = each.copy.kind or kind_of(input_ids)
-                    each.copy.start(tokens.sequences(number)[0], kind)
-        index = np.arange(np.prod(tokens.shape, dtype=int)).reshape(tokens.shape)
-        return TeacherStates(list(distinct.values()), tokens, index)
+        natives = [each.native for each in distinct.values()]
+        choices = list(map(list(distinct).index, keys))
+        layout = Layout.of(input_ids, attention_mask, sequence_offsets, scored)
+        tokens = Tokens(natives, choices, layout)
+        index = np.arange(layout.ids.size).reshape(layout.ids.shape)
+        if prompts is not None:
+            layout, index = prompted(layout, prompts)
+            tokens = Tokens(natives, choices, layout)
+        states = TeacherStates(list(distinct.values()), tokens, index)
+        if prefetch:
+            states._prefetch(kind_of(input_ids))
+        return states
+
+    def _prefetch(self, kind: Kind) -> None:
+        """A failure goes unread: the call will meet the same one."""
+        if all(each.folder is None for each in self.teachers):
+            spawn(self.client.native.prefetch, self.tokens.native)
+        for number, each in enumerate(self.teachers):
+            if each.copy.kind is not None or each.route is not each.client:
+                each.copy.start(self.tokens.lessons(number)[0], each.copy.kind or kind)
+
+    def for_a_server(self) -> _core.TeacherTokens:
+        for each in self.teachers:
+            if each.folder is not None:
+                raise InvalidArgument(
+                    f"a server cannot read the folder {each.folder}; compute with a lossd.Engine, "
+                    "or serve the folder with `lossd teacher --states`"
+                )
+        return self.tokens.native
 
     @property
     def client(self) -> Any:

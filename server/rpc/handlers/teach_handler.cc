@@ -28,7 +28,9 @@ class TeachStream final : public TeachHandler {
     if (request.has_pull()) return session_->Pull(request.pull().max_tokens());
     if (request.has_failure()) {
       const auto& ids = request.failure().token_ids();
-      return session_->Fail({ids.begin(), ids.end()}, request.failure().reason());
+      ABSL_ASSIGN_OR_RETURN(Scored scored, Scored::Create(request.failure().scored(), ids.size()));
+      return session_->Fail({ids.begin(), ids.end()}, std::move(scored),
+                            request.failure().reason());
     }
     if (!request.has_states()) return absl::InvalidArgumentError("the message is empty");
     return Receive(request.states(), *session_);
@@ -54,11 +56,12 @@ class TeachStream final : public TeachHandler {
     }
     if (ended_) return Move{.done = true};
     if (put_) return Move{};
-    const std::optional<std::vector<Tokens>> work = session_->TakeWork();
+    const std::optional<std::vector<Lesson>> work = session_->TakeWork();
     if (!work) return Move{};
-    for (const Tokens& tokens : *work) {
-      response.mutable_work()->add_sequences()->mutable_token_ids()->Assign(tokens.begin(),
-                                                                            tokens.end());
+    for (const auto& [teacher, tokens, scored] : *work) {
+      v1::TeacherSequence& sequence = *response.mutable_work()->add_sequences();
+      sequence.mutable_token_ids()->Assign(tokens.begin(), tokens.end());
+      sequence.mutable_scored()->Assign(scored.bounds().begin(), scored.bounds().end());
     }
     return Move{std::move(response)};
   }
@@ -116,7 +119,8 @@ class TeachStream final : public TeachHandler {
 
   absl::Status Receive(const v1::StatesPiece& piece, auto& receiver) {
     if (const auto& ids = piece.token_ids(); !ids.empty()) {
-      ABSL_RETURN_IF_ERROR(receiver.Begin({ids.begin(), ids.end()}));
+      ABSL_ASSIGN_OR_RETURN(Scored scored, Scored::Create(piece.scored(), ids.size()));
+      ABSL_RETURN_IF_ERROR(receiver.Begin({ids.begin(), ids.end()}, std::move(scored)));
     }
     context_.metrics.CountReceived(piece.data().size());
     return receiver.Append(piece.data());

@@ -58,8 +58,10 @@ absl::StatusOr<std::vector<Lesson>> DecodeLessons(const v1::TeacherTokens& token
           "a sequence is for teacher %d, but %d are named", sequence.teacher(), teachers.size()));
     }
     const TeacherPtr& teacher = teachers[sequence.teacher()];
-    ABSL_RETURN_IF_ERROR(teacher->CheckSequence(sequence.token_ids()));
-    lessons.push_back({teacher, {sequence.token_ids().begin(), sequence.token_ids().end()}});
+    const auto& ids = sequence.token_ids();
+    ABSL_RETURN_IF_ERROR(teacher->CheckSequence(ids));
+    ABSL_ASSIGN_OR_RETURN(Scored scored, Scored::Create(sequence.scored(), ids.size()));
+    lessons.push_back({teacher, {ids.begin(), ids.end()}, std::move(scored)});
   }
   return lessons;
 }

@@ -51,7 +51,7 @@ def test_sequences_of_many_lengths_share_passes_and_keep_their_own_states(client
         states = client.teacher(name, tokenizer())(tokens, mask, prefetch=False)
         labels = tokens.where(mask, -100)
         losses = remote_losses(client, tokens, teacher_hidden=states, labels=labels)
-        assert worker.passes == [(3, 100), (3, 5)]
+        assert worker.passes[-1] == (1, sum(lengths))  # After those that prove it.
     assert_loss(losses, local_losses(model, tokens) * mask)
 
 

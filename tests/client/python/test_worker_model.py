@@ -3,17 +3,13 @@
 import copy
 import types
 
-import numpy as np
 import pytest
 import torch
 import transformers
 
 import lossd
 from lossd.worker import Worker, load_model, load_tokenizer
-from lossd.worker._runner import Job, Runner, count_for_batch
-from lossd.worker._version import Version
-from tests.bounds import assert_within
-from tests.client.python.worker_support import random_tokens, save, tiny, tokenizer
+from tests.client.python.worker_support import save, tiny, tokenizer
 
 SMALL_LOGITS = {"initializer_range": 0.02}
 
@@ -113,55 +109,6 @@ def test_mistakes_in_loading_name_their_cause(tmp_path):
         load_model(str(tmp_path))
 
 
-def test_batches_stay_within_their_size_and_hold_little_padding():
-    lengths = sorted(np.random.default_rng(0).integers(20, 2000, 200).tolist(), reverse=True)
-    total, padded, passes = sum(lengths), 0, 0
-    while lengths:
-        count = count_for_batch(lengths, 8192, lambda *_: True)
-        assert count * lengths[0] <= 8192
-        padded, passes, lengths = padded + count * lengths[0], passes + 1, lengths[count:]
-    assert padded < 1.06 * total and passes < 1.5 * total / 8192
-    assert count_for_batch([9000, 9000], 8192, lambda *_: True) == 1
-
-
-def runner(model, batch_tokens=1024):
-    return Runner(Version("teacher", model, b"", watched=True), batch_tokens)
-
-
-def run(runner, sequences):
-    """For each sequence, its states or the reason for its failure."""
-    outcomes = {}
-    jobs = [Job(s.int().numpy(), lambda job, o: outcomes.update({id(job): o})) for s in sequences]
-    runner.run(jobs, stopping=lambda: False)
-    results = []
-    for job in jobs:
-        states = outcomes[id(job)]
-        if not isinstance(states, str):
-            states = states[0].read(states[1], len(job.tokens))
-        results.append(states)
-    return results
-
-
-def assert_as_if_alone(model, sequences, results):
-    for tokens, states in zip(sequences, results, strict=True):
-        alone = model.model(input_ids=tokens[None].to(model.device)).last_hidden_state[0]
-        assert_within(states, alone, 1e-4)
-
-
-def test_long_rope_gives_a_short_sequence_the_same_states_beside_a_long_one():
-    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
-    model = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=16)
-    sequences = [random_tokens(length, seed=length) for length in (18, 16, 14)]
-    assert_as_if_alone(model, sequences, run(runner(model), sequences))
-
-
-def test_dynamic_rope_gives_a_sequence_the_same_states_whatever_runs_before_or_beside_it():
-    model = tiny(rope_parameters={"rope_type": "dynamic", "factor": 4.0}, max_position_embeddings=8)
-    fresh, sequences = copy.deepcopy(model), [random_tokens(n, seed=n) for n in (40, 39, 9, 8, 5)]
-    for tokens, states in zip(sequences, run(runner(model), sequences), strict=True):
-        assert_as_if_alone(copy.deepcopy(fresh), [tokens], [states])
-
-
 def test_all_spreads_a_model_over_the_gpus_and_never_falls_back_to_the_cpu(tmp_path, monkeypatch):
     model, maps = tiny(), []
 
@@ -177,41 +124,3 @@ def test_all_spreads_a_model_over_the_gpus_and_never_falls_back_to_the_cpu(tmp_p
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(lossd.InvalidArgument, match="sees no GPU"):
         load_model(folder, device="all")
-
-
-def fail_if(model, condition, error):
-    shapes = []
-
-    def check(_, __, keywords):
-        shapes.append(tuple(keywords["input_ids"].shape))
-        if condition(keywords["input_ids"]):
-            raise error
-
-    model.model.register_forward_pre_hook(check, with_kwargs=True)
-    return shapes
-
-
-def test_a_batch_that_runs_out_of_memory_is_halved_and_later_ones_are_smaller(tensor_device):
-    model, sequences = tiny().to(tensor_device), list(random_tokens(12, 10))
-    ready = runner(model, batch_tokens=80)
-    shapes = fail_if(model, lambda ids: ids.numel() > 45, torch.OutOfMemoryError("no memory"))
-    results = run(ready, sequences)
-    assert shapes == [(8, 10), (4, 10), (4, 10), (4, 10)]
-    assert_as_if_alone(model, sequences, results)
-
-
-def test_a_sequence_that_fails_takes_no_other_with_it():
-    model, sequences = tiny(), [random_tokens(n, seed=n) % 50 for n in (9, 10, 11, 12)]
-    sequences[1][3], sequences[2][5] = 60, 70
-    fail_if(model, lambda ids: (ids == 60).any(), RuntimeError("cannot run 60"))
-    model.model.embed_tokens.weight.data[70] = torch.inf
-    results = run(runner(model), sequences)
-    assert results[1] == "cannot run 60" and "not finite" in results[2]
-    assert_as_if_alone(model, sequences[::3], results[::3])
-
-
-def test_a_model_that_no_longer_runs_ends_the_worker_and_blames_no_sequence():
-    ready = runner(model := tiny())
-    fail_if(model, lambda ids: True, RuntimeError("the device is lost"))
-    with pytest.raises(lossd.Unavailable, match="no longer runs: the device is lost"):
-        run(ready, list(random_tokens(2, 5)))

@@ -110,7 +110,7 @@ class Call:
         self.native = _core.Request(objective, text, *fetched, tensors, positions)
         self.native.head = head.native
         if isinstance(teacher, TeacherStates):
-            self.native.teacher_tokens = teacher.tokens.native
+            self.native.teacher_tokens = teacher.for_a_server()
         elif teacher is not None:
             self.native.teacher_head = of_teacher.native
         if self._accumulator is not None:
@@ -208,5 +208,5 @@ def score_teacher(
         {},
         np.ascontiguousarray(states.index.reshape(-1)),
     )
-    request.teacher_tokens = states.tokens.native
+    request.teacher_tokens = states.for_a_server()
     return unpack(client.compute(request), kind_of(labels), tuple(labels.shape))

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from lossd._version import __version__
-from lossd.cli import _doctor, _heads, _serve, _teacher
+from lossd.cli import _doctor, _heads, _precompute, _serve, _teacher
 from lossd.cli._common import Parser, one_line
 from lossd.errors import Error
 
@@ -15,14 +15,23 @@ def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="lossd", description="A lossd server, and its teachers and heads.")
     parser.add_argument("--version", action="version", version=f"lossd {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", dest="command", required=True)
-    for module in (_serve, _teacher, _heads, _doctor):
+    for module in (_serve, _teacher, _precompute, _heads, _doctor):
         module.add_commands(commands)
     return parser
 
 
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    args, others = parser.parse_known_args(argv)
+    if others and getattr(args, "engine", None) != "vllm":
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    args.for_vllm = [each for each in others if each != "--"]
+    return args
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     """Exits with status 1 if the command fails, and 2 if it is misspelt."""
-    args = _parser().parse_args(argv)
+    args = _parse(argv)
     try:
         args.run(args)
         sys.stdout.flush()

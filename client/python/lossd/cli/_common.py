@@ -56,13 +56,26 @@ def name(text: str) -> str:
     raise argparse.ArgumentTypeError(f"the name {text!r} is not 1 to 256 bytes of UTF-8")
 
 
-def add_command(
+def name_for(model: str) -> str:
+    """A model's own, or the end of it if it is too long."""
+    return model.encode(errors="surrogateescape")[-256:].decode(errors="ignore")
+
+
+def add_local_command(
     commands: Any, word: str, run: Callable[[argparse.Namespace], None], summary: str
 ) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(
         word, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
     )
     parser.set_defaults(run=run)
+    return parser
+
+
+def add_command(
+    commands: Any, word: str, run: Callable[[argparse.Namespace], None], summary: str
+) -> argparse.ArgumentParser:
+    """One that acts on servers."""
+    parser = add_local_command(commands, word, run, summary)
     group = parser.add_argument_group("servers")
     group.add_argument(
         "--address",
@@ -88,11 +101,17 @@ def add_command(
     return parser
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser, required: bool = True) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub"
+        "model",
+        metavar="MODEL",
+        nargs=None if required else "?",
+        help="a folder, or a name on the Hugging Face Hub",
     )
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the code that the model comes with"
+    )
 
 
 def credentials(args: argparse.Namespace) -> lossd.Credentials:
@@ -110,11 +129,11 @@ def clients(args: argparse.Namespace) -> Iterator[lossd.Client]:
             yield client
 
 
-def need_teacher_extra() -> None:
-    needed = ("torch", "transformers", "accelerate")
+def need_extra(extra: str) -> None:
+    needed = ("torch", "transformers", "accelerate", *(["trl"] if extra == "trl" else []))
     if missing := [package for package in needed if importlib.util.find_spec(package) is None]:
         raise lossd.FailedPrecondition(
-            f"this needs {', '.join(missing)}; install the extra: pip install 'lossd[teacher]'"
+            f"this needs {', '.join(missing)}; install the extra: pip install 'lossd[{extra}]'"
         )
 
 

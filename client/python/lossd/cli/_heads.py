@@ -39,11 +39,16 @@ def _options(head: lossd.HeadInfo) -> str:
 
 
 def _put(args: argparse.Namespace) -> None:
-    _common.need_teacher_extra()
+    _common.need_extra("teacher")
     for client in _common.clients(args):
         client.server_info()  # A wrong address or token should not cost a download.
     library = _common.import_worker()
-    head = library.read_head(args.model, revision=args.revision, with_norm=args.with_norm)
+    head = library.read_head(
+        args.model,
+        revision=args.revision,
+        with_norm=args.with_norm,
+        trust_remote_code=args.trust_remote_code,
+    )
     if args.dtype:
         import torch
 

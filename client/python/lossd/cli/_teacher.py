@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import logging
 import os
 import signal
 import sys
@@ -11,28 +10,26 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import lossd
-from lossd._base.log import logger
-from lossd.cli import _common
-
-log = logger("lossd.worker")
+from lossd._folder.folder import check_writable, name_in
+from lossd.cli import _common, _engines
 
 
 def add_commands(commands: Any) -> None:
     parser = _common.add_command(commands, "teacher", _run, "serve a causal model as a teacher")
-    _common.add_model(parser)
-    parser.add_argument("--name", type=_common.name, help="what trainers call it (default: MODEL)")
+    _common.add_model(parser, required=False)
+    parser.set_defaults(misspelt=parser.error)
     parser.add_argument(
-        "--device", help="cpu, cuda[:N], or all to spread it over the GPUs (default: auto)"
+        "--name",
+        type=_common.name,
+        help="what trainers call it (default: MODEL, or the folder's model)",
     )
     parser.add_argument(
-        "--dtype", choices=("auto", *_common.DTYPES), help="default: auto, that of the checkpoint"
+        "--states",
+        type=Path,
+        metavar="FOLDER",
+        help="serve this folder's states; MODEL, if given, runs and adds what it lacks",
     )
-    parser.add_argument(
-        "--batch-tokens",
-        type=_common.count,
-        metavar="N",
-        help="the most in one forward pass (default: 8192 on a GPU, 2048 on the CPU)",
-    )
+    _engines.add_flags(parser)
     parser.add_argument(
         "--ready-file", type=Path, metavar="PATH", help="exists while it serves some server"
     )
@@ -54,7 +51,13 @@ def _terminate_when_stdin_closes() -> None:
 
 def _check_before_loading(args: argparse.Namespace) -> None:
     """Finds in a moment the mistakes that would otherwise show only after minutes."""
-    _common.need_teacher_extra()
+    if args.model is None and (args.states is None or args.engine != "transformers"):
+        args.misspelt("MODEL is required, unless --states is given with no --engine")
+    _engines.check(args)
+    if args.model is None:
+        args.name = args.name or name_in(args.states)
+    elif args.states is not None:
+        check_writable(args.states)
     try:
         args.name = args.name or _common.name(args.model)
     except argparse.ArgumentTypeError as error:
@@ -77,34 +80,25 @@ def _run(args: argparse.Namespace) -> None:
     if args.exit_with_stdin:
         threading.Thread(target=_terminate_when_stdin_closes, daemon=True).start()
     _check_before_loading(args)
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-
-    import torch
-
-    # cuDNN builds a plan for each new shape of batch, which takes longer than the batch.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    library = _common.import_worker()
-    model = library.load_model(
-        args.model, revision=args.revision, device=args.device, dtype=args.dtype
-    )
-    tokenizer = library.load_tokenizer(args.model, revision=args.revision)
-    worker = library.Worker(
+    _engines.show_logs()
+    if _engines.follow_first_node(args):
+        return
+    model = None
+    if args.model is not None:
+        tokenizer = _engines.load_tokenizer(args)
+        model = _engines.load(args, args.name, tokenizer)
+        if tokenizer is None:
+            _engines.log.warning("it has no tokenizer, so trainers must pass tokenizer=None")
+    worker = _common.import_worker().Worker(
         args.name,
         model,
-        tokenizer,
+        None,
         address=args.address,
         credentials=_common.credentials(args),
         batch_tokens=args.batch_tokens,
         ready_file=args.ready_file,
-        private=True,
+        states=args.states,
     )
-    devices = sorted({str(weight.device) for weight in model.parameters()})
-    log.info("loaded %r in %s on %s", args.model, model.dtype, ", ".join(devices))
-    if tokenizer is None:
-        log.warning("it has no tokenizer, so trainers must pass tokenizer=None")
 
     def stop(*_: object) -> NoReturn:
         for number in stop_signals:

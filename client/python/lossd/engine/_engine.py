@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -101,15 +102,22 @@ class Engine:
 
     def teacher(
         self,
-        name: str,
+        name: str | os.PathLike[str],
         tokenizer: Any,
         *,
         wait: float = 0.0,
         version: str | bytes | None = None,
         server: Client | None = None,
     ) -> Teacher:
-        """As Client.teacher of `server`, by default $LOSSD_ADDRESS's, for losses that run here."""
-        teacher = (server or default_client()).teacher(name, tokenizer, wait=wait, version=version)
+        """As Client.teacher of `server`, by default $LOSSD_ADDRESS's, for losses that run here.
+
+        A pathlib.Path is a folder from `lossd precompute`, which is read with no server.
+        """
+        if isinstance(name, os.PathLike):
+            teacher = _teachers.in_folder(name, tokenizer, version)
+        else:
+            client = server or default_client()
+            teacher = client.teacher(name, tokenizer, wait=wait, version=version)
         teacher.route = self
         return teacher
 

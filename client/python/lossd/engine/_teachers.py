@@ -1,17 +1,20 @@
-"""A request's teachers as the engine takes them, with those by name read from their server."""
+"""A request's teachers as the engine takes them, read from their servers or folders."""
 
+import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from lossd import _core
 from lossd._base.arrays import NUMPY_DTYPES, Array, Host, Kind, kind_of
 from lossd._base.checks import check_rows
+from lossd._folder.folder import Folder
 from lossd._served.tokens import NO_TEACHER
-from lossd.errors import InvalidArgument
+from lossd.errors import FailedPrecondition, InvalidArgument
 from lossd.head import BorrowedHead
 from lossd.request import Request
-from lossd.teacher import Teacher, TeacherStates
+from lossd.teacher import Teacher, TeacherStates, teacher_version, tokenizer_fingerprint
 
 TEACHER_OF_ROW = "teacher_of_row"
 
@@ -47,15 +50,28 @@ def borrowed(name: str, head: object) -> BorrowedHead:
     return head
 
 
+def in_folder(path: os.PathLike[str], tokenizer: Any, version: str | bytes | None) -> Teacher:
+    folder = Folder(path)
+    if teacher_version(version) not in (None, folder.spec.version):
+        raise FailedPrecondition(f"{folder.path} holds another version of its teacher")
+    if tokenizer is not None and tokenizer_fingerprint(tokenizer) != folder.spec.tokenizer:
+        raise InvalidArgument(
+            f"the teacher in {folder.path} has {'another' if folder.spec.tokenizer else 'no'} "
+            "tokenizer, so equal ids may not be equal tokens; use the teacher's, or name none if "
+            "you know that the ids agree"
+        )
+    return Teacher(_core.Teacher(folder.info.SerializeToString()), None, folder)
+
+
 def read_rows(states: TeacherStates, teacher: Teacher, kind: Kind) -> Array:
-    """[rows..., hidden]. The rows of other teachers, and padded ones, hold anything."""
+    """[rows..., hidden]. The rows of other teachers, and those without a state, hold anything."""
     entries, head = states.index.reshape(-1), teacher.info.head
     number = states.number_of(teacher)
-    sequences, held = ([], entries) if number is None else states.tokens.sequences(number, entries)
+    lessons, held = ([], entries) if number is None else states.tokens.lessons(number, entries)
     shape = (*states.index.shape, head.hidden)
-    if not sequences:
+    if not lessons:
         return kind.from_host(np.zeros(shape, NUMPY_DTYPES[head.dtype]))
-    joined = teacher.copy.states(sequences, kind)
+    joined = teacher.copy.states(lessons, kind)
     if not np.array_equal(held, entries):
         joined = joined[kind.from_host(np.searchsorted(held, entries).clip(max=len(held) - 1))]
     return joined.reshape(shape)

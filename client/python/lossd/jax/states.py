@@ -69,21 +69,23 @@ def teacher_states(
     attention_mask: Any = None,
     *,
     sequence_offsets: Any = None,
+    scored: Any = None,
+    prompts: Any = None,
     choice: Any = None,
     prefetch: bool = True,
 ) -> TracedStates:
     """As calling a lossd.Teacher, for arrays that may be traced. Pass it as teacher_hidden.
 
-    With several teachers, `choice` gives each sequence's index among them.
+    `prompts` is an array, padded with negative numbers. With several teachers, `choice` gives
+    each sequence's index among them.
     """
     teachers = (teacher,) if isinstance(teacher, Teacher) else tuple(teacher)
     if not teachers or not all(isinstance(each, Teacher) for each in teachers):
         raise InvalidArgument("a teacher must be what Client.teacher returned")
     if len(teachers) > 1 and choice is None:
         raise InvalidArgument("with several teachers, choice must say which reads each sequence")
-    given = dict(
-        input_ids=input_ids, attention_mask=attention_mask, sequence_offsets=sequence_offsets
-    )
+    given = dict(input_ids=input_ids, attention_mask=attention_mask, scored=scored)
+    given |= dict(sequence_offsets=sequence_offsets, prompts=prompts)
     tokens = {name: jnp.asarray(array) for name, array in given.items() if array is not None}
     index = jnp.arange(tokens["input_ids"].size).reshape(tokens["input_ids"].shape)
     states = TracedStates(teachers, tokens, None if choice is None else jnp.asarray(choice), index)

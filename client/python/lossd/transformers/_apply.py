@@ -1,6 +1,6 @@
 """The entry points."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import transformers
@@ -14,8 +14,9 @@ from lossd.routes import Route
 from lossd.teacher import Teacher
 from lossd.transformers._forward import Forward, applied_to
 from lossd.transformers._loss import TokenLoss
+from lossd.transformers._prompts import TeacherPrompt
 from lossd.transformers._steps import saves_its_place, started_ahead
-from lossd.transformers._teachers import check_teacher, choose_client, find_teacher
+from lossd.transformers._teachers import AnyTeacher, check_teacher, choose_client, find_teacher
 
 _Model = TypeVar("_Model")
 _Batch = TypeVar("_Batch")
@@ -38,7 +39,8 @@ def _own_tokenizer(model: Any) -> Any:
 def apply(
     model: _Model,
     *,
-    teacher: str | Teacher | None = None,
+    teacher: AnyTeacher | None = None,
+    teacher_prompt: str | Callable[[list[int]], Any] | None = None,
     objective: Objective | None = None,
     tokenizer: Any = None,
     client: Route | None = None,
@@ -52,7 +54,11 @@ def apply(
 
     Args:
         model: a causal transformers model, with or without PEFT.
-        teacher: a name or a lossd.Teacher. The rows that have a label are then distilled.
+        teacher: a name, a lossd.Teacher, or the pathlib.Path of a folder of states. The rows that
+            have a label are then distilled.
+        teacher_prompt: what the teacher reads in place of the tokens before a sequence's first
+            label. It is a function of those token ids, or the key under which each batch has its
+            prompts. A prompt is token ids, text or messages.
         objective: by default lossd.CrossEntropy(), or lossd.KL() with a teacher. A divergence with
             no teacher takes teacher_top_ids and teacher_top_log_probs from each batch.
         tokenizer: the model's, which must be the teacher's too. By default it is loaded from where
@@ -72,11 +78,12 @@ def apply(
         route.server_info()  # Fails now if there is none, and not in the first step.
     if teacher is not None:
         check_teacher("teacher", teacher)
-        if isinstance(teacher, str) or teacher.info.tokenizer:
-            own = _own_tokenizer(inner) if tokenizer is None else tokenizer
-            teacher = find_teacher(route, teacher, own)
+        if not isinstance(teacher, Teacher) or teacher.info.tokenizer:
+            tokenizer = _own_tokenizer(inner) if tokenizer is None else tokenizer
+            teacher = find_teacher(route, teacher, tokenizer)
         found = teacher
-    loss = TokenLoss(objective, found, route, precision, cut_vocab)
+    prompt = None if teacher_prompt is None else TeacherPrompt(teacher_prompt, tokenizer)
+    loss = TokenLoss(objective, found, route, precision, cut_vocab, prompt)
     if (forward := applied_to(inner)) is None:
         Forward(inner, loss)
     else:
@@ -92,5 +99,4 @@ def ahead(model: Any, batches: Iterable[_Batch], count: int = 4) -> Iterator[_Ba
     """
     if (forward := applied_to(model)) is None:
         raise InvalidArgument("call lossd.transformers.apply on the model first")
-    start: Any = forward.loss.start
-    return started_ahead(batches, start, 0 if saves_its_place(batches) else count)
+    return started_ahead(batches, forward.start, 0 if saves_its_place(batches) else count)

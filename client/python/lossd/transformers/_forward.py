@@ -39,7 +39,10 @@ class Forward(PlacedForward):
     def use(self, loss: TokenLoss) -> None:
         self.head_gradient.close()
         self.loss, self.is_as_its_own = loss, loss.is_plain
-        self.added_keywords = TOP_K if loss.distils else ()
+        self.added_keywords = loss.keywords
+
+    def start(self, batch: Any) -> None:
+        self.loss.start(batch, self._own_loss.shifts)
 
     def replica(self) -> "Forward":
         other = super().replica()
@@ -68,9 +71,8 @@ class Forward(PlacedForward):
         self._refuse_moved_outputs(output, inputs, given)
         logits = None
         if wants_logits:
-            logits = self.own(
-                **{n: it for n, it in inputs.items() if n not in _FOR_THE_LOSS}
-            ).logits
+            withheld = (*_FOR_THE_LOSS, *self.added_keywords)
+            logits = self.own(**{n: it for n, it in inputs.items() if n not in withheld}).logits
         output = self._finish(output, stand_in.scored[0], logits)
         return output if as_dict else output.to_tuple()
 

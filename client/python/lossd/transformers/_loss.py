@@ -1,5 +1,6 @@
 """A loss on a causal model's next tokens: what it is, and where it runs."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,10 +11,12 @@ from lossd._base.checks import TOP_K, check_integers
 from lossd._models.own_loss import IGNORED, next_labels
 from lossd._models.padding import padded_right
 from lossd.client import Client
+from lossd.engine import Engine
 from lossd.errors import InvalidArgument
 from lossd.objectives import KL, CrossEntropy, Divergence, Objective
 from lossd.routes import Route
 from lossd.teacher import Teacher
+from lossd.transformers._prompts import TeacherPrompt, check_has_prompts
 from lossd.transformers._teachers import check_readable, start_teacher
 
 
@@ -27,7 +30,7 @@ class Batch(NamedTuple):
 class TokenLoss:
     """Immutable, so copies of a model share it.
 
-    A pickle has a server's address and a teacher's version, and no credentials.
+    A pickle has a server's address or a folder's path, a teacher's version, and no credentials.
     """
 
     def __init__(
@@ -37,6 +40,7 @@ class TokenLoss:
         route: Route,
         precision: str | None,
         cut_vocab: bool,
+        prompt: TeacherPrompt | None = None,
     ) -> None:
         if objective is None:
             objective = CrossEntropy() if teacher is None else KL()
@@ -46,18 +50,21 @@ class TokenLoss:
                 f"the objective is {objective!r}, but must be a divergence such as lossd.KL() or, "
                 "without a teacher, lossd.CrossEntropy() with its default reduction"
             )
+        if prompt is not None and teacher is None:
+            raise InvalidArgument("teacher_prompt needs teacher=")
         self.objective, self.teacher, self.route = objective, teacher, route
-        self.precision, self.cut_vocab = precision, cut_vocab
+        self.precision, self.cut_vocab, self.prompt = precision, cut_vocab, prompt
 
     def __deepcopy__(self, memo: object) -> "TokenLoss":
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         route, teacher = self.route, self.teacher
+        place = teacher and (teacher.folder or teacher.client.address)
         return vars(self) | {
             "route": route.address if isinstance(route, Client) else route,
             "teacher": None,
-            "_named": teacher and (teacher.client.address, teacher.info.name, teacher.info.version),
+            "_named": teacher and (place, teacher.info.name, teacher.info.version),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -70,8 +77,11 @@ class TokenLoss:
     @functools.cached_property
     def teacher(self) -> Teacher | None:
         """After unpickling, so that a model loads without its server."""
-        address, name, version = vars(self)["_named"]
-        teacher = Client(address).teacher(name, None, version=version)
+        place, name, version = vars(self)["_named"]
+        if isinstance(place, str):
+            teacher = Client(place).teacher(name, None, version=version)
+        else:
+            teacher = Engine().teacher(place, None, version=version)
         teacher.route = self.route
         return teacher
 
@@ -84,20 +94,28 @@ class TokenLoss:
         """The cross-entropy that a model has of its own."""
         return self.objective == CrossEntropy()
 
-    def start(self, batch: Mapping[str, Any]) -> None:
+    @property
+    def keywords(self) -> tuple[str, ...]:
+        """What it takes from a batch, and the model does not."""
+        key = self.prompt and self.prompt.key
+        return (*(TOP_K if self.distils else ()), *([key] if key else ()))
+
+    def start(self, batch: Mapping[str, Any], shifts: bool = True) -> None:
         """Sets the teacher going on a batch that is to come. Its faults are left for then."""
         if self.teacher is not None and isinstance(batch, Mapping):
-            try:
-                inputs = {name: batch[name] for name in _READ if name in batch}
-                check_readable(inputs)
-                start_teacher(self.teacher, padded_right(inputs))
-            except InvalidArgument:
-                pass
+            read = {name: batch[name] for name in (*_READ, *self.keywords) if name in batch}
+            with contextlib.suppress(InvalidArgument):
+                if batch.get("labels") is not None or batch.get("shift_labels") is not None:
+                    self.prepare(read, shifts)
+                elif self.prompt is None:  # A loop that makes its labels later may score any token.
+                    check_readable(read)
+                    start_teacher(self.teacher, padded_right(read))
 
     def prepare(self, inputs: dict[str, Any], shifts: bool = True) -> Batch:
         """From the keywords of a model's forward, with labels. It sets the teacher going."""
         targets = {name: inputs[name] for name in TOP_K if name in inputs}
-        inputs = {name: it for name, it in inputs.items() if name not in TOP_K}
+        prompts = self.prompt and self.prompt.of_batch(inputs)
+        inputs = {name: it for name, it in inputs.items() if name not in (*TOP_K, *self.keywords)}
         if self.distils and self.teacher is None and not targets:
             raise InvalidArgument(
                 f"{type(self.objective).__name__} needs teacher=, or {' and '.join(TOP_K)} in each "
@@ -107,18 +125,31 @@ class TokenLoss:
             check_readable(inputs)
             # With a cache, transformers lets packed sequences see each other.
             inputs = padded_right(inputs) | {"use_cache": False}
-            targets |= {"teacher_hidden": start_teacher(self.teacher, inputs)}
         ignored = inputs.get("ignore_index", IGNORED)
         labels: torch.Tensor | None = inputs.get("shift_labels")
         check_integers("labels", inputs["labels"] if labels is None else labels)
         if labels is None:
+            if prompts is not None:
+                check_has_prompts(inputs["labels"][:, 0] != ignored)
             labels = next_labels(inputs["labels"], ignored) if shifts else inputs["labels"]
-        if self.teacher is not None and (mask := inputs.get("attention_mask")) is not None:
-            labels = labels.where(mask.to(labels.device) != 0, ignored)
+        if self.teacher is not None:
+            if (mask := inputs.get("attention_mask")) is not None:
+                labels = labels.where(mask.to(labels.device) != 0, ignored)
+            targets["teacher_hidden"] = start_teacher(
+                self.teacher, inputs, labels != ignored, prompts
+            )
         targets |= {"labels": labels, "ignore_index": ignored, "client": self.route}
         # It changes only gradients.
         targets |= {"precision": self.precision if torch.is_grad_enabled() else None}
         return Batch(inputs, targets | {"cut_vocab": self.cut_vocab or None})
 
 
-_READ = ("input_ids", "attention_mask", "position_ids", "cu_seq_lens_q")
+_READ = (
+    "input_ids",
+    "attention_mask",
+    "position_ids",
+    "cu_seq_lens_q",
+    "labels",
+    "shift_labels",
+    "ignore_index",
+)

@@ -1,15 +1,20 @@
 """Finds a trainer's teacher, and gives it a batch as the student reads it."""
 
-from typing import Any
+import os
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from lossd._base.arrays import Host, to_host
 from lossd.client import default_client
+from lossd.engine import Engine
 from lossd.errors import InvalidArgument
 from lossd.routes import Route, choose_route, uses_a_server
 from lossd.teacher import Teacher, TeacherStates, tokenizer_fingerprint
+
+AnyTeacher: TypeAlias = str | os.PathLike[str] | Teacher
+"""A name on a server, a folder of states, or one that has been found."""
 
 # They say where tokens are, or what is wanted of them.
 _ABOUT_TOKENS = frozenset(
@@ -20,7 +25,9 @@ _ABOUT_TOKENS = frozenset(
 
 
 def choose_client(client: Route | None, *teachers: object) -> Route:
-    """As choose_route, for teachers that may also be names, which are a server's."""
+    """As choose_route, for teachers that may also be names, which are a server's, or folders."""
+    if client is None and any(isinstance(each, os.PathLike) for each in teachers):
+        return Engine()
     named = any(isinstance(each, str) for each in teachers)
     if client is None and named and not uses_a_server(None, teachers):
         return default_client()
@@ -28,16 +35,16 @@ def choose_client(client: Route | None, *teachers: object) -> Route:
 
 
 def check_teacher(name: str, teacher: object) -> None:
-    if not isinstance(teacher, str | Teacher):
+    if not isinstance(teacher, str | os.PathLike | Teacher):
         raise InvalidArgument(
             f"{name} is or holds a {type(teacher).__name__}, but must be a teacher's name or a "
-            "lossd.Teacher; serve a model with `lossd teacher`"
+            "lossd.Teacher, or a folder's pathlib.Path; serve a model with `lossd teacher`"
         )
 
 
-def find_teacher(route: Route, teacher: str | Teacher, tokenizer: Any) -> Teacher:
+def find_teacher(route: Route, teacher: AnyTeacher, tokenizer: Any) -> Teacher:
     """Refuses one with another tokenizer. A lossd.Teacher that has none is taken on trust."""
-    if isinstance(teacher, str):
+    if not isinstance(teacher, Teacher):
         return route.teacher(teacher, tokenizer)
     if teacher.info.tokenizer not in (b"", tokenizer_fingerprint(tokenizer)):
         raise InvalidArgument(
@@ -95,7 +102,14 @@ def _packed_offsets(batch: dict[str, Any]) -> Host | None:
     return np.append(np.flatnonzero(starts), starts.size)
 
 
-def start_teacher(teacher: Teacher, batch: dict[str, Any]) -> TeacherStates:
+def start_teacher(
+    teacher: Teacher, batch: dict[str, Any], scored: torch.Tensor | None = None, prompts: Any = None
+) -> TeacherStates:
     """On a batch that is readable, and padded on the right."""
-    offsets = _packed_offsets(batch)
-    return teacher(batch["input_ids"], batch.get("attention_mask"), sequence_offsets=offsets)
+    return teacher(
+        batch["input_ids"],
+        batch.get("attention_mask"),
+        sequence_offsets=_packed_offsets(batch),
+        scored=scored,
+        prompts=prompts,
+    )

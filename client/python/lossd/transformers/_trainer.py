@@ -24,6 +24,9 @@ class Applied(Protocol):
     head: ProvedHead
     head_gradient: HeadGradient
 
+    def start(self, batch: Any) -> None:
+        """Sets the teacher going on a batch that is to come."""
+
 
 class Caller(NamedTuple):
     trainer: Any
@@ -63,7 +66,7 @@ class _Link(transformers.TrainerCallback):
     def get_batches(self, epoch: Iterator[Any], *arguments: Any, **keywords: Any) -> Any:
         applied = self._applied_to(self._trainer.model)
         if applied is not None and applied.loss.teacher is not None:
-            epoch = self._lookahead.over(self._trainer, epoch, applied.loss.start)
+            epoch = self._lookahead.over(self._trainer, epoch, applied.start)
         return self._get_batches(epoch, *arguments, **keywords)
 
     def on_train_end(self, *_: object, **__: object) -> None:

@@ -1,12 +1,12 @@
 """On-policy distillation from teachers by name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from trl.trainer import distillation_trainer
 
-from lossd import JSD, InvalidArgument, Result, Teacher, TeacherStates
+from lossd import JSD, InvalidArgument, Result, TeacherStates
 from lossd._models.head_call import Tensors
 from lossd._models.own_loss import IGNORED, next_labels
 from lossd._models.padding import padded_right
@@ -14,7 +14,8 @@ from lossd._models.parts import unwrapped
 from lossd._models.without_logits import WithoutLogits
 from lossd.routes import Route
 from lossd.torch import fused_loss
-from lossd.transformers._teachers import check_teacher, choose_client, find_teacher
+from lossd.transformers._prompts import PROMPT_IDS, check_source, padded, sample_prompt
+from lossd.transformers._teachers import AnyTeacher, check_teacher, choose_client, find_teacher
 from lossd.trl._trainer import RemoteHead, refuse_options
 
 
@@ -40,30 +41,37 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
     Args:
         teacher_model: a teacher's name on the server or a lossd.Teacher; or a dict of them, from
             which each sample's `teacher_id` chooses.
+        teacher_prompt: a column of the data, or a function of a sample, that gives what the teacher
+            reads in place of the student's prompt: text, messages or token ids.
         client: by default a lossd.Teacher's, or else one of $LOSSD_ADDRESS. With a lossd.Engine,
             names are those of the server at $LOSSD_ADDRESS.
         cut_vocab: cuts vocabularies of different sizes to their shared prefix.
         precision: by default "exact"; or "fast" for gradients partly in fp8.
     """
 
+    _signature_columns: Any
+
     def __init__(
         self,
         model: Any,
-        teacher_model: str | Teacher | Mapping[str, str | Teacher],
+        teacher_model: AnyTeacher | Mapping[str, AnyTeacher],
         args: Any = None,
         *arguments: Any,
+        teacher_prompt: str | Callable[[dict[str, Any]], Any] | None = None,
         client: Route | None = None,
         cut_vocab: bool = False,
         precision: str | None = None,
         **keywords: Any,
     ) -> None:
-        given: Mapping[Any, str | Teacher] = (
+        given: Mapping[Any, AnyTeacher] = (
             teacher_model if isinstance(teacher_model, Mapping) else {None: teacher_model}
         )
         for teacher in given.values() or [teacher_model]:
             check_teacher("teacher_model", teacher)
         loading = ("teacher_model_init_kwargs", "teacher_model_revision")
         refuse_options(args, "the teacher's worker loads it", *loading)
+        check_source(teacher_prompt)
+        self._teacher_prompt = teacher_prompt
         client = choose_client(client, *given.values())
         super().__init__(client, precision, model, None, args, *arguments, **keywords)
         self.cut_vocab = cut_vocab
@@ -72,6 +80,11 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
             key: find_teacher(client, teacher, self._tokenizer) for key, teacher in given.items()
         }
 
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()  # type: ignore[no-untyped-call]
+        if isinstance(self._teacher_prompt, str):
+            self._signature_columns = [*{*self._signature_columns, self._teacher_prompt}]
+
     def _keys(self, batch: dict[str, Any]) -> list[Any]:
         """Each sample's teacher."""
         return batch["teacher_id"] if self._multi_teacher else [None] * len(batch["prompt_ids"])
@@ -79,10 +92,21 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
     def _states(self, batch: dict[str, Any], inputs: dict[str, Any]) -> TeacherStates:
         """Sets the teachers going."""
         teachers = [self.teacher_models[key] for key in self._keys(batch)]
-        return TeacherStates.of(teachers, inputs["input_ids"], inputs["attention_mask"])
+        return TeacherStates.of(
+            teachers,
+            inputs["input_ids"],
+            inputs["attention_mask"],
+            scored=next_labels(inputs["labels"]) != IGNORED,
+            prompts=batch.get(PROMPT_IDS),
+        )
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
-        batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
+        prompts = {}
+        if (source := self._teacher_prompt) is not None:
+            prompts[PROMPT_IDS] = padded(
+                [sample_prompt(it, source, self._tokenizer) for it in inputs]
+            )
+        batch: dict[str, Any] = super()._generate_and_score_completions(inputs) | prompts
         self._states(batch, _padded_right(batch))  # All the micro-batches of a step.
         return batch
 

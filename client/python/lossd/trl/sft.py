@@ -1,17 +1,19 @@
 """Supervised fine-tuning, and distillation on a fixed data set."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from trl.trainer import sft_trainer
 
-from lossd import InvalidArgument, Objective, Teacher
+from lossd import InvalidArgument, Objective
 from lossd.routes import Route
 from lossd.transformers._forward import applied_to
 from lossd.transformers._loss import TokenLoss
+from lossd.transformers._prompts import PROMPT_IDS, PromptCollator, TeacherPrompt, check_source
 from lossd.transformers._steps import Lookahead
-from lossd.transformers._teachers import check_teacher, choose_client, find_teacher
+from lossd.transformers._teachers import AnyTeacher, check_teacher, choose_client, find_teacher
 from lossd.trl._fused_head import Scoring
+from lossd.trl._prompts import with_prompts
 from lossd.trl._trainer import RemoteHead, refuse_options
 
 
@@ -20,32 +22,47 @@ class SFTTrainer(RemoteHead, sft_trainer.SFTTrainer):
 
     `teacher`, `objective`, `client`, `cut_vocab` and `precision` default to what `apply` has given
     the model, if anything.
+
+    `teacher_prompt` is a column of the data, or a function of a sample, that gives what the teacher
+    reads in place of the student's prompt: text, messages or token ids.
     """
 
     args: Any
+    data_collator: Any
+    _signature_columns: Any
 
     def __init__(
         self,
         model: Any,
         *arguments: Any,
-        teacher: str | Teacher | None = None,
+        teacher: AnyTeacher | None = None,
+        teacher_prompt: str | Callable[[dict[str, Any]], Any] | None = None,
         objective: Objective | None = None,
         client: Route | None = None,
         cut_vocab: bool = False,
         precision: str | None = None,
         **keywords: Any,
     ) -> None:
+        prompt = None
         if not isinstance(model, str) and (applied := applied_to(model)) is not None:
             own = applied.loss
             objective = objective or (own.objective if own.distils or teacher is None else None)
             teacher, client = teacher or own.teacher, client or own.route
             cut_vocab, precision = cut_vocab or own.cut_vocab, precision or own.precision
+            if own.prompt is not None and teacher_prompt is None:
+                teacher_prompt, prompt = own.prompt.key, own.prompt
+        check_source(teacher_prompt)
+        self._teacher_prompt = teacher_prompt
         if teacher is not None:
             check_teacher("teacher", teacher)
         client = choose_client(client, teacher)
         super().__init__(client, precision, model, *arguments, **keywords)
         found = None if teacher is None else find_teacher(client, teacher, self._tokenizer)
-        self._loss = TokenLoss(objective, found, client, precision, cut_vocab)
+        if teacher_prompt is not None:
+            key = self._prompt_column()
+            self.data_collator = PromptCollator(self.data_collator, key, self._tokenizer)
+            prompt = TeacherPrompt(key, self._tokenizer)
+        self._loss = TokenLoss(objective, found, client, precision, cut_vocab, prompt)
         self._lookahead = Lookahead()
         if not self._loss.is_plain:
             reason = "TRL would make a loss of its own, in place of the objective"
@@ -53,6 +70,31 @@ class SFTTrainer(RemoteHead, sft_trainer.SFTTrainer):
             refuse_options(self, reason, "compute_loss_func")
             if self.args.loss_type == "dft":
                 raise InvalidArgument(f"loss_type='dft' cannot be used: {reason}")
+
+    def _prompt_column(self) -> str:
+        """Where a sample has its teacher's prompt once it reaches the collator."""
+        if not self._skip_prepare_dataset:
+            return PROMPT_IDS
+        if not isinstance(self._teacher_prompt, str):
+            raise InvalidArgument("where TRL prepares no data, teacher_prompt must name a column")
+        return self._teacher_prompt
+
+    def _prepare_dataset(
+        self, dataset: Any, processing_class: Any, args: Any, packing: bool, *others: Any
+    ) -> Any:
+        own = super()._prepare_dataset
+
+        def prepare(data: Any) -> Any:
+            return own(data, processing_class, args, packing, *others)
+
+        if self._teacher_prompt is None:
+            return prepare(dataset)
+        return with_prompts(prepare, dataset, self._teacher_prompt, self._tokenizer, packing)
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()  # type: ignore[no-untyped-call]
+        if self._teacher_prompt is not None:
+            self._signature_columns = [*{*self._signature_columns, self._prompt_column()}]
 
     def _scoring(self) -> Scoring:
         return Scoring(self._loss, summed=self.args.loss_type != "dft")

@@ -20,12 +20,14 @@ class TeacherRef(_message.Message):
     def __init__(self, name: _Optional[str] = ..., version: _Optional[bytes] = ..., tokenizer: _Optional[bytes] = ..., head_version: _Optional[bytes] = ...) -> None: ...
 
 class TeacherSequence(_message.Message):
-    __slots__ = ("teacher", "token_ids")
+    __slots__ = ("teacher", "token_ids", "scored")
     TEACHER_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SCORED_FIELD_NUMBER: _ClassVar[int]
     teacher: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, teacher: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    scored: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, teacher: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., scored: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TeacherTokens(_message.Message):
     __slots__ = ("teachers", "sequences")
@@ -112,20 +114,24 @@ class Pull(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ...) -> None: ...
 
 class StatesPiece(_message.Message):
-    __slots__ = ("token_ids", "data")
+    __slots__ = ("token_ids", "data", "scored")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    SCORED_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    scored: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., scored: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SequenceFailure(_message.Message):
-    __slots__ = ("token_ids", "reason")
+    __slots__ = ("token_ids", "reason", "scored")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    SCORED_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     reason: str
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., reason: _Optional[str] = ...) -> None: ...
+    scored: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., reason: _Optional[str] = ..., scored: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Commit(_message.Message):
     __slots__ = ()

@@ -1,5 +1,6 @@
 """Turns token ids into last hidden states, and knows the lengths for which that holds."""
 
+import inspect
 import threading
 from typing import Any
 
@@ -17,13 +18,24 @@ def _ropes(text: Any) -> list[dict[str, Any]]:
     return [each for each in (given, *given.values()) if isinstance(each, dict)]
 
 
+def _counts_places(text: Any) -> bool:
+    """Llama 4's scale of the queries may follow the place in the row, by too little to prove."""
+    by_rope = any(rope.get("llama_4_scaling_beta") for rope in _ropes(text))
+    return by_rope or bool(getattr(text, "attn_temperature_tuning", False))
+
+
+def _acts_on_each_token(adapter: Any) -> bool:
+    """Others may look for tokens in the row, which no short proof would hold."""
+    return adapter.peft_type == "LORA" and not getattr(adapter, "alora_invocation_tokens", None)
+
+
 class Backbone:
     def __init__(self, model: Any, transform: Transform) -> None:
         model, inner = parts.without_runtime(model), parts.unwrapped(model)
         self._module = transform.backbone_of(model)
         self._peft = model if parts.is_peft(model) else None
-        self._embedding = inner.get_input_embeddings()
-        self.input_vocab = len(self._embedding.weight)
+        self.embedding = inner.get_input_embeddings()
+        self.input_vocab = len(self.embedding.weight)
         text = inner.config.get_text_config(decoder=True)
         self._ropes = _ropes(text)
         limits = (getattr(text, key, None) or 0 for key in _LIMITS)
@@ -32,10 +44,17 @@ class Backbone:
         self._virtual_tokens = 0
         if self._peft is not None:
             self._virtual_tokens = getattr(model.active_peft_config, "num_virtual_tokens", 0) or 0
+        self.takes_positions = (
+            "position_ids" in inspect.signature(type(self._module).forward).parameters
+            and not _counts_places(text)
+            and all(map(_acts_on_each_token, getattr(inner, "peft_config", {}).values()))
+            and not self._virtual_tokens
+        )
+        """Whether it is worth trying on sequences that lie end to end."""
 
     @property
     def device(self) -> torch.device:
-        device: torch.device = self._embedding.weight.device
+        device: torch.device = self.embedding.weight.device
         return device
 
     @property
@@ -57,14 +76,20 @@ class Backbone:
         long = (rope for rope in self._ropes if rope.get("rope_type") == "longrope")
         return not any(length <= self._unstretched(rope) < longest for rope in long)
 
-    def __call__(self, input_ids: torch.Tensor) -> torch.Tensor:
+    def __call__(
+        self, input_ids: torch.Tensor, position_ids: torch.Tensor | None = None
+    ) -> torch.Tensor:
         if self._is_dynamic and input_ids.shape[1] + self._virtual_tokens >= self._positions:
             self._run(input_ids[:1, :1])  # It keeps the longest length so far, until a short one.
-        return self._run(input_ids)
+        if position_ids is None:
+            return self._run(input_ids)
+        # Without a mask, transformers would build one of the row's length squared.
+        mask = torch.ones_like(input_ids)
+        return self._run(input_ids, position_ids=position_ids, attention_mask=mask)
 
-    def _run(self, input_ids: torch.Tensor) -> torch.Tensor:
+    def _run(self, input_ids: torch.Tensor, **given: torch.Tensor) -> torch.Tensor:
         if self._peft is None:
-            hidden: torch.Tensor = self._module(input_ids=input_ids, use_cache=False)[0]
+            hidden: torch.Tensor = self._module(input_ids=input_ids, use_cache=False, **given)[0]
             return hidden
 
         # Some adapters, such as learned prompts, act only in PEFT's own forward.
@@ -76,6 +101,6 @@ class Backbone:
                 states.append(output[0])
 
         with self._module.register_forward_hook(keep):
-            mask = torch.ones_like(input_ids)
-            self._peft(input_ids=input_ids, attention_mask=mask, use_cache=False, logits_to_keep=1)
+            given = {"attention_mask": torch.ones_like(input_ids)} | given
+            self._peft(input_ids=input_ids, use_cache=False, logits_to_keep=1, **given)
         return states[-1][:, -input_ids.shape[1] :]

@@ -24,7 +24,7 @@ def _keys_in(path: Path) -> list[str]:
         return list(file.keys())
 
 
-def _files_by_key(source: Source) -> dict[str, str]:
+def files_by_key(source: Source) -> dict[str, str]:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if path := source.file(name):
             return dict.fromkeys(_keys_in(path), name)
@@ -38,7 +38,7 @@ class _Checkpoint:
 
     def __init__(self, source: Source, model: Any) -> None:
         self._source = source
-        self._files = _files_by_key(source)
+        self._files = files_by_key(source)
         rules = conversion_mapping.get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
         context: Any = (renamings, [], model.base_model_prefix, model.state_dict())
@@ -114,17 +114,24 @@ def _read_norm(model: Any, backbone: Any, checkpoint: _Checkpoint, hidden: int) 
     )
 
 
-def read_head(model: str, *, revision: str | None = None, with_norm: bool = False) -> ModelHead:
+def read_head(
+    model: str,
+    *,
+    revision: str | None = None,
+    with_norm: bool = False,
+    trust_remote_code: bool = False,
+) -> ModelHead:
     """The head of a model in a folder or on the Hub. Only the shards that hold it are fetched.
 
     `with_norm` adds the final norm, for hidden states that were taken before it.
+    `trust_remote_code` runs the Python code that the model comes with.
     """
-    source = Source(model, revision)
+    source = Source(model, revision, trust_remote_code)
     if source.file("adapter_config.json"):
         raise InvalidArgument(
             f"{model} has an adapter, which may change its head; merge it into its model first"
         )
-    empty = skeleton(source.config())
+    empty = skeleton(source.config(), source)
     transform = transform_of(empty)
     with reading(f"the head of {model}"):
         checkpoint = _Checkpoint(source, empty)

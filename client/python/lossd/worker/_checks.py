@@ -18,7 +18,12 @@ _LARGE_LOGIT = 256
 _VOCAB_AT_ONCE = 8192
 
 
-def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def bound_across_passes(dtype: torch.dtype) -> float:
+    """Two passes may round differently, as when experts add up in any order."""
+    return 5e-3 if dtype == torch.float32 else 1e-1
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     if actual.shape != expected.shape:
         return math.inf
     return float((actual.to(expected).float() - expected.float()).norm() / expected.float().norm())
@@ -30,7 +35,7 @@ def _project(hidden: torch.Tensor, head: ModelHead) -> torch.Tensor:
     return torch.cat([hidden @ part.float().T for part in head.weight.split(_VOCAB_AT_ONCE)], -1)
 
 
-def _logits(hidden: torch.Tensor, head: ModelHead) -> torch.Tensor:
+def logits_of(hidden: torch.Tensor, head: ModelHead) -> torch.Tensor:
     logits = head.logit_scale * (_project(hidden, head) + (0 if head.bias is None else head.bias))
     return logits if head.softcap is None else head.softcap * torch.tanh(logits / head.softcap)
 
@@ -50,9 +55,9 @@ def _own_logits(model: Any, tokens: torch.Tensor, gain: float) -> tuple[torch.Te
 
 
 def _find_fault(model: Any, backbone: Backbone, head: ModelHead) -> str | None:
-    # Two passes through a deep model may round differently, as when experts add up in any order.
     exact = head.weight.dtype == torch.float32 and model.dtype == torch.float32
-    across_passes, within_a_pass = (5e-3, 1e-3) if exact else (1e-1, 1e-2)
+    across_passes = bound_across_passes(torch.float32 if exact else torch.bfloat16)
+    within_a_pass = 1e-3 if exact else 1e-2
 
     length = min(_TOKENS, backbone.max_length or _TOKENS)
     generator = torch.Generator().manual_seed(0)
@@ -62,7 +67,7 @@ def _find_fault(model: Any, backbone: Backbone, head: ModelHead) -> str | None:
     hidden = backbone(tokens).float()
     if not hidden.isfinite().all():
         return f"its hidden states are not finite in {model.dtype}"
-    if not _error(*hidden[:, : length // 2]) <= across_passes:
+    if not relative_error(*hidden[:, : length // 2]) <= across_passes:
         return "it is not causal: a token's state depends on the tokens after it"
 
     size = float(_project(hidden, head).square().mean().sqrt())
@@ -70,13 +75,13 @@ def _find_fault(model: Any, backbone: Backbone, head: ModelHead) -> str | None:
     gain = 2.0 ** math.floor(math.log2(min(_LARGE_LOGIT / size, limit)))
     own, given = _own_logits(model, tokens, gain)
     given *= float(hidden.norm()) / float(given.norm())  # Some apply their scale to the input.
-    if not _error(given, hidden) <= across_passes:
+    if not relative_error(given, hidden) <= across_passes:
         return "it changes its last hidden states before its head"
-    expected = _logits(gain * given, head)
+    expected = logits_of(gain * given, head)
     if own.shape == expected.shape:
         unmasked = ~expected[0, 0].isneginf()
         own, expected = own[..., unmasked.to(own.device)], expected[..., unmasked]
-    if not (error := _error(own, expected)) <= within_a_pass:
+    if not (error := relative_error(own, expected)) <= within_a_pass:
         return (
             f"its head, with the logit scale {head.logit_scale:g} and softcap {head.softcap}, "
             f"does not reproduce its logits (relative error {error:.2g})"

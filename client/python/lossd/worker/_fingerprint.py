@@ -1,10 +1,13 @@
 """All of a model that decides its hidden states, in a form that can be compared and hashed."""
 
 import hashlib
+import inspect
 import json
+from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.dynamic_module_utils import get_relative_import_files
 
 from lossd._base.travel import digests
 
@@ -17,13 +20,13 @@ _INCIDENTAL |= {"peft_version"}
 _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 
 
-def _essential(config: Any) -> Any:
+def essential(config: Any) -> Any:
     if isinstance(config, set):
         return sorted(config)
     if not isinstance(config, dict):
         return config
     return {
-        str(key): _essential(value)
+        str(key): essential(value)
         for key, value in config.items()
         if key not in _INCIDENTAL and not str(key).startswith("_")
     }
@@ -37,11 +40,20 @@ def settings(model: Any) -> str:
         found["active"] = vars(model).get("active_adapter")
         found["on"] = not vars(model).get("_adapters_disabled")
         found["layers"] = {
-            name: [_essential(getattr(module, key, None)) for key in _ADAPTER_STATE]
+            name: [essential(getattr(module, key, None)) for key in _ADAPTER_STATE]
             for name, module in model.named_modules()
             if isinstance(getattr(type(module), "disable_adapters", None), property)
         }
-    return json.dumps(_essential(found), sort_keys=True, default=str)
+    return json.dumps(essential(found), sort_keys=True, default=str)
+
+
+def own_code(model: Any) -> str:
+    """The checksums of the files that it came with, if it runs by them. Otherwise empty."""
+    kinds = {type(each) for each in model.modules()}
+    own = (it for it in kinds if it.__module__.startswith("transformers_modules."))
+    paths = {Path(inspect.getfile(kind)) for kind in own}
+    paths |= {Path(it) for path in paths for it in get_relative_import_files(path)}
+    return "".join(sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in paths))
 
 
 def _as_halves(tensor: torch.Tensor) -> torch.Tensor:

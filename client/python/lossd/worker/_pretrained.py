@@ -38,6 +38,7 @@ class Source:
 
     name: str
     revision: str | None = None
+    trust_remote_code: bool = False
 
     def file(self, name: str) -> Path | None:
         """Downloads it if need be. None if the model has no such file."""
@@ -78,12 +79,18 @@ class Source:
                 f"found no config.json for {self.name}{at}; give a model's folder, or its name on "
                 "the Hub if that is in reach"
             )
+        if self.trust_remote_code and "auto_map" in fields:
+            with reading(f"config.json of {self.name}"):
+                return transformers.AutoConfig.from_pretrained(
+                    self.name, revision=self.revision, trust_remote_code=True
+                )
         # By way of a copy, since transformers refuses the encodings that Windows saves.
         with reading(f"config.json of {self.name}"), tempfile.TemporaryDirectory() as folder:
             if (kind := fields.get("model_type")) not in transformers.CONFIG_MAPPING:
+                hint = "; to run the code that it comes with, pass --trust-remote-code"
                 raise InvalidArgument(
                     f"{self.name} has the model_type {kind!r}, which transformers "
-                    f"{transformers.__version__} does not know"
+                    f"{transformers.__version__} does not know{hint * ('auto_map' in fields)}"
                 )
             Path(folder, "config.json").write_text(json.dumps(fields))
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -91,9 +98,11 @@ class Source:
         return config
 
 
-def model_class(config: Any) -> Any:
+def model_class(config: Any, trust_remote_code: bool = False) -> Any:
     """The auto class that gives this model with its head."""
     if not config.is_encoder_decoder:
+        if trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
+            return transformers.AutoModelForCausalLM
         if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             return transformers.AutoModelForCausalLM
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -104,16 +113,19 @@ def model_class(config: Any) -> Any:
     )
 
 
-def skeleton(config: Any) -> Any:
-    """The model without weights."""
-    auto = model_class(config)
+def skeleton(config: Any, source: Source | None = None) -> Any:
+    """The model without weights. Its code comes from `source`, if that is trusted."""
+    trusted = source is not None and source.trust_remote_code
+    auto = model_class(config, trusted)
+    has_code = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    options = {"code_revision": source.revision} if source and trusted and has_code else {}
     with (
         reading(f"the {config.model_type} config"),
         torch.random.fork_rng([]),
         torch.device("meta"),
     ):
         model = auto.from_config(
-            copy.deepcopy(config), trust_remote_code=False, attn_implementation="eager"
+            copy.deepcopy(config), trust_remote_code=trusted, attn_implementation="eager", **options
         )
         model.tie_weights()  # Early versions of transformers 5 do not, on this device.
     return model
@@ -142,19 +154,27 @@ def _device_map(device: str | None) -> torch.device | str:
 
 
 def load_model(
-    model: str, *, revision: str | None = None, device: str | None = None, dtype: str | None = None
+    model: str,
+    *,
+    revision: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
 ) -> Any:
-    """A causal language model from a folder or the Hub. No code of the model's own is run.
+    """A causal language model from a folder or the Hub.
 
     One of PEFT's adapters stands for the model that it names, with that adapter.
 
     Args:
         device: "cpu", "cuda[:N]", or "all" to spread it over the GPUs. Default: a GPU if any.
         dtype: "bfloat16", "float16" or "float32". Default: that of the checkpoint.
+        trust_remote_code: runs the Python code that the model comes with.
     """
-    device_map, source = _device_map(device), Source(model, revision)
+    device_map, source = _device_map(device), Source(model, revision, trust_remote_code)
     if base := source.base():
-        return _with_adapter(_load(Source(base), device_map, dtype), source)
+        return _with_adapter(
+            _load(Source(base, None, trust_remote_code), device_map, dtype), source
+        )
     return _load(source, device_map, dtype)
 
 
@@ -170,14 +190,14 @@ def _with_adapter(model: Any, adapter: Source) -> Any:
 def _load(source: Source, device_map: torch.device | str, dtype: str | None) -> Any:
     model, revision, config = source.name, source.revision, source.config()
     with reading(f"the model {model}"):
-        loaded, report = model_class(config).from_pretrained(
+        loaded, report = model_class(config, source.trust_remote_code).from_pretrained(
             model,
             config=config,
             generation_config=transformers.GenerationConfig(),
             revision=revision,
             dtype=dtype or "auto",
             device_map=device_map,
-            trust_remote_code=False,
+            trust_remote_code=source.trust_remote_code,
             use_kernels=False,  # On a GPU it would download code from the Hub, and fail offline.
             output_loading_info=True,
         )
@@ -189,17 +209,19 @@ def _load(source: Source, device_map: torch.device | str, dtype: str | None) -> 
     return loaded
 
 
-def load_tokenizer(model: str, *, revision: str | None = None) -> Any:
+def load_tokenizer(
+    model: str, *, revision: str | None = None, trust_remote_code: bool = False
+) -> Any:
     """The model's tokenizer, or None if it comes without one."""
-    source = Source(model, revision)
+    source = Source(model, revision, trust_remote_code)
     with reading(f"the tokenizer of {model}"):
-        described = Source(base) if (base := source.base()) else source
+        described = Source(base, None, trust_remote_code) if (base := source.base()) else source
         for each in (source, described):
             if any(each.file(name) for name in _TOKENIZER_FILES):
                 return transformers.AutoTokenizer.from_pretrained(
                     each.name,
-                    config=described.config(),
+                    config=described.config() if described.file("config.json") else None,
                     revision=each.revision,
-                    trust_remote_code=False,
+                    trust_remote_code=trust_remote_code,
                 )
     return None

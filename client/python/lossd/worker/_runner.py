@@ -1,24 +1,29 @@
-"""Runs sequences through a backbone, in batches of like lengths."""
+"""Runs sequences through a transformers model: packed into rows, or in batches of like lengths."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from lossd._base.arrays import Host, to_host
+from lossd._base.lesson import Lesson
 from lossd._base.log import logger
 from lossd._models.failures import summary
 from lossd.errors import Unavailable
+from lossd.worker._attention import Unpackable, to_device
+from lossd.worker._jobs import Job, not_finite
+from lossd.worker._packing import Packer
 from lossd.worker._version import Version
 
 log = logger("lossd.worker")
 
-Tokens = NDArray[np.int32]
+_BATCH_TOKENS_ON_CPU, _BATCH_TOKENS_ON_GPU = 2048, 8192
 
 
 class Batch:
-    """Hidden states, [sequences, length, hidden], on their way to host memory."""
+    """Hidden states, [rows, hidden], on their way to host memory."""
 
     def __init__(self, hidden: torch.Tensor) -> None:
         on_gpu = hidden.is_cuda
@@ -29,28 +34,19 @@ class Batch:
             self._arrived = torch.cuda.Event(blocking=True)
             self._arrived.record(torch.cuda.current_stream(hidden.device))
 
-    def read(self, row: int, length: int) -> torch.Tensor | str:
-        """Waits for a sequence's states, and gives them or why they are of no use."""
+    def read(self, begin: int, end: int) -> Host | str:
+        """Waits for those rows, and gives them or why they are of no use."""
         if self._arrived is not None:
             self._arrived.synchronize()
-        if not self._finite.numpy()[row, :length].all():
-            return f"the teacher's hidden states are not finite in {self._hidden.dtype}"
-        return self._hidden[row, :length]
-
-
-@dataclass(frozen=True)
-class Job:
-    """One sequence."""
-
-    tokens: Tokens
-    deliver: Callable[["Job", tuple[Batch, int] | str], None]
-    """Takes a batch and a row of it, or the reason for a failure."""
+        if not self._finite.numpy()[begin:end].all():
+            return not_finite(self._hidden.dtype)
+        return to_host(self._hidden[begin:end])
 
 
 def count_for_batch(
     lengths: Sequence[int], batch_tokens: int, may_share: Callable[[int, int], bool]
 ) -> int:
-    """How many of the lengths, which fall, make the next batch. It has one at least.
+    """How many of the lengths, which fall, make the next padded batch. It has one at least.
 
     Padding is held to a sixteenth of a full batch, about the fixed cost of one more pass.
     """
@@ -63,50 +59,78 @@ def count_for_batch(
     return len(lengths)
 
 
-class Runner:
-    """For one thread. On a GPU it does not wait for a batch before it starts the next."""
+def choose_for_row(
+    lengths: Sequence[int], batch_tokens: int, may_share: Callable[[int, int], bool]
+) -> list[bool]:
+    """Which of the lengths, which fall, make the next packed row: the first, and each that fits."""
+    chosen, room = [True], batch_tokens - lengths[0]
+    for length in lengths[1:]:
+        chosen.append(length <= room and may_share(length, lengths[0]))
+        room -= length * chosen[-1]
+    return chosen
 
-    def __init__(self, version: Version, batch_tokens: int) -> None:
+
+class Runner:
+    """A Source. On a GPU it does not wait for a batch before it starts the next."""
+
+    def __init__(self, version: Version, batch_tokens: int | None = None) -> None:
+        self.spec, self.head = version.spec, version.head
+        default = _BATCH_TOKENS_ON_GPU if self.head.weight.is_cuda else _BATCH_TOKENS_ON_CPU
+        self.batch_tokens = batch_tokens or default
         self._version, self._backbone = version, version.backbone
-        self._batch_tokens = batch_tokens
+        self._packer = Packer(self._backbone) if self._backbone.takes_positions else None
+
+    def fault(self) -> str | None:
+        return self._version.fault()
+
+    def flush(self) -> None:
+        pass
 
     def run(self, jobs: Sequence[Job], stopping: Callable[[], bool]) -> None:
-        """Delivers every job. Unavailable if the model no longer runs at all."""
-        jobs = sorted(jobs, key=lambda job: -len(job.tokens))
+        """Unavailable if the model no longer runs at all."""
+        jobs = sorted(jobs, key=lambda job: -len(job.lesson))
         while jobs and not stopping():
-            lengths = [len(job.tokens) for job in jobs]
-            count = count_for_batch(lengths, self._batch_tokens, self._backbone.may_share_a_pass)
-            self._run_batch(jobs[:count])
-            del jobs[:count]
+            lengths = [len(job.lesson) for job in jobs]
+            limits = (self.batch_tokens, self._backbone.may_share_a_pass)
+            if self._packer is not None:
+                chosen = choose_for_row(lengths, *limits)
+            else:
+                count = count_for_batch(lengths, *limits)
+                chosen = [number < count for number in range(len(jobs))]
+            self._run_batch(list(itertools.compress(jobs, chosen)), stopping)
+            jobs = [job for job, taken in zip(jobs, chosen, strict=True) if not taken]
 
-    def _run_batch(self, jobs: Sequence[Job]) -> None:
-        batch, reason, out_of_memory = None, "", False
+    def _run_batch(self, jobs: Sequence[Job], stopping: Callable[[], bool]) -> None:
+        batch, reason, kind = None, "", Exception
         if (fault := self._version.fault(read_weights=False)) is None:
             try:
-                batch = self._forward([job.tokens for job in jobs])
+                batch = self._forward([job.lesson for job in jobs])
             except Exception as error:
                 # Only the words are kept, since the traceback holds the pass's memory.
-                reason, out_of_memory = summary(error), isinstance(error, torch.OutOfMemoryError)
+                reason, kind = summary(error), type(error)
             fault = self._fault_after_pass()
+        half = (len(jobs) + 1) // 2
         if fault is not None:
             for job in jobs:
-                job.deliver(job, fault)
-            return
-        if batch is not None:
-            for row, job in enumerate(jobs):
-                job.deliver(job, (batch, row))
-            return
-
-        half, longest = (len(jobs) + 1) // 2, len(jobs[0].tokens)
-        if len(jobs) == 1:
+                job.settle(fault)
+        elif batch is not None:
+            ends = itertools.accumulate(job.lesson.rows for job in jobs)
+            for job, end in zip(jobs, ends, strict=True):
+                job.deliver(job.lesson, functools.partial(batch.read, end - job.lesson.rows, end))
+        elif kind is Unpackable:
+            log.info("sequences of like lengths will share a batch, and no row: %s", reason)
+            self._packer = None
+            self.run(jobs, stopping)
+        elif len(jobs) == 1:
             self._check_still_runs()
-            jobs[0].deliver(jobs[0], reason)
-            return
-        if out_of_memory and half * longest < self._batch_tokens:
-            self._batch_tokens = half * longest
-            log.warning("out of memory; batches now hold %d tokens", self._batch_tokens)
-        self._run_batch(jobs[:half])
-        self._run_batch(jobs[half:])
+            jobs[0].settle(reason)
+        else:
+            tokens = sum(len(job.lesson) for job in jobs[:half])
+            if issubclass(kind, torch.OutOfMemoryError) and tokens < self.batch_tokens:
+                self.batch_tokens = tokens
+                log.warning("out of memory; batches now hold %d tokens", tokens)
+            self.run(jobs[:half], stopping)
+            self.run(jobs[half:], stopping)
 
     def _fault_after_pass(self) -> str | None:
         """Afterwards, so that a change during the pass shows too."""
@@ -118,17 +142,23 @@ class Runner:
     def _check_still_runs(self) -> None:
         """If it does not, the fault is this worker's, and its work should go to another."""
         try:
-            self._forward([np.zeros(1, np.int32)]).read(0, 1)
+            self._forward([Lesson.of([0])]).read(0, 1)
         except Exception as error:
             raise Unavailable(f"the model no longer runs: {summary(error)}") from error
 
     @torch.no_grad()
-    def _forward(self, sequences: Sequence[Tokens]) -> Batch:
-        """No token of a causal model sees padding on its right, so this needs no mask."""
-        device = self._backbone.device
-        shape, on_gpu = (len(sequences), len(sequences[0])), device.type == "cuda"
-        padded = torch.zeros(shape, dtype=torch.long, pin_memory=on_gpu)
-        for row, tokens in zip(padded.numpy(), sequences, strict=True):
-            row[: len(tokens)] = tokens
-        hidden = self._backbone(padded.to(device, non_blocking=on_gpu))
-        return Batch(hidden.to(self._version.head.weight.dtype))
+    def _forward(self, lessons: Sequence[Lesson]) -> Batch:
+        """The longest comes first."""
+        if self._packer is not None and len(lessons[0]) > len(lessons[-1]):
+            hidden = self._packer([each.tokens for each in lessons], self.batch_tokens)
+            scored = np.concatenate([each.scored for each in lessons])
+        else:  # No token of a causal model sees padding on its right, so this needs no mask.
+            shape = (len(lessons), len(lessons[0]))
+            ids, scored = np.zeros(shape, np.int64), np.zeros(shape, bool)
+            for row, each in enumerate(lessons):
+                ids[row, : len(each)], scored[row, : len(each)] = each.tokens, each.scored
+            padded = to_device(torch.from_numpy(ids), self._backbone.device)
+            hidden = self._backbone(padded).flatten(0, 1)
+        if not scored.all():
+            hidden = hidden[to_device(torch.from_numpy(np.flatnonzero(scored)), hidden.device)]
+        return Batch(hidden.to(self.head.weight.dtype))

@@ -4,15 +4,14 @@ import functools
 import queue
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from lossd import Client, errors
+from lossd._base.lesson import Lesson
 from lossd._base.log import logger
 from lossd._base.threads import spawn
 from lossd._base.travel import outgoing
 from lossd._models.failures import summary
 from lossd.v1 import teacher_pb2
-from lossd.worker._runner import Batch, Job
+from lossd.worker._jobs import Job, Outcome
 
 log = logger("lossd.worker")
 
@@ -40,8 +39,8 @@ class Session:
         try:
             while True:
                 work = teacher_pb2.Work.FromString(self._native.receive())
-                tokens = [np.array(each.token_ids, np.int32) for each in work.sequences]
-                on_work(self, [Job(each, self._deliver) for each in tokens])
+                lessons = [Lesson.of(each.token_ids, each.scored) for each in work.sequences]
+                on_work(self, [Job(each, self._deliver) for each in lessons])
         finally:
             self.ended = True
             self._outbox.put(None)
@@ -49,9 +48,9 @@ class Session:
     def pull(self) -> None:
         self._outbox.put(functools.partial(self._native.pull, self._pull_tokens))
 
-    def _deliver(self, job: Job, outcome: tuple[Batch, int] | str) -> None:
+    def _deliver(self, lesson: Lesson, outcome: Outcome) -> None:
         if not self.ended:
-            self._outbox.put(functools.partial(self._send_result, job.tokens.tolist(), outcome))
+            self._outbox.put(functools.partial(self._send_result, lesson, outcome))
 
     def _send(self) -> None:
         """Runs while the next batch is computed."""
@@ -61,10 +60,10 @@ class Session:
         except Exception as error:  # A GPU reports a fault to whoever next waits for it.
             self._fail(errors.Unavailable(f"the model no longer runs: {summary(error)}"))
 
-    def _send_result(self, ids: list[int], outcome: tuple[Batch, int] | str) -> None:
-        states = outcome if isinstance(outcome, str) else outcome[0].read(outcome[1], len(ids))
+    def _send_result(self, lesson: Lesson, outcome: Outcome) -> None:
+        states, ids, scored = outcome(), lesson.tokens.tolist(), lesson.bounds.tolist()
         if isinstance(states, str):
             log.warning("a sequence of %d tokens failed: %s", len(ids), states)
-            self._native.send_failure(ids, states.encode(errors="replace").decode())
+            self._native.send_failure(ids, scored, states.encode(errors="replace").decode())
         else:
-            self._native.send_states(ids, outgoing(states))
+            self._native.send_states(ids, scored, outgoing(states))

@@ -26,6 +26,7 @@ class Version:
         self._settings = _fingerprint.settings(self._model)
         self._weights = _fingerprint.weights(self._model)
         described = f"{self._settings} {transform} {self.backbone.max_length}".encode()
+        described += _fingerprint.own_code(self._model).encode()
         self.spec = teacher_pb2.TeacherSpec(
             name=name,
             version=hashlib.sha256(described + self._weights + tokenizer).digest()[:16],

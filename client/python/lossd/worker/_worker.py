@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import queue
 import threading
@@ -16,17 +15,28 @@ from lossd import Client, Credentials, Head, errors, tokenizer_fingerprint
 from lossd._base.log import logger
 from lossd._base.progress import transfer_bar
 from lossd._base.threads import spawn
+from lossd._folder.folder import Folder
 from lossd.client import address_or_default
 from lossd.v1 import teacher_pb2
+from lossd.worker._jobs import Job, Source
 from lossd.worker._replicas import Replicas
-from lossd.worker._runner import Job, Runner
+from lossd.worker._runner import Runner
 from lossd.worker._session import Session
+from lossd.worker._stored import Adding, Stored
 from lossd.worker._version import Version
 
 log = logger("lossd.worker")
 
-_BATCH_TOKENS_ON_CPU, _BATCH_TOKENS_ON_GPU = 2048, 8192
 _POLL_SECONDS = 0.005
+
+
+def source_of(
+    name: str, model: Any, tokenizer: Any, batch_tokens: int | None, private: bool
+) -> Source:
+    if isinstance(model, Source):
+        return model
+    fingerprint = b"" if tokenizer is None else tokenizer_fingerprint(tokenizer)
+    return Runner(Version(name, model, fingerprint, not private), batch_tokens)
 
 
 class Worker:
@@ -39,14 +49,15 @@ class Worker:
         name: what trainers call the teacher.
         model: a transformers causal language model, with or without PEFT's adapters. It is put in
             evaluation mode. If it is changed, or put in training mode, sequences fail until
-            refresh().
+            refresh(). With `states` it may be None, and the tokenizer is then the folder's.
         tokenizer: as lossd.tokenizer_fingerprint takes it. With None, trainers must pass None too.
         address, credentials: as for Client. The worker dials every replica.
-        batch_tokens: the most in one forward pass, padding included; a longer sequence runs alone.
+        batch_tokens: the most in one forward pass; a longer sequence runs alone.
             Default: 8192 on a GPU, and 2048 on the CPU.
         ready_file: exists while the worker is registered with at least one server.
         private: nothing else can reach the model, so its weights need not be read again after each
             pass to see that they are unchanged.
+        states: a folder of states. The model runs only what that lacks, which is added to it.
     """
 
     def __init__(
@@ -60,17 +71,18 @@ class Worker:
         batch_tokens: int | None = None,
         ready_file: str | os.PathLike[str] | None = None,
         private: bool = False,
+        states: str | os.PathLike[str] | None = None,
     ) -> None:
         if batch_tokens is not None and batch_tokens < 1:
             raise errors.InvalidArgument(f"batch_tokens is {batch_tokens}, but must be at least 1")
-        fingerprint = b"" if tokenizer is None else tokenizer_fingerprint(tokenizer)
-        self._read_model = functools.partial(Version, name, model, fingerprint, not private)
-        self._current = self._read_model()
-        on_gpu = self._current.head.weight.is_cuda
-        self._batch_tokens = batch_tokens or (
-            _BATCH_TOKENS_ON_GPU if on_gpu else _BATCH_TOKENS_ON_CPU
-        )
-        self._runner = Runner(self._current, self._batch_tokens)
+
+        def read_model() -> Source:
+            if model is None and states is not None:
+                return Stored(Folder(states), name, batch_tokens)
+            source = source_of(name, model, tokenizer, batch_tokens, private)
+            return source if states is None else Adding(source, states)
+
+        self._read_model, self._current = read_model, read_model()
         self._using_model = threading.Lock()
         self._published = {self.version}
         self._first_head = b""  # Stays listed, since `lossd put-head` may keep the same one.
@@ -122,9 +134,10 @@ class Worker:
         if self.wait(0):
             raise errors.FailedPrecondition("a worker that has been stopped cannot be refreshed")
         with self._using_model:
+            self._current.flush()
             last, current = self.version, self._read_model()
             with self._changed:
-                self._current, self._runner = current, Runner(current, self._batch_tokens)
+                self._current = current
                 clients = list(self._servers.values())
             if current.spec.version == last:
                 return last
@@ -197,7 +210,7 @@ class Worker:
                 raise
             self._replicas.wait_for_redial(client)  # Or that would cut the next upload short.
 
-    def _upload_head(self, client: Client, version: Version) -> Head:
+    def _upload_head(self, client: Client, version: Source) -> Head:
         """Its memory is the model's, so it is that version's only if the model is unchanged."""
 
         def check() -> None:
@@ -222,14 +235,14 @@ class Worker:
                 time.sleep(_POLL_SECONDS)
         self._replicas.settle(client)
 
-    def _serve_version(self, client: Client, version: Version) -> None:
+    def _serve_version(self, client: Client, version: Source) -> None:
         head, spec = self._upload_head(client, version), teacher_pb2.TeacherSpec()
         self._first_head = self._first_head or head.info.version
         spec.CopyFrom(version.spec)
         spec.head.CopyFrom(head.info.ref())
         session = None
         try:
-            session = Session(client, spec, self._batch_tokens, self._end)
+            session = Session(client, spec, version.batch_tokens, self._end)
             self._set_registered(client, True)
             log.info("serving %r, version %s, to %s", spec.name, spec.version.hex(), client.address)
             spawn(self._confirm, client, session, head)
@@ -255,9 +268,11 @@ class Worker:
                         if not session.ended and session.version == self.version:
                             session.pull()
                             jobs += work
-                    self._runner.run(jobs, stopping=lambda: self._ended)
+                    self._current.run(jobs, stopping=lambda: self._ended)
+            self._current.flush()
         except BaseException as error:
             self._end(error)
+            self._error = self._error or error  # A flush after stop() may fail.
         finally:
             with self._changed:
                 self._computing = False

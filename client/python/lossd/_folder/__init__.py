@@ -1,0 +1,1 @@
+"""A teacher's head and states in a folder. docs/states.md describes the format."""

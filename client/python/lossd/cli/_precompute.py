@@ -1,0 +1,142 @@
+"""lossd precompute."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import lossd
+from lossd._base.progress import count_bar
+from lossd._folder.folder import SHARD_TOKENS, check_writable
+from lossd.cli import _common, _engines
+
+_MAX_LENGTH = 1024  # SFTConfig's.
+# With these, accelerate and transformers would join the launcher's other processes.
+_OF_A_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
+def _length(text: str) -> int | None:
+    return None if text.lower() == "none" else _common.count(text)
+
+
+def add_commands(commands: Any) -> None:
+    parser = _common.add_local_command(
+        commands, "precompute", _run, "write a teacher's head and a data set's states to a folder"
+    )
+    _common.add_model(parser)
+    parser.add_argument(
+        "dataset", metavar="DATASET", help="JSON Lines, Parquet, a folder, or a name on the Hub"
+    )
+    parser.add_argument("folder", metavar="FOLDER", type=Path, help="made, or added to")
+    _engines.add_flags(parser)
+    parser.add_argument(
+        "--shard-tokens",
+        type=_common.count,
+        default=SHARD_TOKENS,
+        metavar="N",
+        help="how many it reads for each file (default: %(default)s)",
+    )
+    data = parser.add_argument_group("data, as TRL's SFTTrainer takes it")
+    data.add_argument("--split", default="train", help="default: %(default)s")
+    data.add_argument("--dataset-config", metavar="NAME", help="of a data set that has several")
+    data.add_argument(
+        "--tokenizer", metavar="MODEL", help="the student, for its chat template (default: MODEL)"
+    )
+    data.add_argument(
+        "--max-length",
+        type=_length,
+        default=_MAX_LENGTH,
+        metavar="N",
+        help="where the trainer cuts a sample, or none (default: %(default)s)",
+    )
+    data.add_argument("--text-field", default="text", metavar="COLUMN", help="default: text")
+    data.add_argument(
+        "--assistant-only-loss", action="store_true", help="only the assistant's turns are scored"
+    )
+    data.add_argument("--packing", choices=("bfd", "bfd_split", "wrapped"), help="its strategy")
+    data.add_argument(
+        "--teacher-prompt", metavar="COLUMN", help="what the teacher reads in place of the prompt"
+    )
+    data.add_argument(
+        "--all-tokens", action="store_true", help="keep the states of unscored tokens too"
+    )
+    data.add_argument(
+        "--dataset-num-proc", type=_common.count, metavar="N", help="processes that tokenise"
+    )
+
+
+def _take_own_gpus(device: str | None) -> None:
+    """Under torchrun each process takes its share of them, and they meet only in the folder."""
+    given = {name: os.environ.pop(name, "") for name in _OF_A_LAUNCHER}
+    if not given["LOCAL_RANK"].isdecimal() or ":" in (device or ""):
+        return
+    import torch
+
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if gpus := visible.split(",") if visible else list(map(str, range(torch.cuda.device_count()))):
+        share = max(1, len(gpus) // int(given["LOCAL_WORLD_SIZE"] or len(gpus)))
+        first = int(given["LOCAL_RANK"]) * share % len(gpus)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + share])
+
+
+def _samples(args: argparse.Namespace, own: Any) -> Any:
+    import datasets
+
+    from lossd.trl import _samples
+
+    if not sys.stderr.isatty():
+        datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # It logs what it then raises.
+    tokenizer = own
+    if args.tokenizer is not None:
+        load = _common.import_worker().load_tokenizer
+        if (tokenizer := load(args.tokenizer, trust_remote_code=args.trust_remote_code)) is None:
+            raise lossd.NotFound(f"found no tokenizer in {args.tokenizer}")
+        if own is not None and len(set(map(lossd.tokenizer_fingerprint, (tokenizer, own)))) > 1:
+            raise lossd.InvalidArgument(
+                f"{args.tokenizer} has other tokens than {args.model}, so equal ids may not be "
+                "equal tokens"
+            )
+    how = _samples.Preparation(
+        max_length=args.max_length,
+        text_field=args.text_field,
+        assistant_only=args.assistant_only_loss,
+        packing=args.packing,
+        teacher_prompt=args.teacher_prompt,
+        all_tokens=args.all_tokens,
+        processes=args.dataset_num_proc,
+    )
+    dataset = _samples.load(args.dataset, args.dataset_config, args.split)
+    samples = _samples.Samples(dataset, tokenizer, how)
+    if args.packing is None and (dropped := len(dataset) - len(samples)):
+        _engines.log.warning("%d samples have nothing to score within --max-length", dropped)
+    return samples
+
+
+def _run(args: argparse.Namespace) -> None:
+    _common.need_extra("trl")
+    _take_own_gpus(args.device)
+    _engines.check(args)
+    _engines.show_logs()
+    if _engines.follow_first_node(args):
+        return
+    check_writable(args.folder)
+    tokenizer = _engines.load_tokenizer(args)
+    samples = _samples(args, tokenizer)
+
+    from lossd.worker._precompute import Precompute
+    from lossd.worker._stored import folder_for
+
+    source = _engines.load(args, _common.name_for(args.model), tokenizer)
+    folder = folder_for(args.folder, source)
+    with count_bar("states", len(samples), "sample") as bar:
+        tally = Precompute(source, folder, args.shard_tokens, bar.update).run(samples)
+    _common.say(
+        f"{args.folder}: wrote {tally.written} sequences, and found {tally.found} there; teacher "
+        f"version {source.spec.version.hex()}"
+    )
+    if tally.failed:
+        raise lossd.InvalidArgument(
+            f"{tally.failed} sequences could not be run, such as {tally.first_failure}"
+        )
