@@ -1,14 +1,9 @@
 """lossd teacher, as a process. Each one that loads a model costs seconds, so there are few."""
 
-import contextlib
 import dataclasses
 import json
-import os
 import re
 import signal
-import subprocess
-import sys
-import time
 import urllib.request
 
 import pytest
@@ -30,6 +25,7 @@ from tests.client.python.worker_support import (
     random_tokens,
     save,
     serving,
+    teacher_process,
     tiny,
     token_jsd,
     tokenizer,
@@ -37,38 +33,6 @@ from tests.client.python.worker_support import (
 from tests.e2e.harness import Server, eventually
 
 TOKEN = "sixteen-characters-or-more"
-
-
-@contextlib.contextmanager
-def teacher_process(tmp_path, *arguments, **variables):
-    """Gives it with ready(), which waits for its ready file, and last_line(), once it has ended."""
-    ready_file, log = tmp_path / "ready", tmp_path / "worker.log"
-    ready_file.unlink(missing_ok=True)
-    command = [sys.executable, "-m", "lossd", "teacher", *arguments]
-    command += ["--ready-file", ready_file, "--exit-with-stdin"]
-
-    def ready():
-        deadline = time.monotonic() + 240
-        while not ready_file.exists():
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.02)
-
-    def last_line(status):
-        assert process.wait(240) == status and not ready_file.exists(), log.read_text()
-        assert "Traceback" not in log.read_text()
-        return log.read_text().rstrip().rpartition("\n")[2]
-
-    with (
-        log.open("w") as stderr,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stderr=stderr, env=os.environ | variables
-        ) as process,
-    ):
-        process.ready, process.last_line = ready, last_line
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def metric(server, name):

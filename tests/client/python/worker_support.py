@@ -2,6 +2,10 @@
 
 import contextlib
 import math
+import os
+import subprocess
+import sys
+import time
 
 import tokenizers
 import torch
@@ -133,3 +137,35 @@ def serving(name, model, address, servers=1, **options):
     with backbone.register_forward_pre_hook(record, with_kwargs=True), worker:
         eventually(lambda: worker.wait(0) or len(worker.servers) == servers, "it registers")
         yield worker
+
+
+@contextlib.contextmanager
+def teacher_process(tmp_path, *arguments, **variables):
+    """Gives it with ready(), which waits for its ready file, and last_line(), once it has ended."""
+    ready_file, log = tmp_path / "ready", tmp_path / "worker.log"
+    ready_file.unlink(missing_ok=True)
+    command = [sys.executable, "-m", "lossd", "teacher", *arguments]
+    command += ["--ready-file", ready_file, "--exit-with-stdin"]
+
+    def ready():
+        deadline = time.monotonic() + 240
+        while not ready_file.exists():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.02)
+
+    def last_line(status):
+        assert process.wait(240) == status and not ready_file.exists(), log.read_text()
+        assert "Traceback" not in log.read_text()
+        return log.read_text().rstrip().rpartition("\n")[2]
+
+    with (
+        log.open("w") as stderr,
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stderr=stderr, env=os.environ | variables
+        ) as process,
+    ):
+        process.ready, process.last_line = ready, last_line
+        try:
+            yield process
+        finally:
+            process.kill()
