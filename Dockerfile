@@ -1,5 +1,5 @@
-# The server, which is the default target, and the teacher worker (--target teacher).
-# See docs/operations.md.
+# The server, which is the default target, and the teacher worker (--target teacher, or
+# teacher-vllm). See docs/operations.md.
 
 # Debian or Ubuntu. The server gets its CUDA back end if BUILD_IMAGE has nvcc, and RUNTIME_IMAGE
 # then needs cuBLAS. For the CPU alone, set both to ubuntu:24.04.
@@ -7,6 +7,8 @@ ARG BUILD_IMAGE=nvidia/cuda:13.0.1-devel-ubuntu24.04
 ARG RUNTIME_IMAGE=nvidia/cuda:13.0.1-runtime-ubuntu24.04
 # Python 3.10 or later, with venv. PyTorch brings its own CUDA libraries.
 ARG PYTHON_IMAGE=python:3.12-slim
+# Has vLLM, pip, and the compilers that vLLM needs while it runs.
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.32.0
 
 
 # A stage of its own keeps the compilers out of the image. The worker needs no CUDA back end.
@@ -28,6 +30,18 @@ ENV PATH=/opt/lossd/bin:$PATH:/usr/local/nvidia/bin HF_HOME=/cache PYTHONUNBUFFE
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
 ENTRYPOINT ["lossd", "teacher"]
+
+
+FROM ${VLLM_IMAGE} AS teacher-vllm
+USER root
+RUN --mount=type=bind,from=wheel,source=/dist,target=/dist \
+    --mount=type=cache,id=lossd-pip,target=/root/.cache/pip \
+    python3 -m pip install --quiet "$(ls /dist/*.whl)[teacher]"
+RUN useradd --uid 10001 --user-group --home-dir /tmp lossd && install -d -o lossd -g lossd /cache
+ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64
+ENV PATH=$PATH:/usr/local/nvidia/bin HF_HOME=/cache XDG_CACHE_HOME=/cache/xdg PYTHONUNBUFFERED=1
+USER 10001:10001
+ENTRYPOINT ["lossd", "teacher", "--engine=vllm"]
 
 
 FROM ${BUILD_IMAGE} AS toolchain

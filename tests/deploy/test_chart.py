@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from lossd.cli import parse
 from lossd.local import find_server
 from tests.deploy.kubelet import expand
 from tests.deploy.programs import CHART, EXAMPLE, OPEN, Refused, pod_of, render, training_job
@@ -44,6 +45,11 @@ def selects(labels, workload):
         ({"networkPolicy": {"clients": [{}]}}, "clients"),
         ({"teachers": {"other": {"gpus": 2}}}, "model"),
         (teacher(model="--help"), "model"),
+        (teacher(engine="sglang"), "engine"),
+        (teacher(vllmArgs=["-tp=2"]), "its engine is not vllm"),
+        (teacher(engine="vllm", device="cuda:1"), "vLLM takes all"),
+        (teacher(states="/cache/states"), "need a cacheClaim"),
+        (teacher(states="/tmp/states", cacheClaim="models"), "states"),
         (teacher(replica=2), "replica"),
         (teacher(replicas=3, maxReplicas=2), "from 1 to its maxReplicas"),
         (teacher(name="Qwen/Qwen3-8B", maxReplicas=2), "label value"),
@@ -105,6 +111,34 @@ def test_a_teacher_replaces_the_workers_settings_for_itself_alone():
 def test_a_worker_uses_all_the_gpus_that_it_is_given(gpus, device):
     worker = render(EXAMPLE, {"worker": {"gpus": gpus}})["Deployment", TEACHER]
     assert f"--device={device}" in container_of(worker)["args"]
+
+
+@pytest.mark.parametrize(
+    ("given", "passed"),
+    [
+        (["--max-model-len", "8192"], ["--tensor-parallel-size=4", "--max-model-len", "8192"]),
+        (["-tp=2", "--pipeline-parallel-size", "2"], ["-tp=2", "--pipeline-parallel-size", "2"]),
+    ],
+)
+def test_a_vllm_worker_has_its_gpus_its_flags_and_shared_memory_and_may_autoscale(given, passed):
+    settings = teacher(engine="vllm", gpus=4, vllmArgs=given, maxReplicas=3, trustRemoteCode=True)
+    chart = render(EXAMPLE, settings)
+    container = container_of(worker := chart["Deployment", TEACHER])
+    parsed = parse(["teacher", *container["args"]])
+    assert (parsed.model, parsed.engine, parsed.device) == ("Qwen/Qwen3-8B", "vllm", None)
+    assert parsed.for_vllm == passed and parsed.trust_remote_code
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == 4
+    assert {"name": "shm", "mountPath": "/dev/shm"} in container["volumeMounts"]
+    assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in pod_of(worker)["volumes"]
+    assert ("HorizontalPodAutoscaler", TEACHER) in chart
+
+
+def test_a_teacher_of_states_alone_takes_no_gpu():
+    stored = {"teachers": {"stored": {"states": "/cache/states", "cacheClaim": "models"}}}
+    container = container_of(render(EXAMPLE, stored)["Deployment", "lossd-teacher-stored"])
+    parsed = parse(["teacher", *container["args"]])
+    assert (parsed.model, str(parsed.states), parsed.name) == (None, "/cache/states", "stored")
+    assert "nvidia.com/gpu" not in container["resources"]["limits"]
 
 
 def test_selectors_tell_servers_from_workers_whatever_their_own_labels():

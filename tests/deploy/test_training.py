@@ -88,6 +88,6 @@ def test_it_does_not_fall_back_to_the_cpu(monkeypatch):
 def test_every_image_that_runs_looks_for_the_driver_where_gke_mounts_it():
     stages = re.split(r"^FROM ", (DEPLOY.parent / "Dockerfile").read_text(), flags=re.M)
     runnable = [stage for stage in stages if "ENTRYPOINT" in stage]
-    assert len(runnable) == 2
+    assert len(runnable) == 3
     for stage in runnable:
         assert re.search(r"^ENV LD_LIBRARY_PATH=\S*/usr/local/nvidia/lib64$", stage, re.M)

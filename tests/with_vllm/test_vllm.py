@@ -28,7 +28,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="ne
 GPUS = torch.cuda.device_count()
 SIZES = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 128, "initializer_range": 0.1}
 VLLM = ["--engine", "vllm", "--max-model-len", "64", "--kv-cache-memory-bytes", str(64 << 20)]
-EAGER = [*VLLM, "--enforce-eager"]
+EAGER = [*VLLM, "--enforce-eager", "--dtype", "float32"]
 TOKENS = random_tokens(3, 21)
 
 
@@ -91,7 +91,7 @@ def test_experts_in_bfloat16_are_proved_under_tensor_parallelism(client, tmp_pat
     two_devices()
     experts = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
     model = tiny("qwen3_moe", **SIZES, **experts, tie_word_embeddings=True)
-    flags = ["--dtype", "bfloat16", "--tensor-parallel-size", "2"]
+    flags = ["--dtype", "auto", "--tensor-parallel-size", "2"]
     with teacher_process(tmp_path, save(model, tmp_path / "m"), "--name=t", *EAGER, *flags) as it:
         it.ready()
         assert proves(tmp_path) and client.teacher("t", None).info.head.dtype == "bfloat16"

@@ -52,21 +52,36 @@ security:
 #     model: Qwen/Qwen3-8B  # A hub name, or a folder on cacheClaim, which is at /cache.
 #     name: Qwen/Qwen3-8B   # What trainers ask for. Default: the entry's key.
 #     maxReplicas: 4
+#   qwen3-235b:
+#     model: Qwen/Qwen3-235B-A22B-FP8
+#     engine: vllm
+#     image: registry.example/lossd-teacher-vllm:0.1.0
+#     gpus: 4
+#     vllmArgs: [--max-model-len=8192]
 teachers: {}
 
 worker:
-  # Required if there are teachers. The Dockerfile's target `teacher`.
+  # Required if there are teachers. The Dockerfile's target `teacher`, or `teacher-vllm` for vLLM.
   image: ""
   replicas: 1
   # If set, an autoscaler keeps between replicas and this many. It needs an adapter that offers
   # lossd_teacher_queued_tokens as an external metric.
   maxReplicas: 0
   queuedTokensPerWorker: 32768
-  # nvidia.com/gpu for each worker. With 0 it runs on the CPU; several share the model's layers.
+  # nvidia.com/gpu for each worker. With 0 it runs on the CPU. Several share the model's layers, or
+  # under vLLM its tensors, unless vllmArgs has a tensor or pipeline parallel size.
   gpus: 1
   cpu: 4
   memory: 48Gi
-  # The flags of `lossd teacher`. Empty or 0 leaves its default.
+  # transformers or vllm.
+  engine: transformers
+  # vLLM's own flags.
+  vllmArgs: []
+  # A folder of states on cacheClaim, such as /cache/states. The model runs and adds what it lacks.
+  # A teacher with states and no model serves only those, and takes no GPU.
+  states: ""
+  # The flags of `lossd teacher`. Empty, false or 0 leaves its default.
+  trustRemoteCode: false
   device: ""
   dtype: ""
   revision: ""

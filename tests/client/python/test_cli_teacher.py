@@ -13,7 +13,7 @@ import trustme
 import lossd
 import lossd.torch
 from lossd._base.threads import spawn
-from lossd.cli import main
+from lossd.cli import main, parse
 from lossd.worker import load_model
 from tests.bounds import assert_gradient, assert_loss
 from tests.client.python.worker_support import (
@@ -29,6 +29,7 @@ from tests.client.python.worker_support import (
     tiny,
     token_jsd,
     tokenizer,
+    with_logits,
 )
 from tests.e2e.harness import Server, eventually
 
@@ -174,3 +175,55 @@ def test_it_exits_when_its_input_closes_even_while_it_starts(secured, tmp_path):
     with teacher_process(tmp_path, *arguments, LOSSD_TOKEN=TOKEN) as worker:
         worker.stdin.close()
         assert worker.last_line(status=0) == ""
+
+
+OWN_CODE = """
+import transformers
+
+class Config(transformers.LlamaConfig):
+    model_type = "own"
+
+class Model(transformers.LlamaForCausalLM):
+    config_class = Config
+
+    def forward(self, *arguments, **keywords):
+        output = super().forward(*arguments, **keywords)
+        output.logits = 2 * output.logits
+        return output
+"""
+
+
+def test_a_models_own_code_runs_only_if_trusted_and_its_states_then_need_no_model(tmp_path):
+    model, tokens, folder = tiny(), random_tokens(2, 9), tmp_path / "model"
+    save(model, folder)
+    (folder / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "own", "auto_map": classes})
+    )
+    expected = local_losses(with_logits(model, lambda logits: 2 * logits), tokens)
+    with pytest.raises(lossd.InvalidArgument, match="pass --trust-remote-code"):
+        load_model(str(folder))
+
+    modules, states = {"HF_MODULES_CACHE": str(tmp_path / "modules")}, tmp_path / "states"
+    for arguments in ([folder, "--trust-remote-code"], []):
+        with (
+            Server(tmp_path / "log", device="cpu") as server,
+            lossd.Client(server.address) as client,
+            teacher_process(
+                tmp_path, *arguments, "--states", states, "--address", server.address, **modules
+            ) as worker,
+        ):
+            worker.ready()
+            assert_loss(losses_by_name(client, str(folder), tokens), expected)
+            worker.terminate()
+            worker.last_line(status=0)
+
+
+def test_other_flags_are_taken_only_for_vllm(capsys):
+    assert parse(["teacher", "m", "--engine=vllm", "-tp", "2", "--name=n"]).for_vllm == ["-tp", "2"]
+    for arguments in (["m", "--tensor-parallel-size=2"], []):
+        with pytest.raises(SystemExit, match="2"):
+            main(["teacher", *arguments])
+    assert re.search("unrecognized.*\n.*MODEL is required", capsys.readouterr().err)

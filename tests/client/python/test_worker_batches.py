@@ -6,6 +6,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 
 import lossd
 from lossd._base.lesson import Lesson
@@ -14,6 +15,7 @@ from lossd.worker._jobs import Job
 from lossd.worker._runner import Runner, count_for_batch
 from lossd.worker._version import Version
 from tests.bounds import assert_within
+from tests.client.python import families
 from tests.client.python.worker_support import random_tokens, tiny
 
 LENGTHS = (40, 3, 17, 17, 1, 29, 9)
@@ -173,3 +175,21 @@ def test_only_the_scored_rows_leave_the_device(attention, tensor_device):
     whole = run(ready := runner(model), sequences)
     for lesson, some, every in zip(lessons, run(ready, lessons), whole, strict=True):
         assert some.equal(every[lesson.scored])
+
+
+APART = "bart bloom deepseek_v32 doge gpt_oss jamba lfm2_moe mamba qwen3_next recurrent_gemma zaya"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", APART.split())
+def test_a_model_that_would_mix_a_rows_sequences_gets_a_row_for_each(kind):
+    """Recurrences, convolutions, positions of their own, and masks that follow the tokens."""
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a later transformers")
+    config = families.shrunk(transformers.CONFIG_MAPPING[kind]())
+    config.update(
+        {name: 12 for name in ("index_topk", "keep_window_size") if hasattr(config, name)}
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    assert_as_if_alone(model, sequences := of_many_lengths(), run(runner(model), sequences))

@@ -20,7 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     args, others = parser.parse_known_args(argv)
     if others and getattr(args, "engine", None) != "vllm":
@@ -31,7 +31,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Exits with status 1 if the command fails, and 2 if it is misspelt."""
-    args = _parse(argv)
+    args = parse(argv)
     try:
         args.run(args)
         sys.stdout.flush()

@@ -51,8 +51,6 @@ def _terminate_when_stdin_closes() -> None:
 
 def _check_before_loading(args: argparse.Namespace) -> None:
     """Finds in a moment the mistakes that would otherwise show only after minutes."""
-    if args.model is None and (args.states is None or args.engine != "transformers"):
-        args.misspelt("MODEL is required, unless --states is given with no --engine")
     _engines.check(args)
     if args.model is None:
         args.name = args.name or name_in(args.states)
@@ -74,6 +72,8 @@ def _check_before_loading(args: argparse.Namespace) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
+    if args.model is None and (args.states is None or args.engine != "transformers"):
+        args.misspelt("MODEL is required, unless --states is given with no --engine")
     stop_signals = (signal.SIGTERM, signal.SIGINT)
     for number in stop_signals:
         signal.signal(number, _exit_at_once)

@@ -13,6 +13,10 @@ class Unpackable(Exception):
     """The model does something in a packed row that it would not do to a sequence alone."""
 
 
+class Unpaddable(Unpackable):
+    """Its attention chooses among all of a row's tokens, so padding may sway it too."""
+
+
 def to_device(host: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Without a wait for the work that is queued there."""
     return (
@@ -99,7 +103,7 @@ class Apart(TorchFunctionMode):
         plain_rows = (corner == causal).reshape(-1, *causal.shape).all(2).all(0)
         differs, length = torch.stack([moves.long(), plain_rows.cumprod(0).sum()]).tolist()
         if differs:
-            raise Unpackable("its mask depends on where in the row a sequence lies")
+            raise Unpaddable("its mask depends on where in the row a sequence lies")
         # A model makes a mask for each kind of layer, or a new one in each.
         self._masks = [*self._masks[-3:], (mask, length if mask.dtype == torch.bool else 0)]
         return self._masks[-1][1]

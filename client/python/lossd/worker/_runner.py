@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ from lossd._base.lesson import Lesson
 from lossd._base.log import logger
 from lossd._models.failures import summary
 from lossd.errors import Unavailable
-from lossd.worker._attention import Unpackable, to_device
+from lossd.worker._attention import Unpackable, Unpaddable, to_device
 from lossd.worker._jobs import Job, not_finite
 from lossd.worker._packing import Packer
 from lossd.worker._version import Version
@@ -79,6 +80,7 @@ class Runner:
         self.batch_tokens = batch_tokens or default
         self._version, self._backbone = version, version.backbone
         self._packer = Packer(self._backbone) if self._backbone.takes_positions else None
+        self._may_share: Callable[[int, int], bool] = self._backbone.may_share_a_pass
 
     def fault(self) -> str | None:
         return self._version.fault()
@@ -91,7 +93,7 @@ class Runner:
         jobs = sorted(jobs, key=lambda job: -len(job.lesson))
         while jobs and not stopping():
             lengths = [len(job.lesson) for job in jobs]
-            limits = (self.batch_tokens, self._backbone.may_share_a_pass)
+            limits = (self.batch_tokens, self._may_share)
             if self._packer is not None:
                 chosen = choose_for_row(lengths, *limits)
             else:
@@ -117,9 +119,11 @@ class Runner:
             ends = itertools.accumulate(job.lesson.rows for job in jobs)
             for job, end in zip(jobs, ends, strict=True):
                 job.deliver(job.lesson, functools.partial(batch.read, end - job.lesson.rows, end))
-        elif kind is Unpackable:
+        elif issubclass(kind, Unpackable):
             log.info("sequences of like lengths will share a batch, and no row: %s", reason)
             self._packer = None
+            if kind is Unpaddable:
+                self._may_share = operator.eq
             self.run(jobs, stopping)
         elif len(jobs) == 1:
             self._check_still_runs()

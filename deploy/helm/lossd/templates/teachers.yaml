@@ -8,6 +8,20 @@
 {{- if not $worker.image }}
 {{- fail (printf "teacher %s needs worker.image: build it from the Dockerfile's target teacher" $key) }}
 {{- end }}
+{{- $vllm := eq (toString $worker.engine) "vllm" }}
+{{- if and (not $worker.model) (or $vllm (not $worker.states)) }}
+{{- fail (printf "teacher %s needs a model, unless it only serves states, with no engine" $key) }}
+{{- end }}
+{{- if and $worker.states (not $worker.cacheClaim) }}
+{{- fail (printf "teacher %s has states, which need a cacheClaim to outlast its pods" $key) }}
+{{- end }}
+{{- if and $worker.vllmArgs (not $vllm) }}
+{{- fail (printf "teacher %s has vllmArgs, but its engine is not vllm" $key) }}
+{{- end }}
+{{- if and $vllm $worker.device }}
+{{- fail (printf "teacher %s has a device, but vLLM takes all its gpus" $key) }}
+{{- end }}
+{{- $gpus := empty $worker.model | ternary 0 (int $worker.gpus) }}
 {{- if and $security.tenantsSecret (not $worker.tokenSecret) }}
 {{- fail (printf "teacher %s needs worker.tokenSecret, since security.tenantsSecret is set" $key) }}
 {{- end }}
@@ -27,6 +41,10 @@
       (list $worker.certSecret "tls.key" "tls.key" "LOSSD_KEY_FILE")
       (list $worker.hubTokenSecret "token" "hub-token" "HF_TOKEN_PATH") }}
 {{- $env := dict "HOME" "/tmp" "HF_HOME" "/cache" "OMP_NUM_THREADS" (int $worker.cpu | toString) }}
+{{- if $vllm }}
+{{- /* Compiled kernels and the record of a proof then last as long as the models. */}}
+{{- $_ := set $env "XDG_CACHE_HOME" "/cache/xdg" }}
+{{- end }}
 {{- if $security.encryptedLink }}
 {{- $_ := set $env "LOSSD_ENCRYPTED_LINK" "1" }}
 {{- end }}
@@ -58,14 +76,32 @@ spec:
     {{- include "lossd.pod" (list $ $worker (include "lossd.selector" $self)) | nindent 4 }}
       containers:
         - name: teacher
-          {{- include "lossd.container" (list $ $worker $worker.gpus) | nindent 10 }}
+          {{- include "lossd.container" (list $ $worker $gpus) | nindent 10 }}
           command: [lossd, teacher]
           args:
-            - {{ include "lossd.text" $worker.model }}
+            {{- with $worker.model }}
+            - {{ include "lossd.text" . }}
+            {{- end }}
             - {{ print "--name=" $worker.name | include "lossd.text" }}
             - --address={{ include "lossd.host" $ }}:{{ int $.Values.server.ports.grpc }}
             - --ready-file=/tmp/ready
-            - {{ print "--device=" (or $worker.device (empty $worker.gpus | ternary "cpu" (gt (int $worker.gpus) 1 | ternary "all" "cuda"))) | include "lossd.text" }}
+            {{- if $vllm }}
+            - --engine=vllm
+            {{- if not (regexMatch "(^| )(--(tensor|pipeline)[-_]parallel[-_]size|-tp|-pp)[ =]" (join " " $worker.vllmArgs)) }}
+            - --tensor-parallel-size={{ max 1 $gpus }}
+            {{- end }}
+            {{- range $worker.vllmArgs }}
+            - {{ include "lossd.text" . }}
+            {{- end }}
+            {{- else if $worker.model }}
+            - {{ print "--device=" (or $worker.device (empty $gpus | ternary "cpu" (gt $gpus 1 | ternary "all" "cuda"))) | include "lossd.text" }}
+            {{- end }}
+            {{- with $worker.states }}
+            - {{ print "--states=" . | include "lossd.text" }}
+            {{- end }}
+            {{- if $worker.trustRemoteCode }}
+            - --trust-remote-code
+            {{- end }}
             {{- with $worker.dtype }}
             - {{ print "--dtype=" . | include "lossd.text" }}
             {{- end }}
@@ -87,6 +123,9 @@ spec:
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             - {name: cache, mountPath: /cache}
+            {{- if $vllm }}
+            - {name: shm, mountPath: /dev/shm}
+            {{- end }}
             {{- if $files }}
             - {name: secrets, mountPath: /etc/lossd, readOnly: true}
             {{- end }}
@@ -100,6 +139,11 @@ spec:
           {{- else }}
           emptyDir: {}
           {{- end }}
+        {{- if $vllm }}
+        # Its processes talk through this, and a container's own has only 64 MiB.
+        - name: shm
+          emptyDir: {medium: Memory}
+        {{- end }}
         {{- with $files }}
         {{- include "lossd.secrets" . | nindent 8 }}
         {{- end }}

@@ -54,6 +54,7 @@ class Launch:
         return dataclasses.replace(
             given,
             runner="pooling",
+            dtype=self.to_generate().create_model_config().dtype,  # Its own choice may be another.
             convert="embed",
             pooler_config=PoolerConfig(task="token_embed"),
             hf_overrides={"head_dtype": "model", **(given.hf_overrides or {})},
