@@ -24,9 +24,11 @@ def test_the_servers_flags():
     assert sorted(first_column("docs/server.md", "Flags")) == sorted(flags_of(find_server()))
 
 
-@pytest.mark.parametrize("command", ["teacher", "put-head", "doctor"])
+@pytest.mark.parametrize("command", ["teacher", "precompute", "put-head", "doctor"])
 def test_the_commands_flags(command):
-    sections = [command, "Servers and credentials", *["Models"] * (command != "doctor")]
+    sections = [command, *["Servers and credentials"] * (command != "precompute")]
+    sections += ["Models"] * (command != "doctor")
+    sections += ["Engines"] * (command in ("teacher", "precompute"))
     names = [name for section in sections for name in first_column("docs/cli.md", section)]
     flags = [name for name in names if name.startswith("--")]
     assert sorted(flags) == sorted(flags_of(sys.executable, "-m", "lossd", command))

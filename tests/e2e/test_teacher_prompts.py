@@ -101,6 +101,26 @@ def test_packed_sequences_have_a_prompt_each_and_each_its_teacher(client, where,
         check(client, where, states, models[0], states_after(models[0], PROMPTS))
 
 
+def test_jax_traces_the_scored_rows_and_the_prompts(client, where, name):
+    jax, lj = pytest.importorskip("jax"), pytest.importorskip("lossd.jax")
+    model, student, labels = Model(), Student(client), IDS.where(SCORED, -100)
+    head = oracle.Head(student.local.weight, None)
+
+    @jax.jit
+    def loss(ids, scored, prompts):
+        states = lj.teacher_states(teacher, ids, MASK.numpy(), scored=scored, prompts=prompts)
+        given = dict(teacher_hidden=states, labels=labels.numpy(), client=where)
+        return lj.fused_loss(lossd.KL(), student.hidden.numpy(), head.weight.numpy(), **given).loss
+
+    with served(client, name, model) as (_, teacher):
+        actual = float(loss(IDS.numpy(), SCORED.numpy(), padded(PROMPTS, -1).numpy()))
+    teachers = dict(teacher_hidden=states_after(model, PROMPTS), teacher_head=model.head)
+    wanted = oracle.evaluate(
+        lossd.KL(), hidden=student.hidden, head=head, labels=labels, **teachers
+    )
+    bounds.assert_loss(torch.tensor(actual), wanted.loss)
+
+
 def test_only_the_scored_rows_take_room_in_the_cache(connect, name):
     client, model, ids = connect(workspace="8MiB"), Model(width=256), tokens(1, 2304)
     with served(client, name, model) as (_, teacher):

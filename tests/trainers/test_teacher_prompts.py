@@ -26,6 +26,7 @@ from lossd._folder.folder import Folder
 from lossd.cli import main
 from tests.bounds import assert_within
 from tests.e2e.harness import eventually
+from tests.manual import blocks_of
 from tests.trainers import models
 
 TEMPLATE = (
@@ -258,6 +259,18 @@ def test_a_precomputed_folder_has_what_the_trainer_asks_for(
         for given in ({"teacher": folder}, {"teacher": "scaled", "client": served})
     )
     assert_within(stored, live, 1e-5)
+
+
+def test_the_manuals_example_trains_from_a_folder(saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # Or a student on a GPU needs the network.
+    models.build("llama").save_pretrained("student")
+    chat_tokenizer().save_pretrained("student")
+    main(["precompute", saved, write_lines(tmp_path / "chats.jsonl", MESSAGES), "states"])
+    (code,) = blocks_of("docs/states.md")
+    given = {"student": "student", "data": datasets.Dataset.from_list(MESSAGES)}
+    exec(code.replace("lossd.trl.SFTTrainer", "done = lossd.trl.SFTTrainer"), given)
+    assert given["done"].training_loss > 0
 
 
 def test_a_pickled_model_finds_its_folder_again(saved, tmp_path):

@@ -1,11 +1,13 @@
 """lossd teacher and lossd precompute under a real vLLM. `./run vllm` installs it and runs these."""
 
+import contextlib
 import importlib.util
 import json
 import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 
@@ -22,6 +24,7 @@ from tests.client.python.worker_support import (
     tiny,
     tokenizer,
 )
+from tests.e2e.harness import eventually
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs ./run vllm")
 
@@ -98,6 +101,14 @@ def test_experts_in_bfloat16_are_proved_under_tensor_parallelism(client, tmp_pat
         check(client, model, 3e-2)
 
 
+def test_a_pipeline_of_two_stages_gives_the_same_states(client, tmp_path):
+    two_devices()
+    model, flags = tiny(**SIZES), ["--dtype", "float32", "--pipeline-parallel-size", "2"]
+    with teacher_process(tmp_path, save(model, tmp_path / "m"), "--name=t", *VLLM, *flags) as it:
+        it.ready()
+        check(client, model)
+
+
 def test_a_head_that_does_not_give_vllms_log_probabilities_is_refused(client, tmp_path):
     folder = save(tiny("granite", **SIZES), tmp_path / "model")
     other_scale = ["--hf-overrides", json.dumps({"logits_scaling": 2.9})]
@@ -105,6 +116,11 @@ def test_a_head_that_does_not_give_vllms_log_probabilities_is_refused(client, tm
         assert worker.wait(240) == 1
     assert "does not turn vLLM's states into" in (tmp_path / "worker.log").read_text()
     assert not client.list_teachers() and not list(tmp_path.glob("cache/lossd/proved/*"))
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
 
 
 def test_a_model_spans_two_nodes_which_end_together(client, tmp_path):
@@ -122,8 +138,12 @@ def test_a_model_spans_two_nodes_which_end_together(client, tmp_path):
     ):
         first.ready()
         check(client, model)
+        children = [
+            it for node in (first, second) for it in psutil.Process(node.pid).children(True)
+        ]
         first.kill()
         assert second.wait(60) == 0
+        eventually(lambda: not any(map(is_running, children)), "no process of vLLM's is left")
 
 
 def test_precompute_runs_under_vllm(tmp_path):

@@ -1,6 +1,7 @@
 """Folders of states: written, damaged, read by an Engine and served by a worker."""
 
 import errno
+import fcntl
 import json
 import os
 import shutil
@@ -174,6 +175,20 @@ def test_sequences_that_cannot_run_are_counted_and_spare_the_others(model, tmp_p
     )
     assert (tally.written, tally.found, tally.failed) == (1, 1, 2)
     assert tally.first_failure == "sample 1: it has 129 tokens, but the teacher takes 128"
+
+
+def test_without_locks_a_rank_does_its_own_parts_first_and_then_what_is_left(
+    model, tmp_path, monkeypatch
+):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "lockf", no_locks)
+    source, order = source_of("tiny", model, tokenizer(), None, private=True), []
+    folder = folder_for(tmp_path, source)
+    monkeypatch.setattr(folder, "add", lambda it: order.append(it[0][0].tokens.tolist()))
+    Precompute(source, folder, 9, lambda _: None).run(Rows(TOKENS), rank=1, ranks=2)
+    assert order == TOKENS[[1, 3, 0, 2]].tolist()
 
 
 def test_ten_times_the_data_takes_the_same_memory_but_for_the_index(tmp_path):

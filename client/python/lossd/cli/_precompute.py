@@ -13,7 +13,15 @@ from lossd.cli import _common, _engines
 
 _MAX_LENGTH = 1024  # SFTConfig's.
 # With these, accelerate and transformers would join the launcher's other processes.
-_OF_A_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_OF_A_LAUNCHER = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "PMI_SIZE",
+    "OMPI_COMM_WORLD_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+)
 
 
 def _length(text: str) -> int | None:
@@ -66,6 +74,14 @@ def add_commands(commands: Any) -> None:
     )
 
 
+def _place_among_ranks() -> tuple[int, int]:
+    for names in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")):
+        rank, ranks = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and ranks.isdecimal() and int(ranks) > 0:
+            return int(rank), int(ranks)
+    return 0, 1
+
+
 def _take_own_gpus(device: str | None) -> None:
     """Under torchrun each process takes its share of them, and they meet only in the folder."""
     given = {name: os.environ.pop(name, "") for name in _OF_A_LAUNCHER}
@@ -116,6 +132,7 @@ def _samples(args: argparse.Namespace, own: Any) -> Any:
 
 def _run(args: argparse.Namespace) -> None:
     _common.need_extra("trl")
+    place = _place_among_ranks()
     _take_own_gpus(args.device)
     _engines.check(args)
     _engines.show_logs()
@@ -131,7 +148,7 @@ def _run(args: argparse.Namespace) -> None:
     source = _engines.load(args, _common.name_for(args.model), tokenizer)
     folder = folder_for(args.folder, source)
     with count_bar("states", len(samples), "sample") as bar:
-        tally = Precompute(source, folder, args.shard_tokens, bar.update).run(samples)
+        tally = Precompute(source, folder, args.shard_tokens, bar.update).run(samples, *place)
     _common.say(
         f"{args.folder}: wrote {tally.written} sequences, and found {tally.found} there; teacher "
         f"version {source.spec.version.hex()}"

@@ -68,19 +68,22 @@ class Precompute:
         self._source, self._folder, self._shard_tokens = source, folder, shard_tokens
         self._progress, self._tally = progress, Tally()
 
-    def run(self, samples: Samples) -> Tally:
-        """Returns once every part has been done, by this process or by another."""
+    def run(self, samples: Samples, rank: int = 0, ranks: int = 1) -> Tally:
+        """Returns once every part has been done, by this process or by another.
+
+        A rank does its own parts first, so that little is done twice even where locks do not work.
+        """
         with files.writing(self._folder.path):
             claims = (self._folder.path / _CLAIMS).open("ab")
         with claims:
-            taken = [
+            left = [
                 numbers
-                for numbers, part in self._parts(samples, range(len(samples)))
-                if not self._do(claims, numbers, part, wait=False)
+                for turn, (numbers, part) in enumerate(self._parts(samples, range(len(samples))))
+                if (turn - rank) % ranks or not self._do(claims, numbers, part, wait=False)
             ]
-            for each in taken:
-                for numbers, part in self._parts(samples, each):
-                    self._do(claims, numbers, part, wait=True)
+            for wait in (False, True):
+                parts = (it for numbers in left for it in self._parts(samples, numbers))
+                left = [numbers for numbers, it in parts if not self._do(claims, numbers, it, wait)]
         return self._tally
 
     def _parts(self, samples: Samples, numbers: range) -> Iterator[tuple[range, _Part]]:

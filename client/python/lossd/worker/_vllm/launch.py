@@ -1,5 +1,6 @@
 """How vLLM is started: with the user's options, once to generate and once to give states."""
 
+import contextlib
 import dataclasses
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
+import psutil
 from vllm import EngineArgs
 from vllm.config import PoolerConfig
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -62,10 +64,19 @@ class Launch:
         )
 
 
+def kill_with_children(pid: int | None) -> None:
+    """vLLM's workers outlive their parent if they are waiting for another node."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in (*root.children(recursive=True), root):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
 def exit_with_parent() -> None:
     def watch(parent: Any) -> None:
         parent.join()
-        os._exit(1)
+        kill_with_children(os.getpid())
 
     threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()
 

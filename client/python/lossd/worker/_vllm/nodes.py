@@ -10,7 +10,7 @@ import torch.distributed as dist
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from lossd.errors import Unavailable
-from lossd.worker._vllm.launch import Launch, exit_with_parent
+from lossd.worker._vllm.launch import Launch, exit_with_parent, kill_with_children
 
 _TO_MEET = datetime.timedelta(hours=2)  # The first node may be downloading the model.
 _BETWEEN_LOOKS_SECONDS = 0.5
@@ -66,7 +66,8 @@ def follow(launch: Launch) -> None:
             try:
                 stage = _next_stage(store, stage, process)
             finally:
-                process.kill()  # vLLM's workers follow it.
+                if process.is_alive():
+                    kill_with_children(process.pid)
                 process.join()
 
 
