@@ -7,6 +7,7 @@ within the run.
 import argparse
 import itertools
 import json
+import logging
 import os
 import tempfile
 import time
@@ -190,6 +191,8 @@ def main() -> None:
     flags = {"device": "cuda", "workspace": "4GiB", "teacher_cache": "16GiB"}
     if args.tiny:
         flags = {"device": "cpu", "workspace": "64MiB"}
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("lossd.worker").setLevel(logging.INFO)  # It says if it cannot pack.
     torch.backends.cuda.enable_cudnn_sdp(False)  # As `lossd teacher` does.
     model = random_model("student" if args.small_teacher else "teacher", args)
     source = source_of("teacher", model, None, None, private=True)

@@ -89,15 +89,15 @@ void BindSession(nb::module_& module) {
            })
       .def("pull", [](const TeacherSession& self,
                       int64_t tokens) { Blocking([=] { return self.Pull(tokens); }); })
-      .def("send_states",
-           [](const TeacherSession& self, const Tokens& ids, const Tokens& scored,
-              const HostTensor& states) {
-             Blocking([self, ids, scored, view = states.view()] {
-               return self.SendStates(ids, view, scored);
-             });
-           })
-      .def("send_failure", [](const TeacherSession& self, const Tokens& ids, const Tokens& scored,
-                              const std::string& reason) {
+      .def(
+          "send_states",
+          [](const TeacherSession& self, const Tokens& ids, const HostTensor& states,
+             const Tokens& scored) {
+            Blocking([=, view = states.view()] { return self.SendStates(ids, view, scored); });
+          },
+          "ids"_a, "states"_a, "scored"_a = Tokens())
+      .def("send_failure", [](const TeacherSession& self, const Tokens& ids,
+                              const std::string& reason, const Tokens& scored) {
         Blocking([=] { return self.SendFailure(ids, reason, scored); });
       });
 }

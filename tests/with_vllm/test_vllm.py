@@ -9,6 +9,7 @@ import sys
 
 import psutil
 import pytest
+import safetensors.torch
 import torch
 
 import lossd
@@ -76,7 +77,7 @@ def test_a_teacher_gives_its_own_logits_and_is_proved_once_however_it_is_spread(
         losses = remote_losses(client, others, teacher_hidden=states, labels=labels)
         assert_within(losses, local_losses(model, others) * scored, 1e-4)
         assert losses_by_name(client, "t", random_tokens(1, 64)).isfinite().all()
-        with pytest.raises(lossd.Error, match="65 tokens, past vLLM's --max-model-len of 64"):
+        with pytest.raises(lossd.Error, match="65 tokens, past the --max-model-len of 64"):
             losses_by_name(client, "t", random_tokens(1, 65))
         worker.terminate()
         worker.last_line(0)
@@ -98,6 +99,36 @@ def test_experts_in_bfloat16_are_proved_under_tensor_parallelism(client, tmp_pat
     with teacher_process(tmp_path, save(model, tmp_path / "m"), "--name=t", *EAGER, *flags) as it:
         it.ready()
         assert proves(tmp_path) and client.teacher("t", None).info.head.dtype == "bfloat16"
+        check(client, model, 3e-2)
+
+
+def quantise(folder):
+    """Its layers, to int8 with a scale for each row, as llm-compressor writes them."""
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    for name in [it for it in weights if it.endswith("proj.weight")]:
+        scale = weights[name].abs().amax(1, keepdim=True) / 127
+        weights |= {name: (weights[name] / scale).round().to(torch.int8), f"{name}_scale": scale}
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    int8 = {"num_bits": 8, "type": "int", "symmetric": True}
+    group = {"targets": ["Linear"], "weights": int8 | {"strategy": "channel"}}
+    group["input_activations"] = int8 | {"strategy": "token", "dynamic": True}
+    scheme = {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "ignore": ["lm_head"],
+    }
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = scheme | {"config_groups": {"all": group}}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_a_quantised_checkpoint_is_proved_and_is_near_its_original(client, tmp_path):
+    model = tiny(**SIZES)
+    folder = save(model, tmp_path / "model")
+    quantise(tmp_path / "model")
+    with teacher_process(tmp_path, folder, "--name=t", *VLLM, "--enforce-eager") as worker:
+        worker.ready()
+        assert proves(tmp_path)
         check(client, model, 3e-2)
 
 

@@ -73,6 +73,28 @@ TEST_F(TeacherTest, ItsHeadAndStatesGiveWhatItScoresAlone) {
               FailsWith(StatusCode::kInvalidArgument, "must be float32"));
 }
 
+TEST_F(TeacherTest, OnlyScoredTokensHaveStatesWhichMayBeReadWithoutGaps) {
+  const std::vector<int64_t> scored = {0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 1, 0, 1, 0, 0};
+  TeacherTokens& tokens = *c_.request.teacher_tokens;
+  tokens.scored = {scored.data(), DType::kInt64, {3, 5}};
+  EXPECT_THAT(client_.Compute(c_.request),
+              FailsWith(StatusCode::kInvalidArgument, "one that is not scored"));
+  const Problem whole = worker_->Reading(ids_, mask_, {5, 10});
+  std::vector<float> expected;
+  for (int64_t row = 0; row < c_.rows; ++row) {
+    if (scored[row] == 0) c_.labels[row] = kIgnored;
+    const auto first = whole.hidden.begin() + row * whole.width;
+    expected.insert(expected.end(), first, first + scored[row] * whole.width);
+  }
+  c_.ExpectAll(client_.Compute(c_.request), ExpectedOf(*worker_));
+
+  std::vector<float> states(expected.size());
+  ASSERT_THAT(client_.ReadTeacherStates(tokens, {states.data(), DType::kFloat32, {4, whole.width}}),
+              Succeeds());
+  EXPECT_EQ(states, expected);
+  EXPECT_EQ(worker_->sequences(), 2);
+}
+
 TEST_F(TeacherTest, AStopEndsTheWaitForATeacher) {
   std::jthread waiting([&](const std::stop_token& token) {
     const StopScope scope(token);

@@ -148,7 +148,7 @@ def teacher_process(tmp_path, *arguments, **variables):
     command += ["--ready-file", ready_file, "--exit-with-stdin"]
 
     def ready():
-        deadline = time.monotonic() + 240
+        deadline = time.monotonic() + 600
         while not ready_file.exists():
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.02)

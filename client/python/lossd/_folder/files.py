@@ -139,7 +139,7 @@ class File:
         """Rows of a tensor, unchecked. `room` has no gaps, and is returned."""
         row_bytes = int(np.prod(room.shape[1:])) * room.itemsize
         file.seek(self._starts[name] + first_row * row_bytes)
-        left = memoryview(_bytes_of(room))  # type: ignore[arg-type]
+        left = memoryview(_bytes_of(room))
         while left:
             if not (count := file.readinto(left)):  # type: ignore[attr-defined]
                 raise self.damaged("it has been cut short")

@@ -164,8 +164,8 @@ class Folder:
             except Damaged as fault:
                 faults.insert(0, str(fault))
         causes = [*faults, *self._faults.values()] or [
-            "lossd precompute must be given the trainer's data, tokenizer, maximum length and "
-            "teacher's prompt"
+            "lossd precompute must be given the same data, tokenizer, maximum length and prompts "
+            "as the trainer"
         ]
         raise NotFound(
             f"{self.path} lacks the states of a sequence of {len(lesson)} tokens: {causes[0]}"

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -57,7 +58,8 @@ class Layout:
         """Each sequence's first entry, and then the end."""
         if self.offsets is not None:
             return self.offsets
-        return np.arange(np.prod(self.ids.shape[:-1], dtype=int) + 1) * self.ids.shape[-1]
+        starts: Host = np.arange(math.prod(self.ids.shape[:-1]) + 1) * self.ids.shape[-1]
+        return starts
 
     @functools.cached_property
     def sequence_of(self) -> Host:

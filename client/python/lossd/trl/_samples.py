@@ -11,8 +11,8 @@ from typing import Any
 
 import datasets
 import numpy as np
-from trl import SFTConfig
 from trl.chat_template_utils import get_training_chat_template
+from trl.trainer.sft_config import SFTConfig
 from trl.trainer.sft_trainer import SFTTrainer
 
 from lossd._base.lesson import Lesson
@@ -34,6 +34,8 @@ def _reading(what: str) -> Iterator[None]:
         yield
     except Error:
         raise
+    except StopIteration:
+        raise InvalidArgument(f"cannot {what}: it has no samples") from None
     except FileNotFoundError as error:
         raise NotFound(f"cannot {what}: {summary(error)}") from error
     except Exception as error:  # datasets wraps the cause in an error that does not tell it.
@@ -115,20 +117,25 @@ class Samples:
 
 
 def _check_columns(dataset: Any, tokenizer: Any, how: Preparation) -> None:
-    columns = set(dataset.column_names)
+    forms = (
+        ["input_ids"],
+        ["prompt", "completion"],
+        ["messages"],
+        ["conversations"],
+        [how.text_field],
+    )
+    used = next((it for it in forms if set(it) <= set(dataset.column_names)), None)
     if not len(dataset):
-        raise InvalidArgument("the data set is empty")
-    if "input_ids" in columns:
-        return
-    if not (
-        columns & {"messages", "conversations", how.text_field}
-        or {"prompt", "completion"} <= columns
-    ):
+        raise InvalidArgument("the data set has no samples")
+    if used is None:
         raise InvalidArgument(
             f"the data set has the columns {', '.join(dataset.column_names)}, but needs input_ids, "
             f"{how.text_field}, prompt and completion, or messages"
         )
-    if tokenizer is None:
+    for name in used:
+        if (column := dataset.data.column(name)).null_count:
+            raise InvalidArgument(f"sample {column.is_null().index(True)} has no {name}")
+    if tokenizer is None and used != ["input_ids"]:
         raise InvalidArgument(
             "the model has no tokenizer; give --tokenizer, or data with input_ids"
         )

@@ -75,8 +75,11 @@ class Apart(TorchFunctionMode):
         for length, count in self._runs:  # Sequences of one length are a batch.
             run = (it[0, :, start : start + count * length] for it in parts)
             plain = attn_mask is None or length <= causal_up_to
+            queries, keys, values = (it.unflatten(1, (count, length)).transpose(0, 1) for it in run)
             result = scaled_dot_product_attention(
-                *(it.unflatten(1, (count, length)).transpose(0, 1) for it in run),
+                queries,
+                keys,
+                values,
                 attn_mask=None if attn_mask is None or plain else attn_mask[..., :length, :length],
                 is_causal=plain,
                 scale=scale,

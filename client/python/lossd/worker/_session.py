@@ -64,6 +64,6 @@ class Session:
         states, ids, scored = outcome(), lesson.tokens.tolist(), lesson.bounds.tolist()
         if isinstance(states, str):
             log.warning("a sequence of %d tokens failed: %s", len(ids), states)
-            self._native.send_failure(ids, scored, states.encode(errors="replace").decode())
+            self._native.send_failure(ids, states.encode(errors="replace").decode(), scored)
         else:
-            self._native.send_states(ids, scored, outgoing(states))
+            self._native.send_states(ids, outgoing(states), scored)

@@ -19,7 +19,7 @@ GENERATE, POOL = "generate", "pool"
 
 def _store(args: Any) -> Any:
     """On the port after vLLM's own."""
-    return dist.TCPStore(
+    return dist.TCPStore(  # type: ignore[attr-defined]
         args.master_addr,
         args.master_port + 1,
         is_master=args.node_rank == 0,

@@ -88,9 +88,7 @@ class Vllm:
         limit, some, tokens = self._llm.model_config.max_model_len, [], 0
         for job in jobs:
             if len(job.lesson) > limit:
-                job.settle(
-                    f"it has {len(job.lesson)} tokens, past vLLM's --max-model-len of {limit}"
-                )
+                job.settle(f"it has {len(job.lesson)} tokens, past the --max-model-len of {limit}")
             else:
                 some.append(job)
                 tokens += len(job.lesson)

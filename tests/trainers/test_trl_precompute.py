@@ -1,4 +1,4 @@
-"""A teacher's own prompt under apply and TRL, from a server and from a precomputed folder."""
+"""lossd precompute writes what a trainer will ask for."""
 
 import codecs
 import json
@@ -15,8 +15,6 @@ pytest.importorskip("trl")
 
 import datasets
 import torch
-import transformers
-import trl
 
 import lossd
 import lossd.transformers
@@ -28,175 +26,13 @@ from tests.bounds import assert_within
 from tests.e2e.harness import eventually
 from tests.manual import blocks_of
 from tests.trainers import models
-
-TEMPLATE = (
-    "{% for it in messages %}{% if it.role == 'user' %}w0 {{ it.content }} w1 {% else %}"
-    "{% generation %}{{ it.content }} <eos> {% endgeneration %}{% endif %}{% endfor %}"
+from tests.trainers.prompted import (
+    PAIRS,
+    chat_tokenizer,
+    samples,
+    sft_loss,
+    tokenised,
 )
-PAIRS = [
-    ("w3 w4", " w5 w6 w7"),
-    ("w8", " w9"),
-    ("w2 w3 w4 w5", " w6 w7"),
-    ("w9 w9", " w3 w4 w5 w6"),
-]
-HINTS = [None, "w20 w21 w22 w23 w8", "w24", "w25 w26 w27"]
-
-
-def chat_tokenizer():
-    tokenizer = models.tokenizer()
-    tokenizer.chat_template = TEMPLATE
-    return tokenizer
-
-
-def ids_of(text):
-    return models.tokenizer()(text).input_ids
-
-
-def samples():
-    return [
-        {"prompt": prompt, "completion": completion, "hint": hint}
-        for (prompt, completion), hint in zip(PAIRS, HINTS, strict=True)
-    ]
-
-
-@torch.no_grad()
-def mean_kl(student, teacher, triples):
-    """From whole logits, of the student's prompt, the teacher's, and the completion."""
-    rows = []
-    for own, teachers, completion in triples:
-        log_q, log_p = (
-            model(torch.tensor([prompt + completion]))
-            .logits[0, len(prompt) - 1 : -1]
-            .log_softmax(-1)
-            for model, prompt in ((student, own), (teacher, teachers))
-        )
-        rows.append((log_p.exp() * (log_p - log_q)).sum(-1))
-    return torch.cat(rows).mean()
-
-
-def triples(hints=HINTS):
-    return [
-        (ids_of(prompt), ids_of(hint or prompt), [*ids_of(completion), 1])
-        for (prompt, completion), hint in zip(PAIRS, hints, strict=True)
-    ]
-
-
-def tokenised():
-    return [
-        {"input_ids": own + end, "labels": [-100] * len(own) + end, "hint": hint}
-        for (own, _, end), hint in zip(triples(), HINTS, strict=True)
-    ]
-
-
-def settings(kind, tmp_path, **more):
-    given = dict(max_steps=1, per_device_train_batch_size=4, use_cpu=True, bf16=False, report_to=[])
-    return kind(tmp_path / "run", save_strategy="no", disable_tqdm=True, **given | more)
-
-
-def sft_loss(tmp_path, data, options=None, **keywords):
-    return (
-        lossd.trl.SFTTrainer(
-            models.build("llama", 2),
-            args=settings(trl.SFTConfig, tmp_path, **options or {}),
-            train_dataset=datasets.Dataset.from_list(data),
-            processing_class=chat_tokenizer(),
-            **keywords,
-        )
-        .train()
-        .training_loss
-    )
-
-
-@pytest.mark.both_routes
-@pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("source", ["column", "function"])
-def test_apply_takes_a_column_or_a_function(served, client, teachers, tmp_path, source, side):
-    tokenizer, model = models.tokenizer(), models.build("llama", 2)
-    tokenizer.padding_side = side
-    collator = transformers.DataCollatorForSeq2Seq(tokenizer)
-    if source == "column":
-        prompt, hints, collator = "hint", HINTS, lossd.transformers.PromptCollator(collator, "hint")
-    else:
-        prompt, hints = lambda ids: f"w20 {tokenizer.decode(ids)}", [f"w20 {it}" for it, _ in PAIRS]
-    expected = mean_kl(model, teachers["capped"], triples(hints))
-    teacher = served.teacher("capped", tokenizer)
-    lossd.transformers.apply(
-        model, teacher=teacher, teacher_prompt=prompt, tokenizer=tokenizer, client=client
-    )
-    args = settings(transformers.TrainingArguments, tmp_path)
-    loss = transformers.Trainer(model, args, collator, tokenised()).train().training_loss
-    assert_within(torch.tensor(loss), expected, 1e-5)
-
-
-def test_apply_never_drops_a_prompt_in_silence(served, teachers):
-    given = dict(teacher="capped", tokenizer=models.tokenizer(), client=served)
-    model = lossd.transformers.apply(models.build("llama"), teacher_prompt="hint", **given)
-    ids = torch.tensor([[3, 4, 5]])
-    with pytest.raises(lossd.InvalidArgument, match=r"lacks 'hint'.*PromptCollator"):
-        model(ids, labels=ids)
-    with pytest.raises(lossd.InvalidArgument, match="no prompt for the teacher's to replace"):
-        model(ids, labels=ids, hint=["w20"])
-    with pytest.raises(lossd.InvalidArgument, match="teacher_prompt needs teacher="):
-        lossd.transformers.apply(model, teacher_prompt="hint")
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"padding_free": True, "max_length": None, "pad_to_multiple_of": 16}]
-)
-def test_sft_takes_a_column(served, teachers, tmp_path, options):
-    loss = sft_loss(
-        tmp_path, samples(), options, teacher="capped", teacher_prompt="hint", client=served
-    )
-    expected = mean_kl(models.build("llama", 2), teachers["capped"], triples())
-    assert_within(torch.tensor(loss), expected, 1e-5)
-
-
-def test_sft_takes_a_function_that_gives_messages(served, teachers, tmp_path):
-    def as_a_chat(sample):
-        return [{"role": "user", "content": sample["prompt"]}]
-
-    loss = sft_loss(tmp_path, samples(), teacher="capped", teacher_prompt=as_a_chat, client=served)
-    hints = [f"w0 {prompt} w1" for prompt, _ in PAIRS]
-    expected = mean_kl(models.build("llama", 2), teachers["capped"], triples(hints))
-    assert_within(torch.tensor(loss), expected, 1e-5)
-
-
-def test_on_policy_distillation_scores_the_students_samples_after_the_teachers_prompt(
-    served, teachers, tmp_path
-):
-    seen, student = [], models.build("llama", 2)
-
-    class Watched(lossd.trl.DistillationTrainer):
-        def _compute_loss(self, model, inputs, count):
-            seen.append(inputs)
-            return super()._compute_loss(model, inputs, count)
-
-    trainer = Watched(
-        models.build("llama", 2),
-        "capped",
-        settings(
-            trl.DistillationConfig,
-            tmp_path,
-            beta=0.0,
-            max_completion_length=4,
-            remove_unused_columns=True,
-        ),
-        train_dataset=datasets.Dataset.from_list(samples()).remove_columns("completion"),
-        processing_class=models.tokenizer(),
-        teacher_prompt="hint",
-        client=served,
-    )
-    loss, (batch,) = trainer.train().training_loss, seen
-    hint_for = {tuple(own): hint for own, hint, _ in triples()}
-    prompts, ends = (
-        [
-            ids[mask == 1].tolist()
-            for ids, mask in zip(batch[f"{it}_ids"], batch[f"{it}_mask"], strict=True)
-        ]
-        for it in ("prompt", "completion")
-    )
-    sampled = [(own, hint_for[tuple(own)], end) for own, end in zip(prompts, ends, strict=True)]
-    assert_within(torch.tensor(loss), mean_kl(student, teachers["capped"], sampled), 1e-5)
 
 
 @pytest.fixture
@@ -295,6 +131,8 @@ def test_a_pickled_model_finds_its_folder_again(saved, tmp_path):
             ["--teacher-prompt=hint"],
             "no prompt for the teacher's",
         ),
+        ([*samples(), {"prompt": "w1"}], [], "sample 4 has no completion"),
+        ([], [], "it has no samples"),
         (None, [], "there is no file"),
     ],
 )
