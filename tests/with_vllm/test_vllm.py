@@ -34,6 +34,7 @@ SIZES = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 128, "initiali
 VLLM = ["--engine", "vllm", "--max-model-len", "64", "--kv-cache-memory-bytes", str(64 << 20)]
 EAGER = [*VLLM, "--enforce-eager", "--dtype", "float32"]
 TOKENS = random_tokens(3, 21)
+WEIGHT_LEVELS = 63  # With more, oneDNN's sums of int8 saturate on a processor without VNNI.
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +107,7 @@ def quantise(folder):
     """Its layers, to int8 with a scale for each row, as llm-compressor writes them."""
     weights = safetensors.torch.load_file(folder / "model.safetensors")
     for name in [it for it in weights if it.endswith("proj.weight")]:
-        scale = weights[name].abs().amax(1, keepdim=True) / 127
+        scale = weights[name].abs().amax(1, keepdim=True) / WEIGHT_LEVELS
         weights |= {name: (weights[name] / scale).round().to(torch.int8), f"{name}_scale": scale}
     safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     int8 = {"num_bits": 8, "type": "int", "symmetric": True}
@@ -122,14 +123,25 @@ def quantise(folder):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def test_a_quantised_checkpoint_is_proved_and_is_near_its_original(client, tmp_path):
+def rounded(rows, levels=127):
+    scale = rows.abs().amax(-1, keepdim=True) / levels
+    return (rows / scale).round() * scale
+
+
+def test_a_quantised_checkpoint_is_proved_and_gives_the_states_of_its_rounded_layers(
+    client, tmp_path
+):
     model = tiny(**SIZES)
     folder = save(model, tmp_path / "model")
     quantise(tmp_path / "model")
-    with teacher_process(tmp_path, folder, "--name=t", *VLLM, "--enforce-eager") as worker:
+    for name, layer in model.named_modules():
+        if name.endswith("proj"):
+            layer.weight.data = rounded(layer.weight.data, WEIGHT_LEVELS)
+            layer.register_forward_pre_hook(lambda _, given: rounded(given[0]))
+    with teacher_process(tmp_path, folder, "--name=t", *EAGER) as worker:
         worker.ready()
         assert proves(tmp_path)
-        check(client, model, 3e-2)
+        check(client, model, 1e-2)
 
 
 def test_a_pipeline_of_two_stages_gives_the_same_states(client, tmp_path):
