@@ -128,8 +128,7 @@ void BindTeachers(nb::module_& module) {
            "scored"_a.none());
   module.def("refuse_padded_row", [](int64_t row) { Check(kernels::PaddedRowError(row)); });
   module.def("checksum", [](const nb::ndarray<const uint8_t, nb::c_contig, nb::device::cpu>& data) {
-    const std::string_view bytes(static_cast<const char*>(static_cast<const void*>(data.data())),
-                                 data.size());
+    const std::string_view bytes(reinterpret_cast<const char*>(data.data()), data.size());
     const std::string sum = Unlocked([&] { return client::internal::Checksum(bytes); });
     return nb::bytes(sum.data(), sum.size());
   });

@@ -226,6 +226,18 @@ def test_a_model_runs_only_what_the_folder_lacks_or_has_damaged_and_adds_it(mode
     assert_loss(losses_from(folder, tokens), local_losses(model, tokens))
 
 
+def test_a_worker_that_cannot_add_says_so_when_it_stops(model, folder, client, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with (
+        pytest.raises(lossd.ResourceExhausted, match="No space left"),
+        serving("full", model, client.address, states=folder),
+    ):
+        losses_by_name(client, "full", random_tokens(1, 5))
+
+
 def test_a_folder_is_no_teacher_for_a_server(folder, client):
     states = lossd.Engine().teacher(folder, None)(TOKENS)
     with pytest.raises(lossd.InvalidArgument, match="lossd teacher --states"):

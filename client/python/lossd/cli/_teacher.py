@@ -107,6 +107,7 @@ def _run(args: argparse.Namespace) -> None:
 
     for number in stop_signals:
         signal.signal(number, stop)
-    with worker:
+    with contextlib.suppress(SystemExit), worker:
         while not worker.wait(timeout=0.2):  # A signal that reaches another thread wakes no wait.
             pass
+    worker.wait()  # Its last states may not have been written.
