@@ -1,14 +1,9 @@
 """lossd teacher, as a process. Each one that loads a model costs seconds, so there are few."""
 
-import contextlib
 import dataclasses
 import json
-import os
 import re
 import signal
-import subprocess
-import sys
-import time
 import urllib.request
 
 import pytest
@@ -18,7 +13,7 @@ import trustme
 import lossd
 import lossd.torch
 from lossd._base.threads import spawn
-from lossd.cli import main
+from lossd.cli import main, parse
 from lossd.worker import load_model
 from tests.bounds import assert_gradient, assert_loss
 from tests.client.python.worker_support import (
@@ -30,45 +25,15 @@ from tests.client.python.worker_support import (
     random_tokens,
     save,
     serving,
+    teacher_process,
     tiny,
     token_jsd,
     tokenizer,
+    with_logits,
 )
 from tests.e2e.harness import Server, eventually
 
 TOKEN = "sixteen-characters-or-more"
-
-
-@contextlib.contextmanager
-def teacher_process(tmp_path, *arguments, **variables):
-    """Gives it with ready(), which waits for its ready file, and last_line(), once it has ended."""
-    ready_file, log = tmp_path / "ready", tmp_path / "worker.log"
-    ready_file.unlink(missing_ok=True)
-    command = [sys.executable, "-m", "lossd", "teacher", *arguments]
-    command += ["--ready-file", ready_file, "--exit-with-stdin"]
-
-    def ready():
-        deadline = time.monotonic() + 240
-        while not ready_file.exists():
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.02)
-
-    def last_line(status):
-        assert process.wait(240) == status and not ready_file.exists(), log.read_text()
-        assert "Traceback" not in log.read_text()
-        return log.read_text().rstrip().rpartition("\n")[2]
-
-    with (
-        log.open("w") as stderr,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stderr=stderr, env=os.environ | variables
-        ) as process,
-    ):
-        process.ready, process.last_line = ready, last_line
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def metric(server, name):
@@ -210,3 +175,55 @@ def test_it_exits_when_its_input_closes_even_while_it_starts(secured, tmp_path):
     with teacher_process(tmp_path, *arguments, LOSSD_TOKEN=TOKEN) as worker:
         worker.stdin.close()
         assert worker.last_line(status=0) == ""
+
+
+OWN_CODE = """
+import transformers
+
+class Config(transformers.LlamaConfig):
+    model_type = "own"
+
+class Model(transformers.LlamaForCausalLM):
+    config_class = Config
+
+    def forward(self, *arguments, **keywords):
+        output = super().forward(*arguments, **keywords)
+        output.logits = 2 * output.logits
+        return output
+"""
+
+
+def test_a_models_own_code_runs_only_if_trusted_and_its_states_then_need_no_model(tmp_path):
+    model, tokens, folder = tiny(), random_tokens(2, 9), tmp_path / "model"
+    save(model, folder)
+    (folder / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "own", "auto_map": classes})
+    )
+    expected = local_losses(with_logits(model, lambda logits: 2 * logits), tokens)
+    with pytest.raises(lossd.InvalidArgument, match="pass --trust-remote-code"):
+        load_model(str(folder))
+
+    modules, states = {"HF_MODULES_CACHE": str(tmp_path / "modules")}, tmp_path / "states"
+    for arguments in ([folder, "--trust-remote-code"], []):
+        with (
+            Server(tmp_path / "log", device="cpu") as server,
+            lossd.Client(server.address) as client,
+            teacher_process(
+                tmp_path, *arguments, "--states", states, "--address", server.address, **modules
+            ) as worker,
+        ):
+            worker.ready()
+            assert_loss(losses_by_name(client, str(folder), tokens), expected)
+            worker.terminate()
+            worker.last_line(status=0)
+
+
+def test_other_flags_are_taken_only_for_vllm(capsys):
+    assert parse(["teacher", "m", "--engine=vllm", "-tp", "2", "--name=n"]).for_vllm == ["-tp", "2"]
+    for arguments in (["m", "--tensor-parallel-size=2"], []):
+        with pytest.raises(SystemExit, match="2"):
+            main(["teacher", *arguments])
+    assert re.search("unrecognized.*\n.*MODEL is required", capsys.readouterr().err)
