@@ -23,7 +23,7 @@ from torch import Tensor
 import lossd
 import lossd.torch
 from bench.teacher_roles import random_model
-from lossd._base.lesson import Lesson
+from lossd._base.query import TeacherQuery
 from lossd._folder.folder import SHARD_TOKENS
 from lossd.worker import Worker
 from lossd.worker._jobs import Source
@@ -113,8 +113,8 @@ class _Rows:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def lessons(self, samples: range) -> Iterator[list[Lesson]]:
-        return ([Lesson.of(self.tokens[number].numpy())] for number in samples)
+    def queries(self, samples: range) -> Iterator[list[TeacherQuery]]:
+        return ([TeacherQuery.of(self.tokens[number].numpy())] for number in samples)
 
 
 def _evict(folder: Path) -> None:

@@ -32,7 +32,7 @@ inline constexpr int64_t kPieceBytes = 1 << 20;  // Of what the server sends, by
 inline constexpr int64_t kLeastPieceBytes = 64 << 10;
 inline constexpr int64_t kMostPieceBytes = 8 << 20;
 inline constexpr int64_t kHostBytesPerCall = 16 << 10;  // What even an empty one is charged.
-inline constexpr int64_t kHostBytesPerLesson = 512;     // With its spans.
+inline constexpr int64_t kHostBytesPerQuery = 512;      // With its spans.
 
 // A client's text, made safe for a message or a log line.
 inline std::string Quote(std::string_view text) {

@@ -93,7 +93,7 @@ absl::Status Call::AwaitTeachers() {
     workers.Post([answered, status] { answered(status); });
   };
   ABSL_ASSIGN_OR_RETURN(ticket_,
-                        state_.teachers.Await(tenant_.name, std::move(spec_.lessons), post));
+                        state_.teachers.Await(tenant_.name, std::move(spec_.queries), post));
   return absl::OkStatus();
 }
 

@@ -81,7 +81,7 @@ int64_t CallSpec::HostBytes() const {
   int64_t bytes =
       kHostBytesPerCall + (WorkRows() + sequences) * kHostBytesPerRow + TopTokens() * 32;
   for (const auto& [name, input] : small_inputs) bytes += input.bytes();
-  return bytes + std::max(std::ssize(lessons), std::ssize(request.teachers)) * kHostBytesPerLesson;
+  return bytes + std::max(std::ssize(queries), std::ssize(request.teachers)) * kHostBytesPerQuery;
 }
 
 int64_t CallSpec::Bytes() const {

@@ -45,7 +45,7 @@ struct CallSpec {
   int64_t piece_bytes = kPieceBytes;
 
   // For teachers by name.
-  std::vector<Lesson> lessons;
+  std::vector<TeacherQuery> queries;
   std::shared_ptr<const TeacherRows> teacher_rows;
   // Whether those rows, all of one teacher, are the call's own hidden states, under its head.
   bool scores_teacher = false;

@@ -13,12 +13,12 @@
 namespace lossd::server {
 
 absl::StatusOr<StatesRead> StatesRead::Open(State& state, const Tenant& tenant,
-                                            std::vector<Lesson> lessons,
+                                            std::vector<TeacherQuery> queries,
                                             std::function<void()> wake) {
   StatesRead read;
   int64_t bytes = kHostBytesPerCall;
-  for (const Lesson& lesson : lessons) {
-    bytes += kHostBytesPerLesson + read.wanted_.emplace_back(lesson.scored).host_bytes();
+  for (const TeacherQuery& query : queries) {
+    bytes += kHostBytesPerQuery + read.wanted_.emplace_back(query.scored).host_bytes();
   }
   ABSL_ASSIGN_OR_RETURN(read.on_host_,
                         state.host.ReserveOrBusy(bytes, "on the host, the read", tenant.name));
@@ -30,7 +30,7 @@ absl::StatusOr<StatesRead> StatesRead::Open(State& state, const Tenant& tenant,
     wake();
   };
   ABSL_ASSIGN_OR_RETURN(read.ticket_,
-                        state.teachers.Await(tenant.name, std::move(lessons), answered));
+                        state.teachers.Await(tenant.name, std::move(queries), answered));
   return read;
 }
 
@@ -43,7 +43,7 @@ StatesRead::Piece StatesRead::Take(int64_t bytes) {
   Piece piece;
   while (bytes > 0 && !all_taken()) {
     const Sequence& sequence = *piece.sequences.emplace_back(ticket_.sequences[next_]);
-    const int64_t row_bytes = sequence.lesson.teacher->row_bytes();
+    const int64_t row_bytes = sequence.query.teacher->row_bytes();
     while (true) {
       const auto [begin, end] = wanted_[next_].NextRun(offset_ / row_bytes, sequence.length());
       if (begin == end) break;

@@ -28,7 +28,8 @@ class StatesRead {
 
   // `wake` is called once the teachers have answered, in any thread, and must not block.
   static absl::StatusOr<StatesRead> Open(State& state, const Tenant& tenant,
-                                         std::vector<Lesson> lessons, std::function<void()> wake);
+                                         std::vector<TeacherQuery> queries,
+                                         std::function<void()> wake);
 
   // Nothing until the teachers have answered; then how long they took, or why they failed.
   std::optional<absl::StatusOr<absl::Duration>> answer() const;

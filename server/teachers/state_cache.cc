@@ -10,51 +10,51 @@ constexpr int64_t kBytesPerEntry = 512;
 }  // namespace
 
 std::string_view Sequence::StatesOf(int64_t token, int64_t count) const {
-  const int64_t row_bytes = lesson.teacher->row_bytes();
-  return {states.get() + lesson.scored.RowOf(token).value() * row_bytes,
+  const int64_t row_bytes = query.teacher->row_bytes();
+  return {states.get() + query.scored.RowOf(token).value() * row_bytes,
           static_cast<size_t>(count * row_bytes)};
 }
 
-int64_t StateCache::Bytes(const Lesson& lesson) {
-  return kBytesPerEntry + lesson.length() * 4 + lesson.scored.host_bytes() + lesson.state_bytes();
+int64_t StateCache::Bytes(const TeacherQuery& query) {
+  return kBytesPerEntry + query.length() * 4 + query.scored.host_bytes() + query.state_bytes();
 }
 
-bool StateCache::HasOnlyWhole(const Lesson& lesson) const {
-  return !lesson.scored.is_whole() && !entries_.contains(KeyOf(lesson)) &&
-         entries_.contains(Key(lesson.teacher.get(), lesson.tokens, {}));
+bool StateCache::HasOnlyWhole(const TeacherQuery& query) const {
+  return !query.scored.is_whole() && !entries_.contains(KeyOf(query)) &&
+         entries_.contains(Key(query.teacher.get(), query.tokens, {}));
 }
 
-SequencePtr StateCache::Find(const Lesson& lesson) const {
-  const auto found = entries_.find(KeyOf(lesson));
+SequencePtr StateCache::Find(const TeacherQuery& query) const {
+  const auto found = entries_.find(KeyOf(query));
   return found == entries_.end() ? nullptr : found->second;
 }
 
 void StateCache::Link(Sequence& sequence) {
   Account& account = accounts_[sequence.payer];
   sequence.in_cache = account.by_use.insert(account.by_use.end(), &sequence);
-  account.bytes += Bytes(sequence.lesson);
+  account.bytes += Bytes(sequence.query);
 }
 
 void StateCache::Unlink(Sequence& sequence) {
   Account& account = accounts_.at(sequence.payer);
   account.by_use.erase(sequence.in_cache);
-  account.bytes -= Bytes(sequence.lesson);
+  account.bytes -= Bytes(sequence.query);
 }
 
 void StateCache::Use(Sequence& sequence, const std::string& tenant) {
   Unlink(sequence);
   if (shares_.Held(tenant) < shares_.Held(sequence.payer)) {
     sequence.payer = tenant;
-    sequence.part = shares_.Take(tenant, Bytes(sequence.lesson));
+    sequence.part = shares_.Take(tenant, Bytes(sequence.query));
   }
   Link(sequence);
 }
 
-SequencePtr StateCache::Allocate(Lesson lesson, const std::string& tenant) {
-  const int64_t bytes = Bytes(lesson);
+SequencePtr StateCache::Allocate(TeacherQuery query, const std::string& tenant) {
+  const int64_t bytes = Bytes(query);
   absl::StatusOr<Reservation> reservation = budget_.Reserve(bytes, "a sequence");
   if (!reservation.ok()) return nullptr;
-  auto sequence = std::make_shared<Sequence>(*std::move(reservation), std::move(lesson));
+  auto sequence = std::make_shared<Sequence>(*std::move(reservation), std::move(query));
   sequence->payer = tenant;
   sequence->part = shares_.Take(tenant, bytes);
   return sequence;
@@ -62,12 +62,12 @@ SequencePtr StateCache::Allocate(Lesson lesson, const std::string& tenant) {
 
 void StateCache::Add(const SequencePtr& sequence) {
   Link(*sequence);
-  entries_.emplace(KeyOf(sequence->lesson), sequence);
+  entries_.emplace(KeyOf(sequence->query), sequence);
 }
 
 SequencePtr StateCache::OldestUnused(Sequence::List& by_use) {
   for (size_t tries = by_use.size(); tries > 0; --tries) {
-    const SequencePtr& oldest = entries_.at(KeyOf(by_use.front()->lesson));
+    const SequencePtr& oldest = entries_.at(KeyOf(by_use.front()->query));
     if (oldest.use_count() == 1) return oldest;
     by_use.splice(by_use.end(), by_use, by_use.begin());  // It is in use right now.
   }
@@ -89,7 +89,7 @@ SequencePtr StateCache::Victim(const std::string& tenant, int64_t bytes, int64_t
 }
 
 void StateCache::Remove(const SequencePtr& sequence) {
-  const auto found = entries_.find(KeyOf(sequence->lesson));
+  const auto found = entries_.find(KeyOf(sequence->query));
   if (found == entries_.end() || found->second != sequence) return;
   Unlink(*sequence);
   entries_.erase(found);

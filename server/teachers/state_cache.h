@@ -27,13 +27,13 @@ struct Waiter {
   std::function<void(absl::Status)> done;  // Called once; it must not block.
 };
 
-// A lesson and, once they have come, its hidden states. Holding it keeps it in memory.
+// A query and, once they have come, its hidden states. Holding it keeps it in memory.
 struct Sequence {
   enum class Stage : uint8_t { kNew, kPrefetched, kAwaited, kRunning, kReady };
   using List = std::list<Sequence*>;
 
   Reservation reservation;
-  Lesson lesson;
+  TeacherQuery query;
   // [scored, hidden]. Only the worker that runs it writes this, and nobody once it is ready.
   std::shared_ptr<char[]> states;
 
@@ -49,8 +49,8 @@ struct Sequence {
   std::string queued_for;   // A tenant. These two hold while it is prefetched or awaited.
   List::iterator in_queue;
 
-  int64_t length() const { return lesson.length(); }
-  int64_t state_bytes() const { return lesson.state_bytes(); }
+  int64_t length() const { return query.length(); }
+  int64_t state_bytes() const { return query.state_bytes(); }
 
   // The states of `count` tokens in a row, which must be scored.
   std::string_view StatesOf(int64_t token, int64_t count) const;
@@ -62,33 +62,33 @@ using SequencePtr = std::shared_ptr<Sequence>;
 using StoredStates = absl::flat_hash_map<absl::Span<const int32_t>, SequencePtr>;
 
 // Host memory for sequences, within a budget, and those of them that a worker can make again, by
-// their lessons. Room is made at the cost of the tenant that has most. Not thread-safe.
+// their queries. Room is made at the cost of the tenant that has most. Not thread-safe.
 class StateCache {
  public:
   using Key = std::tuple<const Teacher*, absl::Span<const int32_t>, absl::Span<const int32_t>>;
-  static Key KeyOf(const Lesson& lesson) {
-    return {lesson.teacher.get(), lesson.tokens, lesson.scored.bounds()};
+  static Key KeyOf(const TeacherQuery& query) {
+    return {query.teacher.get(), query.tokens, query.scored.bounds()};
   }
 
   explicit StateCache(MemoryBudget& budget) : budget_(budget) {}
 
   // What an entry takes of the budget.
-  static int64_t Bytes(const Lesson& lesson);
+  static int64_t Bytes(const TeacherQuery& query);
 
   // Null if there is none.
-  SequencePtr Find(const Lesson& lesson) const;
+  SequencePtr Find(const TeacherQuery& query) const;
 
-  // Whether there is no entry for the lesson, but one with the states of all its tokens.
-  bool HasOnlyWhole(const Lesson& lesson) const;
+  // Whether there is no entry for the query, but one with the states of all its tokens.
+  bool HasOnlyWhole(const TeacherQuery& query) const;
 
   // Makes an entry the most recently used. One that tenants share counts against whichever has
   // less.
   void Use(Sequence& sequence, const std::string& tenant);
 
   // A sequence that counts against the tenant, and is no entry. Null if the budget has no room.
-  SequencePtr Allocate(Lesson lesson, const std::string& tenant);
+  SequencePtr Allocate(TeacherQuery query, const std::string& tenant);
 
-  // Makes it an entry, where there is none for its lesson.
+  // Makes it an entry, where there is none for its query.
   void Add(const SequencePtr& sequence);
 
   // What to evict so that the tenant may have `bytes` more: the entry that has gone longest unused,

@@ -56,13 +56,13 @@ absl::Status StatesPut::Begin(Tokens tokens, const Scored& scored) {
   ABSL_RETURN_IF_ERROR(teacher_->CheckNoneMissing(missing_bytes_));
   ABSL_RETURN_IF_ERROR(teacher_->CheckSequence(tokens));
   ++begun_;
-  Lesson lesson = {teacher_, std::move(tokens)};
-  const int64_t bytes = StateCache::Bytes(lesson);
+  TeacherQuery query = {teacher_, std::move(tokens)};
+  const int64_t bytes = StateCache::Bytes(query);
   {
     const absl::MutexLock lock(store_.mu_);
-    receiving_ = FindKnown(lesson.tokens);
+    receiving_ = FindKnown(query.tokens);
     is_known_ = receiving_ != nullptr;
-    if (!is_known_) receiving_ = store_.Allocate(std::move(lesson), teacher_->owner, 0);
+    if (!is_known_) receiving_ = store_.Allocate(std::move(query), teacher_->owner, 0);
   }
   if (receiving_ == nullptr) {
     return absl::ResourceExhaustedError(absl::StrFormat(
@@ -92,11 +92,11 @@ absl::Status StatesPut::Append(const absl::Cord& bytes) {
   SequencePtr whole = std::move(receiving_);
   const absl::MutexLock lock(store_.mu_);
   // Another put may have been sending it at the same time.
-  if (SequencePtr known = FindKnown(whole->lesson.tokens); known != nullptr && known != whole) {
+  if (SequencePtr known = FindKnown(whole->query.tokens); known != nullptr && known != whole) {
     if (std::memcmp(known->states.get(), whole->states.get(), all) != 0) return Differs();
     whole = std::move(known);
   }
-  arrived_.try_emplace(absl::MakeConstSpan(whole->lesson.tokens), whole);
+  arrived_.try_emplace(absl::MakeConstSpan(whole->query.tokens), whole);
   return absl::OkStatus();
 }
 
@@ -106,7 +106,7 @@ absl::Status StatesPut::Commit() {
   ABSL_ASSIGN_OR_RETURN(TeacherStore::Entry* const entry, store_.Register(teacher_));
   for (const auto& [tokens, sequence] : std::exchange(arrived_, {})) {
     if (!entry->stored.try_emplace(tokens, sequence).second) continue;
-    entry->stored_bytes += StateCache::Bytes(sequence->lesson);
+    entry->stored_bytes += StateCache::Bytes(sequence->query);
     store_.counts_.tokens += sequence->length();
   }
   return absl::OkStatus();

@@ -55,7 +55,7 @@ struct Teacher {
 using TeacherPtr = std::shared_ptr<const Teacher>;
 
 // A sequence for a teacher to read.
-struct Lesson {
+struct TeacherQuery {
   TeacherPtr teacher;
   Tokens tokens;
   Scored scored;

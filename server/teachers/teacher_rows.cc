@@ -22,15 +22,15 @@ void TeacherRows::StartSpan(const Teacher& teacher) {
   spans_.push_back({{teacher.head, {nullptr, head.dtype, 0, head.hidden}}, device_bytes_});
 }
 
-absl::StatusOr<TeacherRows> TeacherRows::Create(const std::vector<Lesson>& lessons,
+absl::StatusOr<TeacherRows> TeacherRows::Create(const std::vector<TeacherQuery>& queries,
                                                 std::span<const int32_t> positions,
                                                 std::optional<int64_t> expected_rows,
                                                 const Teacher& fallback) {
   std::vector<int64_t> starts = {0};
   int64_t scored = 0;
-  for (const Lesson& lesson : lessons) {
-    starts.push_back(starts.back() + lesson.length());
-    scored += lesson.rows();
+  for (const TeacherQuery& query : queries) {
+    starts.push_back(starts.back() + query.length());
+    scored += query.rows();
   }
   const int64_t tokens = starts.back();
   const int64_t rows = positions.empty() ? scored : std::ssize(positions);
@@ -48,20 +48,20 @@ absl::StatusOr<TeacherRows> TeacherRows::Create(const std::vector<Lesson>& lesso
       return absl::InvalidArgumentError(absl::StrFormat(
           "positions has %d in row %d, but the sequences have %d tokens", position, row, tokens));
     }
-    const int64_t lesson = std::ranges::upper_bound(starts, position) - starts.begin() - 1;
-    if (!lessons[lesson].scored.RowOf(position - starts[lesson])) {
+    const int64_t query = std::ranges::upper_bound(starts, position) - starts.begin() - 1;
+    if (!queries[query].scored.RowOf(position - starts[query])) {
       if (positions.empty()) continue;
       return absl::InvalidArgumentError(absl::StrFormat(
           "positions has %d in row %d, but that token is not scored", position, row));
     }
     ++row;
-    result.rows_.emplace_back(lesson, position - starts[lesson]);
-    if (lessons[lesson].teacher.get() != current) {
+    result.rows_.emplace_back(query, position - starts[query]);
+    if (queries[query].teacher.get() != current) {
       if (std::ssize(result.spans_) >= kMaxSequences) {
         return absl::ResourceExhaustedError(absl::StrFormat(
             "the teacher changes more than %d times from row to row", kMaxSequences));
       }
-      current = lessons[lesson].teacher.get();
+      current = queries[query].teacher.get();
       result.StartSpan(*current);
     }
     ++result.spans_.back().span.hidden.rows;
@@ -101,12 +101,12 @@ absl::Status TeacherRows::Copy(const Block& block, std::span<const SequencePtr> 
   for (int64_t row = block.begin; row < block.end;) {
     const Row first = rows_[row];
     int64_t count = 0;
-    while (row < block.end && rows_[row].lesson == first.lesson &&
+    while (row < block.end && rows_[row].query == first.query &&
            rows_[row].token == first.token + count) {
       ++row;
       ++count;
     }
-    const std::string_view run = sequences[first.lesson]->StatesOf(first.token, count);
+    const std::string_view run = sequences[first.query]->StatesOf(first.token, count);
     bytes.Append(absl::MakeCordFromExternal(run, [] {}));
   }
   return backend.Write(buffer + block.device_offset, bytes);

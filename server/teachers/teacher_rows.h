@@ -24,9 +24,9 @@ class TeacherRows {
     int64_t device_offset = 0;
   };
 
-  // `positions` index the lessons' tokens, end to end; if there are none, each scored one is a row.
+  // `positions` index the queries' tokens, end to end; if there are none, each scored one is a row.
   // That must make `expected_rows`, if given. `fallback` is the teacher of a call without rows.
-  static absl::StatusOr<TeacherRows> Create(const std::vector<Lesson>& lessons,
+  static absl::StatusOr<TeacherRows> Create(const std::vector<TeacherQuery>& queries,
                                             std::span<const int32_t> positions,
                                             std::optional<int64_t> expected_rows,
                                             const Teacher& fallback);
@@ -39,13 +39,13 @@ class TeacherRows {
 
   std::vector<Block> Blocks() const;
 
-  // Blocks for the copy. `sequences` are the lessons' own, and ready.
+  // Blocks for the copy. `sequences` are the queries' own, and ready.
   absl::Status Copy(const Block& block, std::span<const SequencePtr> sequences,
                     kernels::Backend& backend, std::byte* buffer) const;
 
  private:
   struct Row {
-    int32_t lesson;
+    int32_t query;
     int32_t token;
   };
   struct Span {

@@ -69,33 +69,33 @@ absl::Status TeacherSession::Pull(int64_t max_tokens) {
   return absl::OkStatus();
 }
 
-std::optional<std::vector<Lesson>> TeacherSession::TakeWork() {
+std::optional<std::vector<TeacherQuery>> TeacherSession::TakeWork() {
   const absl::MutexLock lock(store_.mu_);
   if (worker_.outbox.empty()) return std::nullopt;
-  std::vector<Lesson> work = std::move(worker_.outbox.front());
+  std::vector<TeacherQuery> work = std::move(worker_.outbox.front());
   worker_.outbox.pop_front();
   return work;
 }
 
-SequencePtr TeacherSession::FindHeld(const Lesson& lesson) const {
-  const auto found = worker_.held.lower_bound(lesson);
-  if (found == worker_.held.end() || (*found)->lesson.tokens != lesson.tokens) return nullptr;
+SequencePtr TeacherSession::FindHeld(const TeacherQuery& query) const {
+  const auto found = worker_.held.lower_bound(query);
+  if (found == worker_.held.end() || (*found)->query.tokens != query.tokens) return nullptr;
   const bool answers =
-      lesson.scored.is_whole() || lesson.scored.bounds() == (*found)->lesson.scored.bounds();
+      query.scored.is_whole() || query.scored.bounds() == (*found)->query.scored.bounds();
   return answers ? *found : nullptr;
 }
 
 absl::Status TeacherSession::Begin(Tokens tokens, Scored scored) {
   ABSL_RETURN_IF_ERROR(CheckBetweenSequences());
   ABSL_RETURN_IF_ERROR(teacher_->CheckSequence(tokens));
-  Lesson lesson = {teacher_, std::move(tokens), std::move(scored)};
-  const int64_t bytes = lesson.state_bytes();
+  TeacherQuery query = {teacher_, std::move(tokens), std::move(scored)};
+  const int64_t bytes = query.state_bytes();
   const absl::MutexLock lock(store_.mu_);
   ABSL_RETURN_IF_ERROR(worker_.status);
-  SequencePtr sequence = FindHeld(lesson);
+  SequencePtr sequence = FindHeld(query);
   if (sequence == nullptr) {
-    ABSL_RETURN_IF_ERROR(store_.budget_.CheckLimit(StateCache::Bytes(lesson), "the sequence"));
-    sequence = store_.FindOrAdd(std::move(lesson), teacher_->owner, 0);
+    ABSL_RETURN_IF_ERROR(store_.budget_.CheckLimit(StateCache::Bytes(query), "the sequence"));
+    sequence = store_.FindOrAdd(std::move(query), teacher_->owner, 0);
   }
   if (sequence == nullptr) return BusyError("the states that calls are using fill --teacher_cache");
   if (sequence->stage < Sequence::Stage::kRunning) {
@@ -119,7 +119,7 @@ void TeacherSession::Keep(const absl::Cord& bytes) const {
   const int64_t end = offset + static_cast<int64_t>(bytes.size());
   for (int64_t at = offset; at < end;) {
     const auto count = static_cast<size_t>(std::min(end - at, row_bytes - at % row_bytes));
-    if (const std::optional<int64_t> row = receiving_->lesson.scored.RowOf(at / row_bytes)) {
+    if (const std::optional<int64_t> row = receiving_->query.scored.RowOf(at / row_bytes)) {
       char* const to = states + *row * row_bytes + at % row_bytes;
       std::ignore = absl::CopyCordToSpan(bytes.Subcord(at - offset, count), {to, count});
     }

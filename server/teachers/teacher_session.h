@@ -29,7 +29,7 @@ class TeacherSession {
   absl::Status Pull(int64_t max_tokens);
 
   // The answer to the oldest pull, if it has one.
-  std::optional<std::vector<Lesson>> TakeWork();
+  std::optional<std::vector<TeacherQuery>> TakeWork();
 
   // Starts on a sequence's states, asked for or not. A whole sequence may answer for some of its
   // tokens, here and in Fail.
@@ -54,8 +54,8 @@ class TeacherSession {
   TeacherSession(TeacherStore& store, TeacherPtr teacher)
       : store_(store), teacher_(std::move(teacher)) {}
 
-  // The sequence that the worker holds and that this lesson answers, or null.
-  SequencePtr FindHeld(const Lesson& lesson) const;
+  // The sequence that the worker holds and that this query answers, or null.
+  SequencePtr FindHeld(const TeacherQuery& query) const;
 
   // Copies what `receiving_` wants of the next bytes.
   void Keep(const absl::Cord& bytes) const;

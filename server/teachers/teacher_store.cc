@@ -18,14 +18,14 @@ absl::Status Dropped(const std::string& name) {
   return absl::NotFoundError(absl::StrFormat("the teacher %s was dropped", Quote(name)));
 }
 
-// What the lessons take of the cache, where equal ones share an entry. Stored ones take nothing
+// What the queries take of the cache, where equal ones share an entry. Stored ones take nothing
 // more.
-int64_t CacheBytes(const std::vector<Lesson>& lessons) {
+int64_t CacheBytes(const std::vector<TeacherQuery>& queries) {
   absl::flat_hash_set<StateCache::Key> seen;
   int64_t bytes = 0;
-  for (const Lesson& lesson : lessons) {
-    if (lesson.teacher->stored) continue;
-    if (seen.insert(StateCache::KeyOf(lesson)).second) bytes += StateCache::Bytes(lesson);
+  for (const TeacherQuery& query : queries) {
+    if (query.teacher->stored) continue;
+    if (seen.insert(StateCache::KeyOf(query)).second) bytes += StateCache::Bytes(query);
   }
   return bytes;
 }
@@ -115,52 +115,55 @@ TeacherStore::Entry* TeacherStore::EntryOf(const Teacher& teacher) {
   return found == entries_.end() ? nullptr : &found->second;
 }
 
-SequencePtr TeacherStore::Allocate(Lesson lesson, const std::string& tenant, int64_t call_bytes) {
-  const int64_t bytes = StateCache::Bytes(lesson);
+SequencePtr TeacherStore::Allocate(TeacherQuery query, const std::string& tenant,
+                                   int64_t call_bytes) {
+  const int64_t bytes = StateCache::Bytes(query);
   if (bytes > budget_.limit_bytes()) return nullptr;
   while (bytes > budget_.free_bytes()) {
     const SequencePtr victim = cache_.Victim(tenant, bytes, call_bytes);
     if (victim == nullptr) return nullptr;
     Settle(victim, BusyError("the teacher cache is full"));
   }
-  return cache_.Allocate(std::move(lesson), tenant);
+  return cache_.Allocate(std::move(query), tenant);
 }
 
-SequencePtr TeacherStore::Use(const Lesson& lesson, const std::string& tenant) {
-  if (SequencePtr cached = cache_.Find(lesson)) {
+SequencePtr TeacherStore::Use(const TeacherQuery& query, const std::string& tenant) {
+  if (SequencePtr cached = cache_.Find(query)) {
     cache_.Use(*cached, tenant);
     return cached;
   }
-  const Entry* const entry = EntryOf(*lesson.teacher);
+  const Entry* const entry = EntryOf(*query.teacher);
   if (entry == nullptr) return nullptr;
-  const auto stored = entry->stored.find(absl::MakeConstSpan(lesson.tokens));
+  const auto stored = entry->stored.find(absl::MakeConstSpan(query.tokens));
   return stored == entry->stored.end() ? nullptr : stored->second;
 }
 
-SequencePtr TeacherStore::FindOrAdd(Lesson lesson, const std::string& tenant, int64_t call_bytes) {
-  if (SequencePtr found = cache_.Find(lesson)) return found;
-  SequencePtr added = Allocate(std::move(lesson), tenant, call_bytes);
+SequencePtr TeacherStore::FindOrAdd(TeacherQuery query, const std::string& tenant,
+                                    int64_t call_bytes) {
+  if (SequencePtr found = cache_.Find(query)) return found;
+  SequencePtr added = Allocate(std::move(query), tenant, call_bytes);
   if (added != nullptr) cache_.Add(added);
   return added;
 }
 
-void TeacherStore::PreferWhole(std::vector<Lesson>& lessons) const {
-  for (Lesson& lesson : lessons) {
-    if (cache_.HasOnlyWhole(lesson)) lesson.scored = {};
+void TeacherStore::PreferWhole(std::vector<TeacherQuery>& queries) const {
+  for (TeacherQuery& query : queries) {
+    if (cache_.HasOnlyWhole(query)) query.scored = {};
   }
 }
 
-std::vector<SequencePtr> TeacherStore::Ask(const std::string& tenant, std::vector<Lesson> lessons,
-                                           Sequence::Stage stage, int64_t call_bytes) {
+std::vector<SequencePtr> TeacherStore::Ask(const std::string& tenant,
+                                           std::vector<TeacherQuery> queries, Sequence::Stage stage,
+                                           int64_t call_bytes) {
   // Those that are there are held first, so that room for the others is not made of them.
-  std::vector<SequencePtr> sequences(lessons.size());
-  std::ranges::transform(lessons, sequences.begin(),
-                         [&](const Lesson& lesson) { return Use(lesson, tenant); });
-  for (size_t i = 0; i < lessons.size(); ++i) {
-    Entry* entry = EntryOf(*lessons[i].teacher);
+  std::vector<SequencePtr> sequences(queries.size());
+  std::ranges::transform(queries, sequences.begin(),
+                         [&](const TeacherQuery& query) { return Use(query, tenant); });
+  for (size_t i = 0; i < queries.size(); ++i) {
+    Entry* entry = EntryOf(*queries[i].teacher);
     if (entry != nullptr && sequences[i] == nullptr) {
       if (entry->teacher->stored) continue;  // Only a prefetch gets here, and may pass it over.
-      sequences[i] = FindOrAdd(std::move(lessons[i]), tenant, call_bytes);
+      sequences[i] = FindOrAdd(std::move(queries[i]), tenant, call_bytes);
     }
     if (entry == nullptr || sequences[i] == nullptr) {
       sequences.resize(i);
@@ -181,15 +184,16 @@ int64_t TeacherStore::StoredBytes() const {
   return bytes;
 }
 
-absl::Status TeacherStore::CheckAnswerable(const std::vector<Lesson>& lessons, int64_t bytes) {
-  for (const Lesson& lesson : lessons) {
-    const Teacher& teacher = *lesson.teacher;
+absl::Status TeacherStore::CheckAnswerable(const std::vector<TeacherQuery>& queries,
+                                           int64_t bytes) {
+  for (const TeacherQuery& query : queries) {
+    const Teacher& teacher = *query.teacher;
     const Entry* const entry = EntryOf(teacher);
     if (entry == nullptr) return Dropped(teacher.name);
-    if (!teacher.stored || entry->stored.contains(absl::MakeConstSpan(lesson.tokens))) continue;
+    if (!teacher.stored || entry->stored.contains(absl::MakeConstSpan(query.tokens))) continue;
     return absl::DeadlineExceededError(absl::StrFormat(
         "the teacher %s has no worker, and a sequence of %d tokens is not among its stored states",
-        Quote(teacher.name), lesson.tokens.size()));
+        Quote(teacher.name), query.tokens.size()));
   }
   ABSL_RETURN_IF_ERROR(budget_.CheckLimit(bytes, "the call's teacher states"));
   const int64_t stored = StoredBytes();
@@ -201,17 +205,17 @@ absl::Status TeacherStore::CheckAnswerable(const std::vector<Lesson>& lessons, i
 }
 
 absl::StatusOr<TeacherStore::Ticket> TeacherStore::Await(const std::string& tenant,
-                                                         std::vector<Lesson> lessons,
+                                                         std::vector<TeacherQuery> queries,
                                                          std::function<void(absl::Status)> done) {
   const absl::MutexLock lock(mu_);
-  PreferWhole(lessons);
-  const int64_t bytes = CacheBytes(lessons);
-  ABSL_RETURN_IF_ERROR(CheckAnswerable(lessons, bytes));
+  PreferWhole(queries);
+  const int64_t bytes = CacheBytes(queries);
+  ABSL_RETURN_IF_ERROR(CheckAnswerable(queries, bytes));
   if (bytes > 0 && !in_use_.Allows(tenant, bytes, budget_.limit_bytes() - StoredBytes())) {
     return BusyError("the tenant's other calls are using its share of --teacher_cache");
   }
-  const size_t wanted = lessons.size();
-  Ticket ticket = {Ask(tenant, std::move(lessons), Sequence::Stage::kAwaited, bytes),
+  const size_t wanted = queries.size();
+  Ticket ticket = {Ask(tenant, std::move(queries), Sequence::Stage::kAwaited, bytes),
                    std::make_shared<Waiter>()};
   if (ticket.sequences.size() < wanted) {
     return BusyError("the states that other calls are using fill --teacher_cache");
@@ -233,18 +237,18 @@ absl::StatusOr<TeacherStore::Ticket> TeacherStore::Await(const std::string& tena
   return ticket;
 }
 
-void TeacherStore::Prefetch(const std::string& tenant, std::vector<Lesson> lessons) {
+void TeacherStore::Prefetch(const std::string& tenant, std::vector<TeacherQuery> queries) {
   const absl::MutexLock lock(mu_);
-  PreferWhole(lessons);
-  Ask(tenant, std::move(lessons), Sequence::Stage::kPrefetched, 0);
+  PreferWhole(queries);
+  Ask(tenant, std::move(queries), Sequence::Stage::kPrefetched, 0);
 }
 
 void TeacherStore::Settle(const SequencePtr& sequence, const absl::Status& status) {
   if (status.ok()) {
     sequence->stage = Sequence::Stage::kReady;
-    counts_.tokens += sequence->lesson.rows();
+    counts_.tokens += sequence->query.rows();
   } else {
-    if (Entry* entry = EntryOf(*sequence->lesson.teacher)) entry->queue.Remove(*sequence);
+    if (Entry* entry = EntryOf(*sequence->query.teacher)) entry->queue.Remove(*sequence);
     cache_.Remove(sequence);
   }
   for (const std::weak_ptr<Waiter>& weak : std::exchange(sequence->waiters, {})) {
@@ -307,7 +311,7 @@ void TeacherStore::Expire(absl::Time unused, absl::Time deserted) {
     if (entry.teacher->stored || !entry.queue.workers().empty()) continue;
     const TeacherPtr teacher = entry.teacher;
     while (entry.deserted_at < deserted && entry.queue.front() != nullptr) {
-      Settle(cache_.Find(entry.queue.front()->lesson),
+      Settle(cache_.Find(entry.queue.front()->query),
              absl::DeadlineExceededError(absl::StrFormat(
                  "the teacher %s has no worker, and a sequence is not in its cache; start one with "
                  "`lossd teacher`",

@@ -44,7 +44,7 @@ class TeacherStore {
     int64_t tokens = 0;  // Whose states have been delivered.
   };
 
-  // Keeps a call's sequences in memory. Each has at least its lesson's scored states. Once it is
+  // Keeps a call's sequences in memory. Each has at least its query's scored states. Once it is
   // destroyed the wait is off.
   struct Ticket {
     std::vector<SequencePtr> sequences;
@@ -68,14 +68,15 @@ class TeacherStore {
   int Drop(const std::string& owner, const std::string& name,
            const std::optional<std::string>& version = {}) ABSL_LOCKS_EXCLUDED(mu_);
 
-  // Calls `done`, which must not block, once every lesson's states are there or one has failed:
+  // Calls `done`, which must not block, once every query's states are there or one has failed:
   // perhaps before it returns. RESOURCE_EXHAUSTED if they can never fit; BusyError if not now, or
   // not within the share of the tenant that asks.
-  absl::StatusOr<Ticket> Await(const std::string& tenant, std::vector<Lesson> lessons,
+  absl::StatusOr<Ticket> Await(const std::string& tenant, std::vector<TeacherQuery> queries,
                                std::function<void(absl::Status)> done) ABSL_LOCKS_EXCLUDED(mu_);
 
-  // Queues, behind what the tenant's calls wait for, as many of the lessons as there is room for.
-  void Prefetch(const std::string& tenant, std::vector<Lesson> lessons) ABSL_LOCKS_EXCLUDED(mu_);
+  // Queues, behind what the tenant's calls wait for, as many of the queries as there is room for.
+  void Prefetch(const std::string& tenant, std::vector<TeacherQuery> queries)
+      ABSL_LOCKS_EXCLUDED(mu_);
 
   // A client that held it has gone.
   void MarkLeft(const std::string& owner, const std::string& name, const std::string& version)
@@ -128,28 +129,28 @@ class TeacherStore {
 
   // Makes room for a sequence, if need be by evicting others. Null if there is none. See
   // StateCache::Victim for `call_bytes`.
-  SequencePtr Allocate(Lesson lesson, const std::string& tenant, int64_t call_bytes)
+  SequencePtr Allocate(TeacherQuery query, const std::string& tenant, int64_t call_bytes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   // The cache's entry or the stored sequence, or null. Counts as the tenant's use.
-  SequencePtr Use(const Lesson& lesson, const std::string& tenant)
+  SequencePtr Use(const TeacherQuery& query, const std::string& tenant)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   // The cache's entry, which is allocated if it is new.
-  SequencePtr FindOrAdd(Lesson lesson, const std::string& tenant, int64_t call_bytes)
+  SequencePtr FindOrAdd(TeacherQuery query, const std::string& tenant, int64_t call_bytes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   int64_t StoredBytes() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
-  // Fails if a lesson's teacher is gone or can never answer, or if `bytes` can never be cached.
-  absl::Status CheckAnswerable(const std::vector<Lesson>& lessons, int64_t bytes)
+  // Fails if a query's teacher is gone or can never answer, or if `bytes` can never be cached.
+  absl::Status CheckAnswerable(const std::vector<TeacherQuery>& queries, int64_t bytes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
-  // Widens the lessons whose every state is cached, or on its way, so that they are not run again.
-  void PreferWhole(std::vector<Lesson>& lessons) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Widens the queries whose every state is cached, or on its way, so that they are not run again.
+  void PreferWhole(std::vector<TeacherQuery>& queries) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
-  // Finds or queues the lessons, up to the first for which there is no room.
-  std::vector<SequencePtr> Ask(const std::string& tenant, std::vector<Lesson> lessons,
+  // Finds or queues the queries, up to the first for which there is no room.
+  std::vector<SequencePtr> Ask(const std::string& tenant, std::vector<TeacherQuery> queries,
                                Sequence::Stage stage, int64_t call_bytes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 

@@ -69,12 +69,12 @@ void WorkQueue::Dispatch(const StateCache& cache) {
         queued_tokens_, std::max<int64_t>(std::ranges::count_if(workers_, idle), 1));
     const int64_t most = std::min(worker.pulls.front(), kMostTokensInWork);
     worker.pulls.pop_front();
-    std::vector<Lesson>& work = worker.outbox.emplace_back();
+    std::vector<TeacherQuery>& work = worker.outbox.emplace_back();
     for (int64_t tokens = 0; front() != nullptr && tokens < share;) {
-      const SequencePtr next = cache.Find(front()->lesson);
+      const SequencePtr next = cache.Find(front()->query);
       tokens += next->length();
       if (tokens > most && !work.empty()) break;
-      work.push_back(next->lesson);
+      work.push_back(next->query);
       order_.Charge(next->queued_for, static_cast<double>(next->length()));
       Assign(next, worker);
     }

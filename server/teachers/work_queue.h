@@ -23,19 +23,19 @@ namespace lossd::server {
 class WorkQueue {
  public:
   // By tokens, and of equal ones the whole sequence first.
-  struct ByLesson {
+  struct ByQuery {
     using is_transparent = void;
-    static auto KeyOf(const Lesson& it) { return std::tie(it.tokens, it.scored.bounds()); }
-    static auto KeyOf(const SequencePtr& it) { return KeyOf(it->lesson); }
+    static auto KeyOf(const TeacherQuery& it) { return std::tie(it.tokens, it.scored.bounds()); }
+    static auto KeyOf(const SequencePtr& it) { return KeyOf(it->query); }
     bool operator()(const auto& a, const auto& b) const { return KeyOf(a) < KeyOf(b); }
   };
 
   struct Worker {
     std::function<void()> wake;
     bool has_pulled = false;
-    std::deque<int64_t> pulls;               // The most tokens for each.
-    std::deque<std::vector<Lesson>> outbox;  // Answers to pulls, not yet sent.
-    std::set<SequencePtr, ByLesson> held;
+    std::deque<int64_t> pulls;                     // The most tokens for each.
+    std::deque<std::vector<TeacherQuery>> outbox;  // Answers to pulls, not yet sent.
+    std::set<SequencePtr, ByQuery> held;
     absl::Time active_at;
     absl::Status status;  // Why it must go.
   };

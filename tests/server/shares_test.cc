@@ -172,16 +172,16 @@ class TeacherSharesTest : public testing::Test {
     worker_ = TeacherSession::Open(store_, teacher, [] {}).value();
   }
 
-  std::vector<Lesson> Lessons(int first, int count) {
-    std::vector<Lesson> lessons;
+  std::vector<TeacherQuery> Queries(int first, int count) {
+    std::vector<TeacherQuery> queries;
     for (int i = first; i < first + count; ++i) {
-      lessons.push_back({store_.Find("", "t", {}).value(), Tokens(kLength, i)});
+      queries.push_back({store_.Find("", "t", {}).value(), Tokens(kLength, i)});
     }
-    return lessons;
+    return queries;
   }
 
   absl::StatusOr<TeacherStore::Ticket> Await(const std::string& tenant, int first, int count) {
-    return store_.Await(tenant, Lessons(first, count), [](const absl::Status&) {});
+    return store_.Await(tenant, Queries(first, count), [](const absl::Status&) {});
   }
 
   // Runs all that is queued, and returns it in its order.
@@ -189,7 +189,8 @@ class TeacherSharesTest : public testing::Test {
     std::vector<int> run;
     if (store_.List().front().queued_tokens == 0) return run;
     CHECK_OK(worker_->Pull(1000));
-    const std::vector<Lesson> work = worker_->TakeWork().value_or(std::vector<Lesson>());
+    const std::vector<TeacherQuery> work =
+        worker_->TakeWork().value_or(std::vector<TeacherQuery>());
     for (const auto& [teacher, tokens, scored] : work) {
       CHECK_OK(worker_->Begin(tokens));
       CHECK_OK(worker_->Append(absl::Cord(std::string(kLength * kHead.hidden * 4, 0))));
@@ -213,9 +214,9 @@ class TeacherSharesTest : public testing::Test {
 };
 
 TEST_F(TeacherSharesTest, TenantsTakeTurnsAndEachOnesCallsGoBeforeItsPrefetches) {
-  store_.Prefetch("a", Lessons(0, 2));
+  store_.Prefetch("a", Queries(0, 2));
   const auto many = Await("a", 10, 3);
-  store_.Prefetch("b", Lessons(100, 1));
+  store_.Prefetch("b", Queries(100, 1));
   const auto one = Await("b", 110, 1);
   EXPECT_EQ(Work(), (std::vector{10, 110, 11, 100, 12, 0, 1}));
 }
@@ -229,7 +230,7 @@ TEST_F(TeacherSharesTest, ASequenceDeepInAnothersQueueIsMovedUp) {
 TEST_F(TeacherSharesTest, AFloodEvictsOnlyWhatIsPastAnothersShare) {
   EXPECT_EQ(Misses("b", 0, 3), 3);
   for (int first = 100; first < 200; first += 2) Misses("a", first, 2);
-  store_.Prefetch("a", Lessons(200, 50));
+  store_.Prefetch("a", Queries(200, 50));
   Work();
   EXPECT_EQ(Misses("b", 0, 3), 0);
   EXPECT_EQ(Misses("b", 3, 1), 1);

@@ -42,7 +42,7 @@ class TeacherTest : public testing::Test {
     const std::unique_ptr<TeacherSession> session = Register(news);
     while (true) {
       ABSL_RETURN_IF_ERROR(session->Pull(2 * kLength));
-      std::optional<std::vector<Lesson>> work;
+      std::optional<std::vector<TeacherQuery>> work;
       while (!(work = session->TakeWork())) {
         if (stop.stop_requested()) return absl::OkStatus();
         ABSL_RETURN_IF_ERROR(session->status());
@@ -77,9 +77,9 @@ class TeacherTest : public testing::Test {
   absl::StatusOr<CallSpec> ByName(int first) {
     ABSL_ASSIGN_OR_RETURN(const TeacherPtr teacher, state_->teachers.Find("", "teacher", {}));
     CallSpec spec = Distillation();
-    spec.lessons = {{teacher, Tokens(kLength, first)}, {teacher, Tokens(kLength, first + 1)}};
+    spec.queries = {{teacher, Tokens(kLength, first)}, {teacher, Tokens(kLength, first + 1)}};
     spec.teacher_rows = std::make_shared<const TeacherRows>(
-        TeacherRows::Create(spec.lessons, {}, 2 * kLength, *teacher).value());
+        TeacherRows::Create(spec.queries, {}, 2 * kLength, *teacher).value());
     spec.PlaceTeacherRows(nullptr);
     return spec;
   }
@@ -100,7 +100,7 @@ class TeacherTest : public testing::Test {
     ABSL_ASSIGN_OR_RETURN(const CallSpec spec, ByName(first));
     const News news;
     ABSL_ASSIGN_OR_RETURN(StatesRead read,
-                          StatesRead::Open(*state_, tenant_, spec.lessons, news.wake()));
+                          StatesRead::Open(*state_, tenant_, spec.queries, news.wake()));
     while (!read.answer()) news.Wait();
     ABSL_RETURN_IF_ERROR(read.answer()->status());
     absl::Cord bytes;
@@ -114,7 +114,7 @@ class TeacherTest : public testing::Test {
     const auto any = [&] { return static_cast<int>(random() % (kSequences - 1)); };
     int answered = 0;
     while (answered < rounds) {
-      if (const auto spec = ByName(any()); spec.ok()) state_->teachers.Prefetch("", spec->lessons);
+      if (const auto spec = ByName(any()); spec.ok()) state_->teachers.Prefetch("", spec->queries);
       if (const auto spec = ByName(any()); spec.ok()) const Caller cancelled(*state_, *spec);
       const int first = any();
       const absl::StatusOr<absl::Cord> states = Read(first);

@@ -59,7 +59,7 @@ class Request:
     dtype: object = None
     """Casts both hidden states, as autocast would."""
     precision: str | None = None
-    """By default "exact"; or "fast" for gradients partly in fp8."""
+    """By default "exact"; or "fast" for GEMMs in 8 bits."""
     grad_input: bool | None = None
     """Default True."""
     grad_weight: bool | None = None

@@ -200,7 +200,7 @@ class TeacherStates:
             spawn(self.client.native.prefetch, self.tokens.native)
         for number, each in enumerate(self.teachers):
             if each.copy.kind is not None or each.route is not each.client:
-                each.copy.start(self.tokens.lessons(number)[0], each.copy.kind or kind)
+                each.copy.start(self.tokens.queries(number)[0], each.copy.kind or kind)
 
     def for_a_server(self) -> _core.TeacherTokens:
         for each in self.teachers:

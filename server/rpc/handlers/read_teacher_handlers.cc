@@ -124,9 +124,10 @@ class StatesStream final : public TeacherRead<ReadTeacherStatesHandler> {
     ABSL_ASSIGN_OR_RETURN(const std::vector<TeacherPtr> teachers,
                           FindTeachers(request.tokens(), context_.state, context_.tenant));
     ABSL_RETURN_IF_ERROR(Begin(teachers));
-    ABSL_ASSIGN_OR_RETURN(std::vector<Lesson> lessons, DecodeLessons(request.tokens(), teachers));
+    ABSL_ASSIGN_OR_RETURN(std::vector<TeacherQuery> queries,
+                          DecodeQueries(request.tokens(), teachers));
     ABSL_ASSIGN_OR_RETURN(read_, StatesRead::Open(context_.state, context_.tenant,
-                                                  std::move(lessons), context_.wake));
+                                                  std::move(queries), context_.wake));
     return absl::OkStatus();
   }
 

@@ -56,7 +56,7 @@ class TeachStream final : public TeachHandler {
     }
     if (ended_) return Move{.done = true};
     if (put_) return Move{};
-    const std::optional<std::vector<Lesson>> work = session_->TakeWork();
+    const std::optional<std::vector<TeacherQuery>> work = session_->TakeWork();
     if (!work) return Move{};
     for (const auto& [teacher, tokens, scored] : *work) {
       v1::TeacherSequence& sequence = *response.mutable_work()->add_sequences();

@@ -58,8 +58,9 @@ absl::Status Answer(State& state, Tenant& tenant, const v1::PrefetchRequest& req
                     v1::PrefetchResponse& /*response*/) {
   ABSL_ASSIGN_OR_RETURN(const std::vector<TeacherPtr> teachers,
                         FindTeachers(request.tokens(), state, tenant));
-  ABSL_ASSIGN_OR_RETURN(std::vector<Lesson> lessons, DecodeLessons(request.tokens(), teachers));
-  state.teachers.Prefetch(tenant.name, std::move(lessons));
+  ABSL_ASSIGN_OR_RETURN(std::vector<TeacherQuery> queries,
+                        DecodeQueries(request.tokens(), teachers));
+  state.teachers.Prefetch(tenant.name, std::move(queries));
   return absl::OkStatus();
 }
 

@@ -41,8 +41,8 @@ absl::StatusOr<std::vector<TeacherPtr>> FindTeachers(const v1::TeacherTokens& to
   return teachers;
 }
 
-absl::StatusOr<std::vector<Lesson>> DecodeLessons(const v1::TeacherTokens& tokens,
-                                                  const std::vector<TeacherPtr>& teachers) {
+absl::StatusOr<std::vector<TeacherQuery>> DecodeQueries(const v1::TeacherTokens& tokens,
+                                                        const std::vector<TeacherPtr>& teachers) {
   int64_t total = 0;
   for (const v1::TeacherSequence& sequence : tokens.sequences()) total += sequence.token_ids_size();
   if (total > kMaxTokens || tokens.sequences_size() > kMaxSequences) {
@@ -51,7 +51,7 @@ absl::StatusOr<std::vector<Lesson>> DecodeLessons(const v1::TeacherTokens& token
                         "%d; split the batch",
                         total, tokens.sequences_size(), kMaxTokens, kMaxSequences));
   }
-  std::vector<Lesson> lessons;
+  std::vector<TeacherQuery> queries;
   for (const v1::TeacherSequence& sequence : tokens.sequences()) {
     if (sequence.teacher() < 0 || sequence.teacher() >= std::ssize(teachers)) {
       return absl::InvalidArgumentError(absl::StrFormat(
@@ -61,9 +61,9 @@ absl::StatusOr<std::vector<Lesson>> DecodeLessons(const v1::TeacherTokens& token
     const auto& ids = sequence.token_ids();
     ABSL_RETURN_IF_ERROR(teacher->CheckSequence(ids));
     ABSL_ASSIGN_OR_RETURN(Scored scored, Scored::Create(sequence.scored(), ids.size()));
-    lessons.push_back({teacher, {ids.begin(), ids.end()}, std::move(scored)});
+    queries.push_back({teacher, {ids.begin(), ids.end()}, std::move(scored)});
   }
-  return lessons;
+  return queries;
 }
 
 absl::StatusOr<Teacher> DecodeTeacherSpec(const v1::TeacherSpec& spec, State& state,
@@ -100,9 +100,9 @@ absl::Status DecodeTeacherStates(const v1::TeacherStates& states, State& state,
   }
   ABSL_ASSIGN_OR_RETURN(const std::vector<TeacherPtr> teachers,
                         FindTeachers(states.tokens(), state, tenant));
-  ABSL_ASSIGN_OR_RETURN(spec.lessons, DecodeLessons(states.tokens(), teachers));
+  ABSL_ASSIGN_OR_RETURN(spec.queries, DecodeQueries(states.tokens(), teachers));
   const auto count = spec.scores_teacher ? std::nullopt : std::optional(spec.request.hidden.rows);
-  ABSL_ASSIGN_OR_RETURN(TeacherRows rows, TeacherRows::Create(spec.lessons, states.positions(),
+  ABSL_ASSIGN_OR_RETURN(TeacherRows rows, TeacherRows::Create(spec.queries, states.positions(),
                                                               count, *teachers.front()));
   spec.teacher_rows = std::make_shared<const TeacherRows>(std::move(rows));
   spec.PlaceTeacherRows(nullptr);

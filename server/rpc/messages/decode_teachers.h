@@ -24,8 +24,8 @@ absl::StatusOr<std::vector<TeacherPtr>> FindTeachers(const v1::TeacherTokens& to
                                                      const Tenant& tenant);
 
 // `teachers` are those that `tokens` names.
-absl::StatusOr<std::vector<Lesson>> DecodeLessons(const v1::TeacherTokens& tokens,
-                                                  const std::vector<TeacherPtr>& teachers);
+absl::StatusOr<std::vector<TeacherQuery>> DecodeQueries(const v1::TeacherTokens& tokens,
+                                                        const std::vector<TeacherPtr>& teachers);
 
 // Adds them to a spec: as its own head and hidden states if it scores a teacher, and otherwise as
 // the teachers of its hidden states, whose shape must be known.

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 import lossd
-from lossd._base.lesson import Lesson
+from lossd._base.query import TeacherQuery
 from lossd._folder import files
 from lossd._folder.folder import Folder
 from lossd.worker import Worker
@@ -45,8 +45,8 @@ class Rows:
     def __len__(self):
         return len(self._tokens)
 
-    def lessons(self, samples):
-        return ([Lesson.of(self._tokens[number].numpy(), self._bounds)] for number in samples)
+    def queries(self, samples):
+        return ([TeacherQuery.of(self._tokens[number].numpy(), self._bounds)] for number in samples)
 
 
 def precompute(model, path, rows=None, shard_tokens=18):
@@ -91,7 +91,7 @@ def test_the_stored_sample_of_format_1_opens():
     """Its head is the identity, and each state is its token's number in every column."""
     teacher = lossd.Engine().teacher(SAMPLE, None)
     assert (teacher.info.name, teacher.info.head.softcap, teacher.info.max_length) == ("one", 8, 16)
-    states = Folder(SAMPLE).read(Lesson.of([3, 1, 2, 0], [1, 2, 3, 4]))
+    states = Folder(SAMPLE).read(TeacherQuery.of([3, 1, 2, 0], [1, 2, 3, 4]))
     assert states.astype(np.float32).tolist() == [[1] * 4, [0] * 4]
 
 
@@ -124,7 +124,9 @@ def test_a_torn_shard_costs_only_itself_and_is_made_again(model, folder, kept, c
     torn, opened = shards(folder)[0], Folder(folder)
     torn.write_bytes(torn.read_bytes()[:kept])
     with pytest.raises(lossd.NotFound, match=f"{torn.name} is damaged"):
-        opened.read_states([Lesson.of(it) for it in TOKENS.numpy()], np.empty((36, 32), np.float32))
+        opened.read_states(
+            [TeacherQuery.of(it) for it in TOKENS.numpy()], np.empty((36, 32), np.float32)
+        )
     assert (precompute(model, folder).written, len(shards(folder))) == (2, 2)
     assert f"{torn.name} is damaged" in caplog.text
     assert_loss(losses_from(folder), local_losses(model, TOKENS))
@@ -198,7 +200,7 @@ def test_ten_times_the_data_takes_the_same_memory_but_for_the_index(tmp_path):
         tracemalloc.start()
         precompute(model, tmp_path / str(count), rows, shard_tokens=640)
         opened = Folder(tmp_path / str(count))
-        assert all(len(opened.read(it)) == 32 for (it,) in rows.lessons(range(count)))
+        assert all(len(opened.read(it)) == 32 for (it,) in rows.queries(range(count)))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import lossd
-from lossd._base.lesson import Lesson
+from lossd._base.query import TeacherQuery
 from lossd._models.transform import transform_of
 from lossd.worker._jobs import Job
 from lossd.worker._runner import Runner, count_for_batch
@@ -37,11 +37,13 @@ def runner(model, batch_tokens=1024):
 
 
 def run(runner, sequences):
-    """For each sequence or lesson, its states or the reason for its failure."""
-    lessons = [it if isinstance(it, Lesson) else Lesson.of(it.numpy()) for it in sequences]
+    """For each sequence or query, its states or the reason for its failure."""
+    queries = [
+        it if isinstance(it, TeacherQuery) else TeacherQuery.of(it.numpy()) for it in sequences
+    ]
     outcomes = {}
-    runner.run([Job(each, outcomes.__setitem__) for each in lessons], stopping=lambda: False)
-    results = (outcomes[each]() for each in lessons)
+    runner.run([Job(each, outcomes.__setitem__) for each in queries], stopping=lambda: False)
+    results = (outcomes[each]() for each in queries)
     return [it if isinstance(it, str) else torch.tensor(it.astype(np.float32)) for it in results]
 
 
@@ -171,10 +173,10 @@ def test_attention_in_chunks_never_follows_the_place_in_a_row():
 def test_only_the_scored_rows_leave_the_device(attention, tensor_device):
     model, sequences = tiny().to(tensor_device), of_many_lengths()
     model.set_attn_implementation(attention)
-    lessons = [Lesson(it.int().numpy(), np.arange(len(it)) % 3 == 0) for it in sequences]
+    queries = [TeacherQuery(it.int().numpy(), np.arange(len(it)) % 3 == 0) for it in sequences]
     whole = run(ready := runner(model), sequences)
-    for lesson, some, every in zip(lessons, run(ready, lessons), whole, strict=True):
-        assert some.equal(every[lesson.scored])
+    for query, some, every in zip(queries, run(ready, queries), whole, strict=True):
+        assert some.equal(every[query.scored])
 
 
 APART = "bart bloom deepseek_v32 doge gpt_oss jamba lfm2_moe mamba qwen3_next recurrent_gemma zaya"

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from lossd._base.arrays import NUMPY_DTYPES, Host, Kind, to_host
-from lossd._base.lesson import Lesson
 from lossd._base.log import logger
+from lossd._base.query import TeacherQuery
 from lossd._base.threads import spawn
 from lossd._folder import files, shards
 from lossd._folder.files import Damaged, File
@@ -139,27 +139,27 @@ class Folder:
         self._index.add(shard)
         self._indexed.add(name)
 
-    def add(self, sequences: Sequence[tuple[Lesson, Host]]) -> None:
+    def add(self, sequences: Sequence[tuple[TeacherQuery, Host]]) -> None:
         """As one shard."""
         path = shards.write(self.path, self.spec.version, sequences)
         with self._lock:
             self._take_in(path.name)
 
-    def has(self, lesson: Lesson) -> bool:
+    def has(self, query: TeacherQuery) -> bool:
         """It does not read the states, nor look for new shards."""
-        return any(self._holders(lesson, []))
+        return any(self._holders(query, []))
 
-    def read(self, lesson: Lesson, room: Host | None = None) -> Host:
+    def read(self, query: TeacherQuery, room: Host | None = None) -> Host:
         """NotFound, with what is known of the cause, unless a shard has them intact."""
         if room is None:
-            room = np.empty((lesson.rows, self._hidden), NUMPY_DTYPES[self._dtype])
+            room = np.empty((query.rows, self._hidden), NUMPY_DTYPES[self._dtype])
         faults: list[str] = []
-        for shard, entry, stored in self._holders(lesson, faults):
+        for shard, entry, stored in self._holders(query, faults):
             try:
-                if stored.rows == lesson.rows:
+                if stored.rows == query.rows:
                     return shards.read_states(shard, entry, room)
                 more = np.empty((stored.rows, self._hidden), room.dtype)
-                room[:] = shards.read_states(shard, entry, more)[lesson.scored[stored.scored]]
+                room[:] = shards.read_states(shard, entry, more)[query.scored[stored.scored]]
                 return room
             except Damaged as fault:
                 faults.insert(0, str(fault))
@@ -168,22 +168,22 @@ class Folder:
             "as the trainer"
         ]
         raise NotFound(
-            f"{self.path} lacks the states of a sequence of {len(lesson)} tokens: {causes[0]}"
+            f"{self.path} lacks the states of a sequence of {len(query)} tokens: {causes[0]}"
         )
 
     def _holders(
-        self, lesson: Lesson, faults: list[str]
-    ) -> Iterator[tuple[File, shards.Entry, Lesson]]:
+        self, query: TeacherQuery, faults: list[str]
+    ) -> Iterator[tuple[File, shards.Entry, TeacherQuery]]:
         """Adds to `faults` why others with its tokens are of no use."""
-        for shard, entry in self._index.find(lesson.tokens):
+        for shard, entry in self._index.find(query.tokens):
             try:
-                stored = shards.read_lesson(shard, entry)
+                stored = shards.read_query(shard, entry)
             except Damaged as fault:
                 faults.insert(0, str(fault))
                 continue
-            if not np.array_equal(stored.tokens, lesson.tokens):
+            if not np.array_equal(stored.tokens, query.tokens):
                 continue
-            if stored.scored[lesson.scored].all():
+            if stored.scored[query.scored].all():
                 yield shard, entry, stored
             else:
                 faults.append(
@@ -197,21 +197,21 @@ class Folder:
         bias = kind.from_host(self._head.tensor("bias")) if "bias" in fields["tensors"] else None
         return BorrowedHead(weight, bias, fields["logit_scale"], fields["softcap"])
 
-    def read_states(self, lessons: Sequence[Lesson], room: Host) -> None:
+    def read_states(self, queries: Sequence[TeacherQuery], room: Host) -> None:
         """End to end, from several threads if they are many."""
-        ends = np.cumsum([each.rows for each in lessons])
-        pairs = zip(lessons, np.split(room, ends[:-1]), strict=True)
+        ends = np.cumsum([each.rows for each in queries])
+        pairs = zip(queries, np.split(room, ends[:-1]), strict=True)
         waiting = iter(list(pairs))
 
         def read() -> None:
-            for lesson, part in waiting:
+            for query, part in waiting:
                 try:
-                    self.read(lesson, part)
+                    self.read(query, part)
                 except NotFound:  # Another process may have added it since.
                     self.refresh()
-                    self.read(lesson, part)
+                    self.read(query, part)
 
-        readers = min(_READERS, len(lessons), room.nbytes // _LEAST_BYTES_FOR_A_READER)
+        readers = min(_READERS, len(queries), room.nbytes // _LEAST_BYTES_FOR_A_READER)
         others = [spawn(read) for _ in range(readers - 1)]
         read()
         for other in others:

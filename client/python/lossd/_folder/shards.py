@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lossd._base.kind import Host
-from lossd._base.lesson import Lesson
+from lossd._base.query import TeacherQuery
 from lossd._folder import files
 from lossd._folder.files import File, checksum
 
@@ -24,12 +24,12 @@ class Entry(NamedTuple):
     first_bound: int
     bounds: int
     first_row: int
-    lesson_checksum: int
+    query_checksum: int
     """Of its tokens and then its bounds."""
     states_checksum: int
 
 
-def write(folder: Path, teacher: bytes, sequences: Sequence[tuple[Lesson, Host]]) -> Path:
+def write(folder: Path, teacher: bytes, sequences: Sequence[tuple[TeacherQuery, Host]]) -> Path:
     """Its name follows from its contents, so the same work done twice makes one file."""
     entries, token, bound, row = [], 0, 0, 0
     for it, states in sequences:
@@ -40,8 +40,8 @@ def write(folder: Path, teacher: bytes, sequences: Sequence[tuple[Lesson, Host]]
         token, bound, row = token + len(it), bound + len(it.bounds), row + it.rows
     tensors = {
         "sequences": np.array(entries, np.int64),
-        "token_ids": np.concatenate([lesson.tokens for lesson, _ in sequences]),
-        "scored": np.concatenate([lesson.bounds for lesson, _ in sequences]),
+        "token_ids": np.concatenate([query.tokens for query, _ in sequences]),
+        "scored": np.concatenate([query.bounds for query, _ in sequences]),
         "states": np.concatenate([states for _, states in sequences]),
     }
     path = folder / PATTERN.replace("*", f"{checksum(tensors['sequences']) % 2**64:016x}")
@@ -49,14 +49,14 @@ def write(folder: Path, teacher: bytes, sequences: Sequence[tuple[Lesson, Host]]
     return path
 
 
-def read_lesson(shard: File, entry: Entry) -> Lesson:
+def read_query(shard: File, entry: Entry) -> TeacherQuery:
     tokens, bounds = np.empty(entry.tokens, np.int32), np.empty(entry.bounds, np.int32)
     with shard.opened() as file:
         shard.read_into(file, "token_ids", entry.first_token, tokens)
         shard.read_into(file, "scored", entry.first_bound, bounds)
-    if checksum(tokens, bounds) != entry.lesson_checksum:
+    if checksum(tokens, bounds) != entry.query_checksum:
         raise shard.damaged("a sequence's tokens have been altered")
-    return Lesson.of(tokens, bounds)
+    return TeacherQuery.of(tokens, bounds)
 
 
 def read_states(shard: File, entry: Entry, room: Host) -> Host:

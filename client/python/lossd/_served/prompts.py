@@ -7,26 +7,26 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lossd._base.arrays import Array, Host, to_host
-from lossd._base.lesson import Lesson
+from lossd._base.query import TeacherQuery
 from lossd._served.tokens import Layout, integers
 from lossd.errors import InvalidArgument
 
 Prompts: TypeAlias = Array | Sequence[Array | None] | Mapping[str, Array] | Callable[..., Array]
 
 
-def _prompt_end(lesson: Lesson) -> int:
+def _prompt_end(query: TeacherQuery) -> int:
     """A prompt's last token is the first that is scored: its state predicts the completion."""
-    return int(lesson.scored.argmax()) + 1
+    return int(query.scored.argmax()) + 1
 
 
-def with_prompt(lesson: Lesson, prompt: Host) -> Lesson:
+def with_prompt(query: TeacherQuery, prompt: Host) -> TeacherQuery:
     """With those tokens in place of its own prompt, if there are any. It keeps its rows."""
-    if not len(prompt) or not lesson.rows:
-        return lesson
-    end, unscored = _prompt_end(lesson), np.zeros(len(prompt) - 1, bool)
-    return Lesson(
-        np.concatenate([prompt, lesson.tokens[end:]]),
-        np.concatenate([unscored, lesson.scored[end - 1 :]]),
+    if not len(prompt) or not query.rows:
+        return query
+    end, unscored = _prompt_end(query), np.zeros(len(prompt) - 1, bool)
+    return TeacherQuery(
+        np.concatenate([prompt, query.tokens[end:]]),
+        np.concatenate([unscored, query.scored[end - 1 :]]),
     )
 
 
@@ -38,9 +38,9 @@ def _one(prompt: Any) -> Host:
     return own
 
 
-def _each(prompts: Any, lessons: Sequence[Lesson]) -> list[Host]:
+def _each(prompts: Any, queries: Sequence[TeacherQuery]) -> list[Host]:
     if callable(prompts):
-        own = (it.tokens[: _prompt_end(it)].tolist() if it.rows else None for it in lessons)
+        own = (it.tokens[: _prompt_end(it)].tolist() if it.rows else None for it in queries)
         return [_one(it and prompts(it)) for it in own]
     if isinstance(prompts, Mapping):  # As a tokenizer gives them.
         masks = prompts.get("attention_mask")
@@ -51,11 +51,11 @@ def _each(prompts: Any, lessons: Sequence[Lesson]) -> list[Host]:
     if hasattr(prompts, "shape"):
         prompts = to_host(prompts)
     if len(prompts) and prompts[0] is not None and np.ndim(to_host(prompts[0])) == 0:
-        return [_one(prompts)] * len(lessons)
+        return [_one(prompts)] * len(queries)
     # Packed rows may end in padding that counts as a sequence.
-    if len(prompts) > len(lessons) or any(it.rows for it in lessons[len(prompts) :]):
-        raise InvalidArgument(f"there are {len(prompts)} prompts for {len(lessons)} sequences")
-    return [_one(it) for it, _ in itertools.zip_longest(prompts, lessons)]
+    if len(prompts) > len(queries) or any(it.rows for it in queries[len(prompts) :]):
+        raise InvalidArgument(f"there are {len(prompts)} prompts for {len(queries)} sequences")
+    return [_one(it) for it, _ in itertools.zip_longest(prompts, queries)]
 
 
 def prompted(layout: Layout, prompts: Prompts) -> tuple[Layout, Host]:
@@ -64,13 +64,13 @@ def prompted(layout: Layout, prompts: Prompts) -> tuple[Layout, Host]:
         raise InvalidArgument(
             "prompts needs scored=, such as labels != -100, to tell where the student's prompts end"
         )
-    if not (given := layout.lessons()):
+    if not (given := layout.queries()):
         return layout, np.zeros(layout.ids.shape, int)
-    lessons = list(map(with_prompt, given, _each(prompts, given)))
+    queries = list(map(with_prompt, given, _each(prompts, given)))
     # An unscored token at the end stands for every row that has no state.
-    ids = np.concatenate([*(it.tokens for it in lessons), [0]]).astype(np.int64)
-    scored = np.concatenate([*(it.scored for it in lessons), [False]]).astype(np.int64)
-    offsets = np.cumsum([0, *map(len, lessons)])
+    ids = np.concatenate([*(it.tokens for it in queries), [0]]).astype(np.int64)
+    scored = np.concatenate([*(it.scored for it in queries), [False]]).astype(np.int64)
+    offsets = np.cumsum([0, *map(len, queries)])
     offsets[-1] += 1
     own = Layout(ids, (np.arange(len(ids)) < len(ids) - 1).astype(np.int64), offsets, scored)
     index = np.full(layout.ids.size, len(ids) - 1)

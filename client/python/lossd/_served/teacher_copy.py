@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from lossd._base.arrays import NUMPY_DTYPES, Array, Host, Kind
-from lossd._base.lesson import Lesson
+from lossd._base.query import TeacherQuery
 from lossd._base.threads import spawn
 from lossd.head import BorrowedHead, HeadInfo
 
@@ -22,7 +22,7 @@ class Reader(Protocol):
 
     def read_head(self, kind: Kind) -> BorrowedHead: ...
 
-    def read_states(self, lessons: Sequence[Lesson], room: Host) -> None:
+    def read_states(self, queries: Sequence[TeacherQuery], room: Host) -> None:
         """Their scored tokens', end to end."""
 
     def has_changed(self) -> bool:
@@ -31,7 +31,7 @@ class Reader(Protocol):
 
 @dataclass(frozen=True)
 class _Part:
-    """One lesson's states within a download."""
+    """One query's states within a download."""
 
     download: Future[Host]
     rows: slice
@@ -59,10 +59,10 @@ class TeacherCopy:
                 self._heads[kind] = self._reader.read_head(kind)
             return self._heads[kind]
 
-    def start(self, lessons: Sequence[Lesson], kind: Kind) -> None:
+    def start(self, queries: Sequence[TeacherQuery], kind: Kind) -> None:
         """Begins to download those that it lacks, if there is room for them."""
         with self._lock:
-            wanted = {each.key: each for each in lessons if each.key not in self._parts}
+            wanted = {each.key: each for each in queries if each.key not in self._parts}
             room = _MOST_BYTES_AHEAD // self._row_bytes - sum(it.rows for it in wanted.values())
             if self._rows_held() > room:  # Those that were passed over will hardly be used now.
                 reached = max((part.order for part in self._last_used.values()), default=-1)
@@ -70,9 +70,9 @@ class TeacherCopy:
             if self._rows_held() <= room:
                 self._parts |= self._download(wanted, kind)
 
-    def states(self, lessons: Sequence[Lesson], kind: Kind) -> Array:
+    def states(self, queries: Sequence[TeacherQuery], kind: Kind) -> Array:
         """[their scored tokens, hidden], end to end. There must be at least one."""
-        keys, changed = [each.key for each in lessons], self._reader.has_changed()
+        keys, changed = [each.key for each in queries], self._reader.has_changed()
         with self._lock:
             if changed:
                 self._parts, self._last_used = {}, {}
@@ -81,7 +81,7 @@ class TeacherCopy:
         good = {
             k: it for k, it in zip(keys, begun, strict=True) if it and not it.download.exception()
         }
-        parts = good | self._download({it.key: it for it in lessons if it.key not in good}, kind)
+        parts = good | self._download({it.key: it for it in queries if it.key not in good}, kind)
         hosts = [parts[key].download.result()[parts[key].rows] for key in keys]
         with self._lock:
             self._last_used = parts
@@ -91,16 +91,16 @@ class TeacherCopy:
     def _rows_held(self) -> int:
         return sum(part.rows.stop - part.rows.start for part in self._parts.values())
 
-    def _download(self, lessons: dict[_Key, Lesson], kind: Kind) -> dict[_Key, _Part]:
-        if not lessons:
+    def _download(self, queries: dict[_Key, TeacherQuery], kind: Kind) -> dict[_Key, _Part]:
+        if not queries:
             return {}
-        offsets = [0, *itertools.accumulate(each.rows for each in lessons.values())]
+        offsets = [0, *itertools.accumulate(each.rows for each in queries.values())]
         room = kind.staging((offsets[-1], self._info.hidden), self._info.dtype)
 
         def read() -> Host:
-            self._reader.read_states(list(lessons.values()), room)
+            self._reader.read_states(list(queries.values()), room)
             return room
 
         download, order = spawn(read), next(self._orders)
         ranges = itertools.starmap(slice, itertools.pairwise(offsets))
-        return {key: _Part(download, it, order) for key, it in zip(lessons, ranges, strict=True)}
+        return {key: _Part(download, it, order) for key, it in zip(queries, ranges, strict=True)}

@@ -6,7 +6,7 @@ import numpy as np
 
 from lossd import _core
 from lossd._base.arrays import Host, Kind
-from lossd._base.lesson import Lesson
+from lossd._base.query import TeacherQuery
 from lossd._base.travel import Incoming, outgoing, tensor_of
 from lossd.head import BorrowedHead, HeadInfo, norm_settings
 from lossd.v1 import teacher_pb2
@@ -33,10 +33,10 @@ class ServedReader:
         of_norm = norm_settings(self._described.head.norm) if info.norm else ()
         return BorrowedHead(weight, bias, info.logit_scale, info.softcap, norm, of_norm)
 
-    def read_states(self, lessons: Sequence[Lesson], room: Host) -> None:
-        offsets = np.cumsum([0, *map(len, lessons)])
-        ids = np.concatenate([each.tokens for each in lessons], dtype=np.int64)
-        scored = np.concatenate([each.scored for each in lessons], dtype=np.int64)
+    def read_states(self, queries: Sequence[TeacherQuery], room: Host) -> None:
+        offsets = np.cumsum([0, *map(len, queries)])
+        ids = np.concatenate([each.tokens for each in queries], dtype=np.int64)
+        scored = np.concatenate([each.scored for each in queries], dtype=np.int64)
         tokens = _core.TeacherTokens([self._teacher], ids, None, offsets, scored)
         self._client.read_teacher_states(tokens, outgoing(room))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from lossd import _core
 from lossd._base.arrays import Array, Host, dtype_name, to_host
-from lossd._base.lesson import Lesson
+from lossd._base.query import TeacherQuery
 from lossd.errors import InvalidArgument
 
 NO_TEACHER = -1
@@ -74,12 +74,12 @@ class Layout:
     def has_state(self) -> Host:
         return self.is_read if self.scored is None else self.is_read & (self.scored.flat[:] != 0)
 
-    def lessons(self, wanted: Host | None = None) -> list[Lesson]:
+    def queries(self, wanted: Host | None = None) -> list[TeacherQuery]:
         """Of every sequence, or of those that have a true in `wanted`."""
         spans = itertools.starmap(slice, itertools.pairwise(self.starts.tolist()))
         ids, read, scored = self.ids.reshape(-1).astype(np.int32), self.is_read, self.has_state
         return [
-            Lesson(ids[span][read[span]], scored[span][read[span]])
+            TeacherQuery(ids[span][read[span]], scored[span][read[span]])
             for span in (spans if wanted is None else itertools.compress(spans, wanted))
         ]
 
@@ -107,12 +107,12 @@ class Tokens:
         """For each entry. One that is padded, or not scored, has NO_TEACHER."""
         return np.where(self.layout.has_state, self._reader_of, NO_TEACHER)
 
-    def lessons(self, teacher: int, entries: Host | None = None) -> tuple[list[Lesson], Host]:
+    def queries(self, teacher: int, entries: Host | None = None) -> tuple[list[TeacherQuery], Host]:
         """That teacher's, or those with any of these entries; and the entries of their states."""
         own, sequence_of = self.teacher_of == teacher, self.layout.sequence_of
         wanted = np.zeros(len(self.layout.starts) - 1, bool)
         wanted[sequence_of[own if entries is None else entries[own[entries]]]] = True
-        return self.layout.lessons(wanted), np.flatnonzero(own & wanted[sequence_of])
+        return self.layout.queries(wanted), np.flatnonzero(own & wanted[sequence_of])
 
     def only(self, teacher: int) -> "Tokens":
         """With the other teachers' tokens as padding."""

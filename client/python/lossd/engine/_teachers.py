@@ -67,11 +67,11 @@ def read_rows(states: TeacherStates, teacher: Teacher, kind: Kind) -> Array:
     """[rows..., hidden]. The rows of other teachers, and those without a state, hold anything."""
     entries, head = states.index.reshape(-1), teacher.info.head
     number = states.number_of(teacher)
-    lessons, held = ([], entries) if number is None else states.tokens.lessons(number, entries)
+    queries, held = ([], entries) if number is None else states.tokens.queries(number, entries)
     shape = (*states.index.shape, head.hidden)
-    if not lessons:
+    if not queries:
         return kind.from_host(np.zeros(shape, NUMPY_DTYPES[head.dtype]))
-    joined = teacher.copy.states(lessons, kind)
+    joined = teacher.copy.states(queries, kind)
     if not np.array_equal(held, entries):
         joined = joined[kind.from_host(np.searchsorted(held, entries).clip(max=len(held) - 1))]
     return joined.reshape(shape)

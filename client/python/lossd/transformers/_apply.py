@@ -66,7 +66,7 @@ def apply(
         client: by default a lossd.Teacher's, or $LOSSD_ADDRESS's, or a lossd.Engine. With an
             Engine, a name is one of the server at $LOSSD_ADDRESS.
         cut_vocab: cuts vocabularies of different sizes to their shared prefix.
-        precision: by default "exact"; or "fast" for gradients partly in fp8.
+        precision: by default "exact"; or "fast" for GEMMs in 8 bits.
     """
     inner = unwrapped(model)
     if not isinstance(inner, transformers.PreTrainedModel) or inner.config.is_encoder_decoder:

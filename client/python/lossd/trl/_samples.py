@@ -15,7 +15,7 @@ from trl.chat_template_utils import get_training_chat_template
 from trl.trainer.sft_config import SFTConfig
 from trl.trainer.sft_trainer import SFTTrainer
 
-from lossd._base.lesson import Lesson
+from lossd._base.query import TeacherQuery
 from lossd._models.failures import summary
 from lossd._models.own_loss import IGNORED
 from lossd._served.prompts import with_prompt
@@ -88,13 +88,13 @@ class Samples:
     def __len__(self) -> int:
         return len(self._data)
 
-    def lessons(self, samples: range) -> Iterator[list[Lesson]]:
+    def queries(self, samples: range) -> Iterator[list[TeacherQuery]]:
         for start in samples[::_SAMPLES_AT_ONCE]:
             some = self._data[start : min(start + _SAMPLES_AT_ONCE, samples.stop)]
             for number, values in enumerate(zip(*some.values(), strict=True), start):
                 yield list(self._of_sample(number, dict(zip(some, values, strict=True))))
 
-    def _of_sample(self, number: int, sample: dict[str, Any]) -> Iterator[Lesson]:
+    def _of_sample(self, number: int, sample: dict[str, Any]) -> Iterator[TeacherQuery]:
         """Several, if it is packed."""
         ids, labels, prompt = (
             integers(f"{name} of sample {number}", sample.get(name, []))
@@ -109,11 +109,11 @@ class Samples:
             scored = np.append(labels[begin + 1 : end] != IGNORED, False)
             if not scored.any():
                 continue
-            own = with_prompt(Lesson(ids[begin:end], scored), prompt[prompt >= 0])
+            own = with_prompt(TeacherQuery(ids[begin:end], scored), prompt[prompt >= 0])
             tokens = own.tokens.clip(-1, np.iinfo(np.int32).max).astype(np.int32)
             # With the last token too, so that a caller may also ask for the whole sequence.
             whole = self._how.all_tokens or own.scored[:-1].all()
-            yield Lesson.of(tokens) if whole else Lesson(tokens, own.scored)
+            yield TeacherQuery.of(tokens) if whole else TeacherQuery(tokens, own.scored)
 
 
 def _check_columns(dataset: Any, tokenizer: Any, how: Preparation) -> None:

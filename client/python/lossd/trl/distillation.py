@@ -46,7 +46,7 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
         client: by default a lossd.Teacher's, or else one of $LOSSD_ADDRESS. With a lossd.Engine,
             names are those of the server at $LOSSD_ADDRESS.
         cut_vocab: cuts vocabularies of different sizes to their shared prefix.
-        precision: by default "exact"; or "fast" for gradients partly in fp8.
+        precision: by default "exact"; or "fast" for GEMMs in 8 bits.
     """
 
     _signature_columns: Any

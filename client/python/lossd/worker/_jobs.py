@@ -5,22 +5,22 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias, runtime_checkable
 
 from lossd._base.arrays import Host
-from lossd._base.lesson import Lesson
+from lossd._base.query import TeacherQuery
 from lossd.v1 import teacher_pb2
 from lossd.worker._head import ModelHead
 
 Outcome: TypeAlias = Callable[[], Host | str]
-"""Waits for a lesson's states, [scored, hidden], and gives them or why there are none."""
+"""Waits for a query's states, [scored, hidden], and gives them or why there are none."""
 
 
 @dataclass(frozen=True)
 class Job:
-    lesson: Lesson
-    deliver: Callable[[Lesson, Outcome], None]
+    query: TeacherQuery
+    deliver: Callable[[TeacherQuery, Outcome], None]
 
     def settle(self, result: Host | str) -> None:
         """Delivers what needs no wait."""
-        self.deliver(self.lesson, lambda: result)
+        self.deliver(self.query, lambda: result)
 
 
 def not_finite(dtype: object) -> str:

@@ -9,7 +9,7 @@ from typing import BinaryIO, Protocol
 
 import numpy as np
 
-from lossd._base.lesson import Lesson
+from lossd._base.query import TeacherQuery
 from lossd._folder import files
 from lossd._folder.folder import Folder
 from lossd.worker._jobs import Job, Outcome, Source
@@ -20,7 +20,7 @@ _CLAIMS = ".claims"
 class Samples(Protocol):
     def __len__(self) -> int: ...
 
-    def lessons(self, samples: range) -> Iterator[list[Lesson]]:
+    def queries(self, samples: range) -> Iterator[list[TeacherQuery]]:
         """Those of each sample in turn."""
 
 
@@ -38,8 +38,8 @@ class Tally:
         self.first_failure = self.first_failure or f"sample {sample}: {reason}"
 
 
-_Part = list[tuple[int, Lesson]]
-"""What becomes one shard: lessons, each with its sample's number."""
+_Part = list[tuple[int, TeacherQuery]]
+"""What becomes one shard: queries, each with its sample's number."""
 
 
 @contextlib.contextmanager
@@ -90,9 +90,9 @@ class Precompute:
         """Every process cuts the data alike."""
         part: _Part = []
         start, tokens = numbers.start, 0
-        for number, lessons in zip(numbers, samples.lessons(numbers), strict=True):
-            part += [(number, each) for each in lessons]
-            tokens += sum(map(len, lessons))
+        for number, queries in zip(numbers, samples.queries(numbers), strict=True):
+            part += [(number, each) for each in queries]
+            tokens += sum(map(len, queries))
             if tokens >= self._shard_tokens or number == numbers[-1]:
                 yield range(start, number + 1), part
                 part, start, tokens = [], number + 1, 0
@@ -117,23 +117,23 @@ class Precompute:
 
     def _write(self, part: _Part) -> int:
         """Returns the samples of which it has told the progress."""
-        number_of = {lesson: number for number, lesson in part}
-        outcomes: dict[Lesson, Outcome] = {}
+        number_of = {query: number for number, query in part}
+        outcomes: dict[TeacherQuery, Outcome] = {}
         shown: set[int] = set()
 
-        def deliver(lesson: Lesson, outcome: Outcome) -> None:
-            outcomes[lesson] = outcome
-            self._progress(number_of[lesson] not in shown)
-            shown.add(number_of[lesson])
+        def deliver(query: TeacherQuery, outcome: Outcome) -> None:
+            outcomes[query] = outcome
+            self._progress(number_of[query] not in shown)
+            shown.add(number_of[query])
 
-        jobs = [Job(lesson, deliver) for _, lesson in part]
+        jobs = [Job(query, deliver) for _, query in part]
         self._source.run(self._readable(jobs), stopping=lambda: False)
         sequences = []
-        for number, lesson in part:
-            if isinstance(states := outcomes[lesson](), str):
+        for number, query in part:
+            if isinstance(states := outcomes[query](), str):
                 self._tally.fail(number, states)
             else:
-                sequences.append((lesson, states))
+                sequences.append((query, states))
         if sequences:
             self._folder.add(sequences)
             self._tally.written += len(sequences)
@@ -143,7 +143,7 @@ class Precompute:
         """Fails the others, as a server would."""
         spec, readable = self._source.spec, []
         for job in jobs:
-            tokens = job.lesson.tokens
+            tokens = job.query.tokens
             if spec.max_length and len(tokens) > spec.max_length:
                 job.settle(f"it has {len(tokens)} tokens, but the teacher takes {spec.max_length}")
             elif len(bad := tokens[(tokens < 0) | (tokens >= spec.input_vocab)]):

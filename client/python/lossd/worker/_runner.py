@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from lossd._base.arrays import Host, to_host
-from lossd._base.lesson import Lesson
 from lossd._base.log import logger
+from lossd._base.query import TeacherQuery
 from lossd._models.failures import summary
 from lossd.errors import Unavailable
 from lossd.worker._attention import Unpackable, Unpaddable, to_device
@@ -90,9 +90,9 @@ class Runner:
 
     def run(self, jobs: Sequence[Job], stopping: Callable[[], bool]) -> None:
         """Unavailable if the model no longer runs at all."""
-        jobs = sorted(jobs, key=lambda job: -len(job.lesson))
+        jobs = sorted(jobs, key=lambda job: -len(job.query))
         while jobs and not stopping():
-            lengths = [len(job.lesson) for job in jobs]
+            lengths = [len(job.query) for job in jobs]
             limits = (self.batch_tokens, self._may_share)
             if self._packer is not None:
                 chosen = choose_for_row(lengths, *limits)
@@ -106,7 +106,7 @@ class Runner:
         batch, reason, kind = None, "", Exception
         if (fault := self._version.fault(read_weights=False)) is None:
             try:
-                batch = self._forward([job.lesson for job in jobs])
+                batch = self._forward([job.query for job in jobs])
             except Exception as error:
                 # Only the words are kept, since the traceback holds the pass's memory.
                 reason, kind = summary(error), type(error)
@@ -116,9 +116,9 @@ class Runner:
             for job in jobs:
                 job.settle(fault)
         elif batch is not None:
-            ends = itertools.accumulate(job.lesson.rows for job in jobs)
+            ends = itertools.accumulate(job.query.rows for job in jobs)
             for job, end in zip(jobs, ends, strict=True):
-                job.deliver(job.lesson, functools.partial(batch.read, end - job.lesson.rows, end))
+                job.deliver(job.query, functools.partial(batch.read, end - job.query.rows, end))
         elif issubclass(kind, Unpackable):
             log.info("sequences of like lengths will share a batch, and no row: %s", reason)
             self._packer = None
@@ -129,7 +129,7 @@ class Runner:
             self._check_still_runs()
             jobs[0].settle(reason)
         else:
-            tokens = sum(len(job.lesson) for job in jobs[:half])
+            tokens = sum(len(job.query) for job in jobs[:half])
             if issubclass(kind, torch.OutOfMemoryError) and tokens < self.batch_tokens:
                 self.batch_tokens = tokens
                 log.warning("out of memory; batches now hold %d tokens", tokens)
@@ -146,20 +146,20 @@ class Runner:
     def _check_still_runs(self) -> None:
         """If it does not, the fault is this worker's, and its work should go to another."""
         try:
-            self._forward([Lesson.of([0])]).read(0, 1)
+            self._forward([TeacherQuery.of([0])]).read(0, 1)
         except Exception as error:
             raise Unavailable(f"the model no longer runs: {summary(error)}") from error
 
     @torch.no_grad()
-    def _forward(self, lessons: Sequence[Lesson]) -> Batch:
+    def _forward(self, queries: Sequence[TeacherQuery]) -> Batch:
         """The longest comes first."""
-        if self._packer is not None and len(lessons[0]) > len(lessons[-1]):
-            hidden = self._packer([each.tokens for each in lessons], self.batch_tokens)
-            scored = np.concatenate([each.scored for each in lessons])
+        if self._packer is not None and len(queries[0]) > len(queries[-1]):
+            hidden = self._packer([each.tokens for each in queries], self.batch_tokens)
+            scored = np.concatenate([each.scored for each in queries])
         else:  # No token of a causal model sees padding on its right, so this needs no mask.
-            shape = (len(lessons), len(lessons[0]))
+            shape = (len(queries), len(queries[0]))
             ids, scored = np.zeros(shape, np.int64), np.zeros(shape, bool)
-            for row, each in enumerate(lessons):
+            for row, each in enumerate(queries):
                 ids[row, : len(each)], scored[row, : len(each)] = each.tokens, each.scored
             padded = to_device(torch.from_numpy(ids), self._backbone.device)
             hidden = self._backbone(padded).flatten(0, 1)

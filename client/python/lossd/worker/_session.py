@@ -5,8 +5,8 @@ import queue
 from collections.abc import Callable, Sequence
 
 from lossd import Client, errors
-from lossd._base.lesson import Lesson
 from lossd._base.log import logger
+from lossd._base.query import TeacherQuery
 from lossd._base.threads import spawn
 from lossd._base.travel import outgoing
 from lossd._models.failures import summary
@@ -39,8 +39,8 @@ class Session:
         try:
             while True:
                 work = teacher_pb2.Work.FromString(self._native.receive())
-                lessons = [Lesson.of(each.token_ids, each.scored) for each in work.sequences]
-                on_work(self, [Job(each, self._deliver) for each in lessons])
+                queries = [TeacherQuery.of(each.token_ids, each.scored) for each in work.sequences]
+                on_work(self, [Job(each, self._deliver) for each in queries])
         finally:
             self.ended = True
             self._outbox.put(None)
@@ -48,9 +48,9 @@ class Session:
     def pull(self) -> None:
         self._outbox.put(functools.partial(self._native.pull, self._pull_tokens))
 
-    def _deliver(self, lesson: Lesson, outcome: Outcome) -> None:
+    def _deliver(self, query: TeacherQuery, outcome: Outcome) -> None:
         if not self.ended:
-            self._outbox.put(functools.partial(self._send_result, lesson, outcome))
+            self._outbox.put(functools.partial(self._send_result, query, outcome))
 
     def _send(self) -> None:
         """Runs while the next batch is computed."""
@@ -60,8 +60,8 @@ class Session:
         except Exception as error:  # A GPU reports a fault to whoever next waits for it.
             self._fail(errors.Unavailable(f"the model no longer runs: {summary(error)}"))
 
-    def _send_result(self, lesson: Lesson, outcome: Outcome) -> None:
-        states, ids, scored = outcome(), lesson.tokens.tolist(), lesson.bounds.tolist()
+    def _send_result(self, query: TeacherQuery, outcome: Outcome) -> None:
+        states, ids, scored = outcome(), query.tokens.tolist(), query.bounds.tolist()
         if isinstance(states, str):
             log.warning("a sequence of %d tokens failed: %s", len(ids), states)
             self._native.send_failure(ids, states.encode(errors="replace").decode(), scored)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from lossd._base.arrays import Host, kind_of
-from lossd._base.lesson import Lesson
+from lossd._base.query import TeacherQuery
 from lossd._folder.folder import SHARD_TOKENS, Folder
 from lossd.errors import Error, NotFound
 from lossd.head import BorrowedHead
@@ -57,7 +57,7 @@ def _serve(folder: Folder, jobs: Sequence[Job]) -> list[tuple[Job, str]]:
         lacking = []
         for job in some:
             try:
-                job.settle(folder.read(job.lesson))
+                job.settle(folder.read(job.query))
             except NotFound as error:
                 lacking.append((job, str(error)))
         return lacking
@@ -75,7 +75,7 @@ class Adding:
         self.spec, self.head, self.batch_tokens = model.spec, model.head, model.batch_tokens
         self._model, self._folder = model, folder_for(path, model)
         self._lock = threading.RLock()
-        self._unwritten: dict[object, tuple[Lesson, Host]] = {}
+        self._unwritten: dict[object, tuple[TeacherQuery, Host]] = {}
         self._tokens = 0
         self._timer: threading.Timer | None = None
         self._failure: Error | None = None
@@ -88,7 +88,7 @@ class Adding:
         if self._failure is not None:
             raise self._failure
         lacking = [job for job, _ in _serve(self._folder, jobs)]
-        kept = [Job(job.lesson, functools.partial(self._deliver, job)) for job in lacking]
+        kept = [Job(job.query, functools.partial(self._deliver, job)) for job in lacking]
         self._model.run(kept, stopping)
 
     def flush(self) -> None:
@@ -96,18 +96,18 @@ class Adding:
         if self._failure is not None:
             raise self._failure
 
-    def _deliver(self, job: Job, lesson: Lesson, outcome: Outcome) -> None:
+    def _deliver(self, job: Job, query: TeacherQuery, outcome: Outcome) -> None:
         def keep() -> Host | str:
             if not isinstance(states := outcome(), str):
-                self._keep(lesson, states)
+                self._keep(query, states)
             return states
 
-        job.deliver(lesson, keep)
+        job.deliver(query, keep)
 
-    def _keep(self, lesson: Lesson, states: Host) -> None:
+    def _keep(self, query: TeacherQuery, states: Host) -> None:
         with self._lock:
-            self._unwritten[lesson.key] = lesson, states
-            self._tokens += len(lesson)
+            self._unwritten[query.key] = query, states
+            self._tokens += len(query)
             if self._tokens >= SHARD_TOKENS:
                 self._write()
             elif self._timer is None:

@@ -87,22 +87,22 @@ class Vllm:
         """Unavailable if vLLM fails, since it is then in no known state."""
         limit, some, tokens = self._llm.model_config.max_model_len, [], 0
         for job in jobs:
-            if len(job.lesson) > limit:
-                job.settle(f"it has {len(job.lesson)} tokens, past the --max-model-len of {limit}")
+            if len(job.query) > limit:
+                job.settle(f"it has {len(job.query)} tokens, past the --max-model-len of {limit}")
             else:
                 some.append(job)
-                tokens += len(job.lesson)
+                tokens += len(job.query)
             if some and (tokens >= self.batch_tokens or job is jobs[-1]) and not stopping():
                 self._run(some)
                 some, tokens = [], 0
 
     def _run(self, jobs: Sequence[Job]) -> None:
         try:
-            states = self._states([job.lesson.tokens for job in jobs])
+            states = self._states([job.query.tokens for job in jobs])
         except Exception as error:
             raise Unavailable(f"vLLM no longer runs: {summary(error)}") from error
         for job, hidden in zip(jobs, states, strict=True):
-            scored = hidden[torch.from_numpy(job.lesson.scored)].to(self.head.weight.dtype)
+            scored = hidden[torch.from_numpy(job.query.scored)].to(self.head.weight.dtype)
             job.settle(to_host(scored) if scored.isfinite().all() else not_finite(scored.dtype))
 
     def _states(self, sequences: Sequence[Host]) -> list[torch.Tensor]:

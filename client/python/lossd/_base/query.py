@@ -12,19 +12,19 @@ from lossd._base.kind import Host
 
 
 @dataclass(frozen=True, eq=False)
-class Lesson:
+class TeacherQuery:
     tokens: Host
     """In int32."""
     scored: Host
     """A bool for each token. The states have a row for each that is true."""
 
     @staticmethod
-    def of(tokens: Sequence[int] | Host, bounds: Sequence[int] | Host = ()) -> Lesson:
+    def of(tokens: Sequence[int] | Host, bounds: Sequence[int] | Host = ()) -> TeacherQuery:
         """From teacher.proto's bounds of the scored runs. With none, every token is scored."""
         own = np.array(tokens, np.int32)
         if not len(bounds):
-            return Lesson(own, np.ones(len(own), bool))
-        return Lesson(own, np.searchsorted(bounds, np.arange(len(own)), "right") % 2 == 1)
+            return TeacherQuery(own, np.ones(len(own), bool))
+        return TeacherQuery(own, np.searchsorted(bounds, np.arange(len(own)), "right") % 2 == 1)
 
     @functools.cached_property
     def bounds(self) -> Host:
@@ -36,7 +36,7 @@ class Lesson:
 
     @functools.cached_property
     def key(self) -> tuple[bytes, bytes]:
-        """Equal for equal lessons."""
+        """Equal for equal queries."""
         return self.tokens.tobytes(), self.bounds.tobytes()
 
     def __len__(self) -> int:
