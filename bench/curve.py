@@ -53,7 +53,7 @@ def train(states: dict[str, Tensor], precision: str, args: argparse.Namespace) -
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.curve", description=__doc__)
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--rows", type=int, default=256, help="in a step")
+    parser.add_argument("--rows", type=int, default=640, help="in a step; int8 takes 512 or more")
     args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if path := os.environ.get("LOSSD_REAL_STATES"):
@@ -61,7 +61,7 @@ def main() -> None:
     else:
         from scripts.real_states import real_states
 
-        states = real_states(rows=512, vocab=12288)
+        states = real_states(rows=1000, vocab=8192)
     states = {name: tensor.to(device) for name, tensor in states.items()}
     exact, fast = (train(states, precision, args) for precision in ("exact", "fast"))
     print(f"{'steps':>10}{'exact':>12}{'fast':>12}")

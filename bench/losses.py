@@ -114,9 +114,13 @@ def measure(bench: Bench, workload: Workload) -> dict[str, Figures]:
         _print(name, figures)
         torch.cuda.empty_cache()
 
-    record("floor", {"ms": bench.median_ms(peers.floor(tensors))})
-    variants = {f"lossd, {name}": each for name, each in workload.variants.items()}
-    for name, options in {"lossd": {}, **variants}.items():
+    # A card slows as it warms, so the floor is the mean of its times before and after lossd's.
+    before = bench.median_ms(peers.floor(tensors))
+    ours = _time(bench, tensors, on_engine(tensors), expected)
+    record("floor", {"ms": (before + bench.median_ms(peers.floor(tensors))) / 2})
+    record("lossd", ours)
+    for variant, options in workload.variants.items():
+        name = f"lossd, {variant}"
         if options.get("precision") == "fast" and not _has_fp8(bench.device):
             record(name, {"failed": "this GPU has no fp8"})
         else:

@@ -109,7 +109,7 @@ __global__ void FinishRowKernel(Function function, const __grid_constant__ Score
     // The probability that a stored 1 stands for. Only rounding, at a temperature so low that it
     // decides the result, can take it past these bounds.
     const float unit = Exp(Min(Max(softmax.LogProb(base), -60.f), 60.f));
-    const float exact = Expm1(stats.log_prob) / unit * CapSlope(tiles.map, in.label_logit);
+    const float exact = Expm1(stats.log_prob) / unit * CapSlope(tiles.map)(in.label_logit);
     const __nv_bfloat16 at_label = exact;
     tiles.grad[row * tiles.stride + in.label] = at_label;
     stats.grad_excess = sum.excess + (static_cast<float>(at_label) - exact);
@@ -144,8 +144,8 @@ cudaError_t ThroughExponentials(const Function& function, const ProjectArgs& arg
   const auto project = [&](const auto& visit) {
     LaunchTileGemm<cutlass::bfloat16_t>(args.student, visit, {}, device.multiprocessors, stream);
   };
-  tiles.map.softcap == 0 ? project(ExponentialsVisitor<false>{tiles})
-                         : project(ExponentialsVisitor<true>{tiles});
+  tiles.map.is_identity() ? project(ExponentialsVisitor<false>{tiles})
+                          : project(ExponentialsVisitor<true>{tiles});
   FinishRowKernel<<<score.rows, kThreads, 0, stream>>>(function, score, tiles);
   return cudaGetLastError();
 }

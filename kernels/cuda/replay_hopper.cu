@@ -41,8 +41,7 @@ struct KeepMisses {
         part.z[i] = miss * slope(part.z[i]);
       }
     };
-    map.softcap == 0 ? fill([](float) { return 1.f; })
-                     : fill([&](float logit) { return CapSlope(map, logit); });
+    map.softcap == 0 ? fill([](float) { return 1.f; }) : fill(CapSlope(map));
     StoreRounded(part, 1, grad, stride);
   }
 };

@@ -19,6 +19,7 @@ using Team = BlockTeam<kThreads>;
 // A side's logits are repaired if they are above all but this many of its tiles' maxima. Real
 // vocabularies put likely tokens close together, so that makes about 40 of them.
 constexpr int kRepairedTiles = 16;
+constexpr int kMostRepaired = 1024;  // A row with more has the call project exactly.
 
 // Similar tokens round alike, which the estimates leave out. On GPT-2 and SmolLM2 the true errors
 // were up to twice the gradient's estimate and half the value's, and a token's log-probability was
@@ -54,7 +55,7 @@ __device__ __forceinline__ float ExactLogit(const Side& side, int64_t row, int c
   };
   Sums<float, 1> sum = {};
   const int vectors = rows.cols / 8;
-#pragma unroll 4
+#pragma unroll 8
   for (int i = threadIdx.x % kWarpSize; i < vectors; i += kWarpSize) {
     const uint4 a = __ldg(x + i);
     const uint4 b = __ldcg(w + i);  // Leaves x in the L1 cache.
@@ -134,6 +135,45 @@ class Row {
   Logits bars_;
 };
 
+// Makes the logits that matter exact. Returns each side's mean squared miss, in every thread.
+template <int kSides>
+__device__ std::array<float, kSides> Repair(const std::array<Side, kSides>& sides,
+                                            const Row<kSides>& row) {
+  // The list has no fixed order, so the squares are summed as integers.
+  constexpr float kUnitsInOne = 0x1p32f;
+  __shared__ int columns[kMostRepaired];
+  __shared__ int count;
+  __shared__ unsigned long long squares[kSides];
+  if (threadIdx.x == 0) count = 0;
+  if (threadIdx.x < kSides) squares[threadIdx.x] = 0;
+  __syncthreads();  // They are zero.
+  const auto list = [&](int column, const std::array<float, kSides>&, bool matters) {
+    const int place = matters ? atomicAdd(&count, 1) : kMostRepaired;
+    if (place < kMostRepaired) columns[place] = column;
+  };
+  row.Walk([](int, const ExpSum<float>&) {}, list);
+  __syncthreads();  // The list is whole, and the rough logits have been read.
+
+  const int listed = count <= kMostRepaired ? count : 0;
+#pragma unroll 1
+  for (int i = threadIdx.x / kWarpSize; i < listed * kSides; i += Team::kWarps) {
+    const int side = i % kSides, column = columns[i / kSides];
+    float& logit = row.LogitsOf(side)[column];
+    const float rough = logit;
+    const float exact = ExactLogit(sides[side], blockIdx.x, column);
+    __syncwarp();  // Every lane has read the logit.
+    if (threadIdx.x % kWarpSize != 0) continue;
+    logit = exact;
+    const float square = Min((exact - rough) * (exact - rough), 1e3f);
+    atomicAdd(squares + side, static_cast<unsigned long long>(square * kUnitsInOne));
+  }
+  __syncthreads();  // The logits and the squares are written.
+  std::array<float, kSides> noise;
+#pragma unroll
+  for (int side = 0; side < kSides; ++side) noise[side] = squares[side] / kUnitsInOne / listed;
+  return noise;  // NaN if none was listed.
+}
+
 // One block per row.
 template <int kSides>
 __global__ void __launch_bounds__(kThreads, 4)
@@ -143,39 +183,24 @@ __global__ void __launch_bounds__(kThreads, 4)
   if (!gate.is_open()) return;
   Team team(of_warps);
   const int label = labels != nullptr ? labels[blockIdx.x] : -1;
-  const int lane = threadIdx.x % kWarpSize;
   const float sharpness = sides[0].keep.sharpness;
   const Row<kSides> row(sides, label);
+  const std::array<float, kSides> noise = Repair<kSides>(sides, row);
 
   ExpSum<float> sums[kSides];
   for (ExpSum<float>& sum : sums) sum = {sharpness};
-  Sums<float, kSides + 1> misses = {};  // Each side's squares, and their number.
-  const auto repair = [&](int column, std::array<float, kSides> logits, bool matters) {
-    for (unsigned left = __ballot_sync(~0u, matters); left != 0; left &= left - 1) {
-      const int owner = __ffs(left) - 1;
-#pragma unroll
-      for (int side = 0; side < kSides; ++side) {
-        const float exact = ExactLogit(sides[side], blockIdx.x, column - lane + owner);
-        if (lane != owner) continue;
-        misses.values[side] += (exact - logits[side]) * (exact - logits[side]);
-        row.LogitsOf(side)[column] = logits[side] = exact;
-      }
-    }
-    misses.values[kSides] += matters;
+  const auto sum_column = [&](int column, const std::array<float, kSides>& logits, bool) {
 #pragma unroll
     for (int side = 0; side < kSides; ++side)
       sums[side].Merge({sharpness, logits[side], static_cast<float>(column)});
   };
-  row.Walk([&](int side, const ExpSum<float>& tile) { sums[side].Merge(tile); }, repair);
-
-  misses = team.Merge(misses);
-  float noise[kSides], log_sums[kSides];
+  row.Walk([&](int side, const ExpSum<float>& tile) { sums[side].Merge(tile); }, sum_column);
+  float log_sums[kSides];
 #pragma unroll
   for (int side = 0; side < kSides; ++side) {
     const ExpSum<float>& sum = sums[side] = team.Merge(sums[side]);
     if (threadIdx.x == 0) sides[side].softmax[blockIdx.x] = {sum.max, sum.argmax, sum.rest};
     log_sums[side] = Log1p(sum.rest);
-    noise[side] = misses.values[side] / misses.values[kSides];
   }
 
   const auto probability = [&](int side, float logit) {
@@ -195,7 +220,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     const float q = probability(0, logits[0]);
     const float p = kSides == 2 ? probability(kSides - 1, logits[kSides - 1]) : column == label;
     doubt.gradient += (q - p) * (q - p);
-    doubt.value += 2 * Max(q + p - 2 * __builtin_sqrtf(q * p), 0.f);
+    doubt.value += 2 * Max(q + p - 2 * (q * p) * rsqrtf(q * p + FLT_MIN), 0.f);
     if (!matters) add_rough(0, q, q);
     if (!matters && kSides == 2) add_rough(kSides - 1, p, p);
   };

@@ -46,7 +46,6 @@ __device__ __forceinline__ void Mask(RowFragment& part, float value, Test test) 
 }
 
 // Each case has a loop of its own, so that a head pays only for what it has.
-template <bool kMayCap = true>
 __device__ __forceinline__ void Map(RowFragment& part, const LogitMap& map, int vocab) {
   if (map.is_identity()) return;
   if (map.bias != nullptr) {
@@ -58,7 +57,7 @@ __device__ __forceinline__ void Map(RowFragment& part, const LogitMap& map, int 
 #pragma unroll
     for (int i = 0; i < part.kCount; ++i) part.z[i] = rest.AfterBias(part.z[i]);
   };
-  kMayCap&& map.softcap != 0 ? finish(map) : finish({.scale = map.scale});
+  map.softcap != 0 ? finish(map) : finish({.scale = map.scale});
 }
 
 // Turns each entry into exp((z - max) sharpness) slope(z), where max is the tile's. All four
@@ -125,10 +124,21 @@ __device__ __forceinline__ float StoreRounded(const RowFragment& part, float sca
   return MergeLanes(excess, kQuad).values[0];
 }
 
-// The map's slope without its scale. It is 0 where a logit has been masked.
-__device__ __forceinline__ float CapSlope(const LogitMap& map, float logit) {
-  return Max(LogitMap{.softcap = map.softcap}.Slope(logit), 0.f);
-}
+// A map's slope without its scale. Its division is done once, which the compiler would not see to.
+class CapSlope {
+ public:
+  __device__ explicit CapSlope(const LogitMap& map)
+      : inverse_(map.softcap == 0 ? 0 : 1 / map.softcap) {}
+
+  // It stays finite where a logit has been masked.
+  __device__ float operator()(float logit) const {
+    const float tanh = logit * inverse_;
+    return Max(1 - tanh * tanh, 0.f);
+  }
+
+ private:
+  float inverse_;
+};
 
 // Stores the logits in float32, for a row kernel that then need not find their softmax.
 struct KeepLogits {
@@ -177,9 +187,9 @@ struct KeepExponentials {
     return (max - guess) * sharpness <= 40 ? guess : max;
   }
 
-  template <bool kCapped>
+  template <bool kMapped>
   __device__ __forceinline__ void Visit(RowFragment& part) const {
-    Map<kCapped>(part, map, vocab);
+    if constexpr (kMapped) Map(part, map, vocab);
     const int label = part.live ? labels[part.row] : -1;
     const float guess = part.live ? guesses[part.row] : 0;
     const bool last = (part.tile + 1) * kTileColumns > vocab;
@@ -196,8 +206,8 @@ struct KeepExponentials {
       if (part.live && label / kTileColumns == part.tile && label % 8 / 2 == threadIdx.x % kQuad)
         label_logits[part.row] = label_logit;
     }
-    TileSums sum = Exponentiate(part, sharpness,
-                                [&](float logit) { return kCapped ? CapSlope(map, logit) : 1.f; });
+    TileSums sum =
+        kMapped ? Exponentiate(part, sharpness, CapSlope(map)) : Exponentiate(part, sharpness);
     sum.logits = MergeLanes(logits, kQuad).values[0];
     if (grad != nullptr) {
       sum.excess =
@@ -208,11 +218,11 @@ struct KeepExponentials {
 };
 
 // One kernel for both cases would spill registers.
-template <bool kCapped>
+template <bool kMapped>
 struct ExponentialsVisitor {
   KeepExponentials keep;
 
-  __device__ __forceinline__ void operator()(RowFragment& part) const { keep.Visit<kCapped>(part); }
+  __device__ __forceinline__ void operator()(RowFragment& part) const { keep.Visit<kMapped>(part); }
 };
 
 }  // namespace lossd::kernels

@@ -132,7 +132,8 @@ absl::Status Backward(Job& job, const Schedule& schedule, Queue& queue, const Ba
   job.Place(kept.TakeBytes(job.array_bytes()));
   const Schedule::Saved saved = schedule.LayOutSaved(job.shapes(), kept);
   Scratch memory(args.workspace);
-  const Schedule::Working working = schedule.LayOutBackward(job.shapes(), memory);
+  Scratch tiles(saved.tiles);
+  const Schedule::Working working = schedule.LayOutBackward(job.shapes(), memory, tiles);
   return BackwardPass(job, schedule, queue, saved, working, args.upstream).Run(gradients);
 }
 

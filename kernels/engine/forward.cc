@@ -43,10 +43,9 @@ absl::Status Clear(Queue& queue, void* part, int64_t begin, int64_t size) {
 // What no step writes. So what is saved depends on the inputs alone, as an operator's output must.
 absl::Status ClearGaps(const Shapes& shapes, Queue& queue, const Schedule::Saved& saved) {
   const auto bytes = [](const Matrix& part) { return part.rows * part.row_bytes(); };
-  const std::array<std::pair<void*, int64_t>, 6> written = {
+  const std::array<std::pair<void*, int64_t>, 5> written = {
       {{saved.grad, shapes.rows * shapes.gradient_row_bytes()},
        {saved.product, shapes.rows * shapes.head.hidden * 4},
-       {saved.kept.data, bytes(saved.kept)},
        {saved.grad_input.data, bytes(saved.grad_input)},
        {saved.sum.weight.data, bytes(saved.sum.weight)},
        {saved.sum.bias.data, bytes(saved.sum.bias)}}};

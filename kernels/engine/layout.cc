@@ -57,7 +57,11 @@ Schedule::Saved Schedule::LayOutSaved(const Shapes& shapes, Scratch& memory) con
     if (wanted.grad_bias) saved.sum.bias = memory.Take(DType::kFloat32, shapes.head.vocab, 1);
   }
   if (route == Route::kAgainByColumns) saved.tapes = memory.TakeArray<RowTape>(shapes.rows);
-  saved.kept = memory.Take(shapes.head.dtype, shapes.rows, saved_columns);
+  if (borrows) {
+    saved.kept = {nullptr, shapes.head.dtype, shapes.rows, saved_columns};
+    saved.tiles = memory.TakeBytes(std::max(saved.kept.bytes(), TileBytes(shapes)));
+    saved.kept.data = saved.tiles.data();
+  }
   return saved;
 }
 
@@ -94,7 +98,8 @@ Schedule::Working Schedule::LayOutForward(const Shapes& shapes, Scratch& memory,
   return working;
 }
 
-Schedule::Working Schedule::LayOutBackward(const Shapes& shapes, Scratch& memory) const {
+Schedule::Working Schedule::LayOutBackward(const Shapes& shapes, Scratch& memory,
+                                           Scratch& tiles) const {
   const Wanted& wanted = shapes.wanted;
   const auto [chunk, slice] = tiling;
   const bool multiplies = wanted.grad_input && !early_input;
@@ -104,22 +109,23 @@ Schedule::Working Schedule::LayOutBackward(const Shapes& shapes, Scratch& memory
   if (!multiplies && !passes) return {};
 
   Working working = {.steps = {.gemm = memory.TakeBytes(gemm_bytes)}};
+  Scratch& large = borrows ? tiles : memory;
   const int64_t of_rows = by_rows ? chunk * shapes.gradient_row_bytes() : 0;
   const int64_t of_columns = tile_rows * tile_columns * SizeOf(shapes.head.dtype);
-  working.grad = memory.TakeBytes(std::max(of_rows, of_columns)).data();
+  working.grad = large.TakeBytes(std::max(of_rows, of_columns)).data();
   if (multiplies) working.fp8_head = {memory.TakeBytes(shapes.Fp8HeadBytes()).data()};
   if (by_rows || by_columns) working.stats = memory.TakeArray<RowStats>(shapes.rows);
-  if (by_columns) working.weighted = memory.TakeBytes(shapes.PassBytes(tile_rows));
+  if (by_columns) working.weighted = large.TakeBytes(shapes.PassBytes(tile_rows));
   if (passes && wanted.grad_weight.value_or(DType::kFloat32) != DType::kFloat32 &&
       !(shapes.OnePassCanWrite() && PassRows(shapes) >= shapes.rows)) {
-    working.sum = memory.Take(DType::kFloat32, by_columns ? tile_columns : shapes.head.vocab,
-                              shapes.head.trained_columns());
+    working.sum = large.Take(DType::kFloat32, by_columns ? tile_columns : shapes.head.vocab,
+                             shapes.head.trained_columns());
   }
-  working.steps.scratch = memory.TakeBytes(
-      std::max({by_rows ? shapes.ProjectBytes(slice) + shapes.LogitBytes(slice) : 0,
-                by_columns ? shapes.ReplayBytes(tile_rows, tile_columns) : 0,
-                multiplies ? shapes.ProductBytes(chunk) : 0,
-                passes && !by_columns ? shapes.PassBytes(PassRows(shapes)) : 0}));
+  working.steps.scratch =
+      large.TakeBytes(std::max({by_rows ? shapes.ProjectBytes(slice) + shapes.LogitBytes(slice) : 0,
+                                by_columns ? shapes.ReplayBytes(tile_rows, tile_columns) : 0,
+                                multiplies ? shapes.ProductBytes(chunk) : 0,
+                                passes && !by_columns ? shapes.PassBytes(PassRows(shapes)) : 0}));
   return working;
 }
 
@@ -138,7 +144,15 @@ int64_t Schedule::ForwardBytes(const Shapes& shapes, std::span<std::byte> spare)
 
 int64_t Schedule::BackwardBytes(const Shapes& shapes) const {
   Scratch counting;
-  LayOutBackward(shapes, counting);
+  Scratch tiles;
+  LayOutBackward(shapes, counting, tiles);
+  return counting.taken();
+}
+
+int64_t Schedule::TileBytes(const Shapes& shapes) const {
+  Scratch others;
+  Scratch counting;
+  LayOutBackward(shapes, others, counting);
   return counting.taken();
 }
 

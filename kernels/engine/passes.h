@@ -53,7 +53,7 @@ struct ForwardArgs {
 absl::Status Forward(Job& job, const Schedule& schedule, Queue& queue, const ForwardArgs& args);
 
 struct BackwardArgs {
-  std::span<std::byte> saved;       // It is only read.
+  std::span<std::byte> saved;       // It is only read, unless the schedule borrows.
   std::span<std::byte> workspace;   // Of Schedule::BackwardBytes.
   const float* upstream = nullptr;  // As the job was told it would come. Null for 1.
 };

@@ -175,7 +175,7 @@ bool KeepColumns(const Shapes& shapes, int64_t budget, Schedule& schedule) {
   schedule.borrowed_columns =
       whole(std::min({(room - forward.taken()) / column_bytes,
                       room / (column_bytes + shapes.WeightGradientRowBytes()), shapes.vocab}));
-  const int64_t spare = budget - Need(shapes, schedule) - kAlignment;
+  const int64_t spare = budget - Need(shapes, schedule) + schedule.TileBytes(shapes) - kAlignment;
   const int64_t most = std::min(shapes.vocab, room / shapes.WeightGradientRowBytes());
   schedule.saved_columns = whole(std::min(spare / column_bytes, most - schedule.borrowed_columns));
   return true;
@@ -207,8 +207,7 @@ std::vector<Schedule> VariantsOf(const Shapes& shapes, const EngineOptions& opti
   const bool by_rows_too = shapes.wanted.grad_input && !schedule.early_input;
   if (options.lends_gradients && shapes.rows > 0 && shapes.OnePassCanWrite() && !by_rows_too) {
     schedule.borrows = true;
-    for (const int64_t share : {1, 8})
-      variants.push_back(WithTiles(shapes, schedule, budget / share));
+    variants.push_back(WithTiles(shapes, schedule, budget));
   }
   return variants;
 }

@@ -40,7 +40,8 @@ struct Schedule {
     float* product;     // or G W of each work row, if their weights come late.
     HeadSum sum;
     RowTape* tapes;
-    Matrix kept;  // The columns of G after those in grad_weight's memory.
+    Matrix kept;                 // The columns of G after those in grad_weight's memory.
+    std::span<std::byte> tiles;  // Over `kept`, for once that has been used.
   };
 
   // What one pass uses meanwhile.
@@ -79,11 +80,13 @@ struct Schedule {
   // Each takes its parts from `memory`. With a `spare` of LogitBytes, the logits go there.
   Saved LayOutSaved(const Shapes& shapes, Scratch& memory) const;
   Working LayOutForward(const Shapes& shapes, Scratch& memory, std::span<std::byte> spare) const;
-  Working LayOutBackward(const Shapes& shapes, Scratch& memory) const;
+  // One that borrows takes its tiles' parts from `tiles`.
+  Working LayOutBackward(const Shapes& shapes, Scratch& memory, Scratch& tiles) const;
 
   int64_t SavedBytes(const Shapes& shapes) const;
   int64_t ForwardBytes(const Shapes& shapes, std::span<std::byte> spare = {}) const;
   int64_t BackwardBytes(const Shapes& shapes) const;
+  int64_t TileBytes(const Shapes& shapes) const;
 
   // Whether the forward pass forms grad_input in its own memory.
   bool WritesInputEarly(const Shapes& shapes) const;

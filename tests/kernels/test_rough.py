@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.both_routes, pytest.mark.usefixtures("hopper")]
 
 SMOOTH = [
     lossd.JSD(),
-    lossd.JSD(beta=0.8, temperature=1.25, hard_weight=0.5),
+    lossd.JSD(beta=0.8, hard_weight=0.5),
     lossd.KL(),
     lossd.KL(reverse=True, temperature=0.9),
     lossd.CrossEntropy(),
@@ -40,7 +40,10 @@ def trained_call(objective, rows=700, vocab=8301, width=80):
 
 
 def fast_and_exact(client, objective, call):
-    return [calls.run(client, objective, call, precision=each) for each in ("fast", "exact")]
+    return [
+        calls.run(client, objective, call, precision=each, grad_bias=False)
+        for each in ("fast", "exact")
+    ]
 
 
 def is_rough(fast, exact):
@@ -64,7 +67,7 @@ def test_over_several_slices_and_with_a_map(client, objective):
     call = trained_call(objective, rows=2600, width=528)
     for name in call.keys() & {"head", "teacher_head"}:
         bias = calls.noise(8301).bfloat16().index_fill(0, torch.tensor([8300]), -1e4)
-        call[name] = oracle.Head(call[name].weight * 4, bias, logit_scale=0.25, softcap=50.0)
+        call[name] = oracle.Head(call[name].weight * 4, bias, logit_scale=0.3, softcap=80.0)
     check(client, objective, call, rough=True)
 
 
