@@ -6,6 +6,7 @@ cpp_env=$tools/cpp
 python_env=$tools/python
 binding_env=$tools/binding
 vllm_env=$tools/vllm
+site_env=$tools/site
 
 say() { printf 'lossd: %s\n' "$*" >&2; }
 die() { say "$@"; exit 1; }
@@ -101,6 +102,15 @@ install_vllm() {
 need_vllm_env() {
   once vllm "$(declare -f install_vllm) $(has_gpu && echo gpu)" install_vllm '0.32.*'
   PATH=$vllm_env/bin:$PATH
+}
+
+# The site's generator. Its Python reference reads the sources, and imports none of them.
+need_site_env() {
+  local specs=(python=3.12 pip katex=0.16)
+  local packages=("zensical==0.1.*" "mkdocstrings-python==2.0.*" "ruff==0.17.*")
+  once site "${specs[*]}" create_env "$site_env" "${specs[@]}"
+  once site-pip "${specs[*]} ${packages[*]}" \
+    "$site_env/bin/python" -m pip install --quiet --root-user-action=ignore "${packages[@]}"
 }
 
 # The headers that the binding is built with. XLA runs handlers of older headers, and no newer ones.

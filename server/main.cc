@@ -48,31 +48,52 @@ ABSL_FLAG(std::string, health_listen, "",
           "HOST:PORT for gRPC's health service alone, without TLS, for probes.");
 ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:50552",
           "HOST:PORT for Prometheus's /metrics; empty for none.");
-ABSL_FLAG(std::string, device, "auto", "auto, cpu, cuda or cuda:N.");
+ABSL_FLAG(std::string, device, "auto",
+          "cpu, cuda or cuda:N. With auto it takes the first GPU if there is one.");
 ABSL_FLAG(bool, portable_kernels, false, "Use the row kernel for any GPU, even on Hopper.");
-ABSL_FLAG(lossd::kernels::ByteSize, workspace, {}, "Device memory for logits and their gradients.");
-ABSL_FLAG(int64_t, chunk_rows, 0, "The most rows in one turn on the device; 0 for the default.");
-ABSL_FLAG(lossd::kernels::ByteSize, resident_memory, {}, "Memory for heads and accumulators.");
-ABSL_FLAG(lossd::kernels::ByteSize, call_memory, {}, "Memory for calls' inputs and outputs.");
+ABSL_FLAG(lossd::kernels::ByteSize, workspace, {},
+          "Device memory for logits and their gradients, allocated at start. By default it is a "
+          "quarter of the memory, at most 4 GiB on a GPU and 1 GiB on the CPU, and gradients that "
+          "outgrow it may borrow from --open_call_memory.");
+ABSL_FLAG(
+    int64_t, chunk_rows, 0,
+    "The most rows in one turn on the device. With 0 it is 1024 on a GPU and 512 on the CPU.");
+ABSL_FLAG(lossd::kernels::ByteSize, resident_memory, {},
+          "Device memory for heads and accumulators. By default it is half of what the workspace "
+          "and the libraries leave.");
+ABSL_FLAG(lossd::kernels::ByteSize, call_memory, {},
+          "Device memory for calls' inputs and outputs, for which they queue. By default it is "
+          "three tenths of what the workspace and the libraries leave.");
 ABSL_FLAG(lossd::kernels::ByteSize, open_call_memory, {},
-          "Memory for calls that await a backward message.");
+          "Device memory for calls that await a backward message. By default it is a fifth of what "
+          "the workspace and the libraries leave.");
 ABSL_FLAG(lossd::kernels::ByteSize, host_memory, {},
-          "Host memory for messages and for calls' own records.");
-ABSL_FLAG(lossd::kernels::ByteSize, teacher_cache, {}, "Host memory for teachers' hidden states.");
+          "Host memory for requests: three eighths for gRPC's messages, an eighth for parsing "
+          "them, and half for calls' records, past which callers are told to retry. By default it "
+          "is a quarter of the host's.");
+ABSL_FLAG(lossd::kernels::ByteSize, teacher_cache, {},
+          "Host memory for teachers' hidden states, cached and stored. By default it is two fifths "
+          "of the host's.");
 ABSL_FLAG(absl::Duration, teacher_timeout, kDefaults.teacher_timeout,
           "How long a worker may be silent over its work, or a teacher be without one.");
-ABSL_FLAG(int, max_queued_calls, kDefaults.max_queued_calls, "Calls that may wait for memory.");
-ABSL_FLAG(int, max_streams, kDefaults.max_streams, "Streams that may be open at once.");
+ABSL_FLAG(
+    int, max_queued_calls, kDefaults.max_queued_calls,
+    "How many calls may wait for memory. Past its tenant's share, a caller is told to retry.");
+ABSL_FLAG(int, max_streams, kDefaults.max_streams,
+          "How many streams may be open, past which callers are told to retry. A client keeps one "
+          "open between its calls.");
 ABSL_FLAG(absl::Duration, idle_timeout, kDefaults.idle_timeout,
           "How long a client may stall in sending or reading.");
 ABSL_FLAG(absl::Duration, open_call_timeout, kDefaults.open_call_timeout,
-          "How long a call may await its backward message, and a teacher be read.");
+          "How long a call may await its backward message, from when its result is ready. It also "
+          "bounds reading a teacher, and the wait for the next sequence of a put.");
 ABSL_FLAG(absl::Duration, lease, kDefaults.lease,
-          "How long an unused head, accumulator or teacher is kept.");
+          "How long an unused head, accumulator or teacher without workers is kept. Heads put with "
+          "keep, and stored teachers, do not expire.");
 ABSL_FLAG(absl::Duration, grace_period, absl::Seconds(25),
           "How long calls and accumulators may take to finish after SIGTERM.");
 ABSL_FLAG(bool, exit_with_stdin, false, "Exit when standard input closes, as with a parent's end.");
-ABSL_FLAG(bool, log_calls, false, "Log every call, and not only those that fail.");
+ABSL_FLAG(bool, log_calls, false, "Log every call with its id, and not only those that fail.");
 
 namespace lossd::server {
 namespace {

@@ -31,10 +31,15 @@ prometheus::Histogram& Seconds(Registry& registry, const std::string& stage,
 
 Metrics::Metrics(State& state)
     : state_(state),
-      calls_(Counters(registry_, "calls_total", "Calls, and reads of teachers, that have ended.")),
+      calls_(Counters(
+          registry_, "calls_total",
+          "Calls that have ended. Reads of teachers count as the losses read_teacher_head and "
+          "read_teacher_states, and losses on full distributions have the prefix distribution_.")),
       rows_(Counters(registry_, "rows_total", "Live rows that have been scored.")),
       non_finite_(Counters(registry_, "non_finite_results_total", "Losses that were NaN or inf.")),
-      flops_(Counters(registry_, "flops_total", "Floating-point operations in GEMMs.").Add({})),
+      flops_(Counters(registry_, "flops_total",
+                      "Floating-point operations in GEMMs, without what was computed twice.")
+                 .Add({})),
       received_bytes_(Counters(registry_, "received_bytes_total", "Tensor bytes in.").Add({})),
       sent_bytes_(Counters(registry_, "sent_bytes_total", "Tensor bytes out.").Add({})),
       queue_seconds_(Seconds(registry_, "queue", "From a call's header to its admission.")),
@@ -83,7 +88,9 @@ std::vector<prometheus::MetricFamily> Metrics::Collect() const {
     Gauges(now, name, help).Add(labels).Increment(static_cast<double>(value));
   };
   const auto set_memory = [&](const std::string& use, int64_t reserved, int64_t limit) {
-    add("memory_bytes", "Memory reserved, by use.", reserved, {{"use", use}});
+    add("memory_bytes",
+        "Memory reserved, by use: workspace, resident, calls, open_calls, host or teacher_cache.",
+        reserved, {{"use", use}});
     add("memory_limit_bytes", "Memory that may be reserved, by use.", limit, {{"use", use}});
   };
   set_memory("workspace", state_.options.workspace_bytes, state_.options.workspace_bytes);
@@ -96,14 +103,20 @@ std::vector<prometheus::MetricFamily> Metrics::Collect() const {
 
   for (const TeacherStore::Listing& listing : state_.teachers.List()) {
     const prometheus::Labels labels = {{"teacher", listing.teacher->name}};
-    add("teacher_workers", "Workers that are connected.", listing.workers, labels);
-    add("teacher_queued_tokens", "Tokens that wait for a worker.", listing.queued_tokens, labels);
+    add("teacher_workers",
+        "Workers that are connected, over all versions and tenants with that name.",
+        listing.workers, labels);
+    add("teacher_queued_tokens",
+        "Tokens that wait for a worker, over all versions and tenants with that name.",
+        listing.queued_tokens, labels);
   }
   const auto count = [&](const std::string& name, const std::string& help, int64_t value) {
     Counters(now, name, help).Add({}).Increment(static_cast<double>(value));
   };
   const TeacherStore::Counts counts = state_.teachers.counts();
-  count("teacher_cache_hits_total", "Sequences that were cached or on their way.", counts.hits);
+  count("teacher_cache_hits_total",
+        "Sequences that were cached or on their way. A prefetch and its call each count.",
+        counts.hits);
   count("teacher_cache_misses_total", "Sequences that had to be queued.", counts.misses);
   count("teacher_tokens_total", "Tokens whose states have been delivered.", counts.tokens);
   std::vector<prometheus::MetricFamily> families = registry_.Collect();

@@ -157,7 +157,6 @@ def test_a_misspelt_query_would_be_noticed(ask, query):
 
 def test_every_alert_fires_on_its_fault_and_is_explained():
     assert "SUCCESS" in run("promtool", "test", "rules", ALERT_TESTS)
-    manual = (DEPLOY.parent / "docs/operations.md").read_text()
     for rule in RULES:
         assert f'alertname="{rule["alert"]}"' in ALERT_TESTS.read_text()
-        assert f"`{rule['alert']}`" in manual
+        assert rule["annotations"]["description"]

@@ -9,11 +9,11 @@ from lossd._base import report
 from lossd._served.call import Call
 from tests.calls import noise
 from tests.client.python.worker_support import random_tokens, save, tiny, tokenizer
-from tests.manual import blocks_of
+from tests.manual import block_with, blocks_of
 
 BLOCKS = {
     f"{page}-{number}": code
-    for page in ("README.md", "docs/python.md")
+    for page in ("docs/liger.md", "docs/python.md")
     for number, code in enumerate(blocks_of(page))
 }
 
@@ -52,7 +52,7 @@ def test_a_loss_of_ones_own_is_the_focal_loss(client, monkeypatch):
     hidden, weight, labels = noise(6, 8), noise(20, 8), torch.tensor([0, 3, -100, 19, 7, 7])
     given = {"lossd": lossd, "hidden": hidden, "weight": weight, "labels": labels}
     monkeypatch.setenv("LOSSD_ADDRESS", client.address)
-    exec(*blocks_of("docs/losses.md"), given)
+    exec(block_with("docs/trainers.md", "token_logprobs"), given)
     nll = torch.nn.functional.cross_entropy(hidden @ weight.T, labels, reduction="none")
     focal = ((1 - (-nll).exp()) ** 2 * nll).sum() / 5
     assert given["loss"].item() == pytest.approx(focal.item(), rel=1e-4)
@@ -83,6 +83,7 @@ def test_the_distillation_guide_runs_as_one_program(results, tmp_path, monkeypat
         "batches": batches,
     }
     starts_worker, *others = blocks_of("docs/distillation.md")
+    others.append(block_with("docs/states.md", "put_teacher"))
     with lossd.local_server(device="cpu", workspace="64MiB") as address:
         monkeypatch.setenv("LOSSD_ADDRESS", address)
         exec(starts_worker, given)

@@ -1,18 +1,16 @@
-"""The manual's tables list what the programs have, each once, and its links lead somewhere."""
+"""The generated reference lists what the programs have, and the manual's links lead somewhere."""
 
 import re
 import subprocess
 import sys
-import urllib.request
 
 import pytest
 
 import lossd
 from lossd.local import find_server
-from lossd.v1 import service_pb2
-from tests.calls import noise
-from tests.e2e.harness import Server
-from tests.manual import PAGES, ROOT, blocks_of, first_column, text_of
+from lossd.v1 import compute_pb2, service_pb2
+from scripts.site.pages import GENERATORS
+from tests.manual import PAGES, ROOT, blocks_of, text_of
 
 
 def flags_of(*command):
@@ -20,38 +18,46 @@ def flags_of(*command):
     return re.findall(r"^ {2,4}(--[\w-]+)", usage, re.M)
 
 
+def rows(reference, heading=None):
+    """What its tables, or those under that heading, have in their first and last columns."""
+    text = GENERATORS[reference]()
+    if heading:
+        text = re.search(rf"^#+ {heading}\b.*?(?=^#|\Z)", text, re.S | re.M)[0]
+    return re.findall(r"^\| `(.+?)` .*\| (.*) \|$", text, re.M)
+
+
+def names(reference, heading=None):
+    return sorted(name for name, _ in rows(reference, heading))
+
+
 def test_the_servers_flags():
-    assert sorted(first_column("docs/server.md", "Flags")) == sorted(flags_of(find_server()))
+    assert names("flags") == sorted(flags_of(find_server()))
 
 
 @pytest.mark.parametrize("command", ["teacher", "precompute", "put-head", "doctor"])
 def test_the_commands_flags(command):
-    sections = [command, *["Servers and credentials"] * (command != "precompute")]
-    sections += ["Models"] * (command != "doctor")
-    sections += ["Engines"] * (command in ("teacher", "precompute"))
-    names = [name for section in sections for name in first_column("docs/cli.md", section)]
-    flags = [name for name in names if name.startswith("--")]
-    assert sorted(flags) == sorted(flags_of(sys.executable, "-m", "lossd", command))
+    flags = [name for name in names("commands", f"lossd {command}") if name.startswith("--")]
+    assert flags == sorted(flags_of(sys.executable, "-m", "lossd", command))
 
 
-def test_the_rpcs():
+def test_the_rpcs_and_fields():
     methods = service_pb2.DESCRIPTOR.services_by_name["LossService"].methods_by_name
-    assert sorted(first_column("docs/protocol.md", "The protocol")) == sorted(methods)
+    assert names("messages", "LossService") == sorted(methods)
+    header = dict(rows("messages", "ComputeHeader"))
+    assert sorted(header) == sorted(compute_pb2.ComputeHeader.DESCRIPTOR.fields_by_name)
+    assert "-100" in header["ignore_index"]
 
 
-def test_the_metrics(tmp_path):
-    with (
-        Server(tmp_path / "log", device="cpu", metrics_listen="127.0.0.1:0") as server,
-        lossd.Client(server.address) as client,
-    ):
-        # A metric with labels appears with its first value.
-        head = client.put_head("head", noise(5, 4))
-        client.put_teacher("teacher", head, {"a": 0}, [])
-        client.compute(lossd.CrossEntropy(), hidden=noise(1, 4) / 0, head=head, labels=[0])
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        page = direct.open(server.metrics_url()).read().decode()
-    served = re.findall(r"^# TYPE lossd_(\w+)", page, re.M)
-    assert sorted(first_column("docs/server.md", "Metrics")) == sorted(served)
+def test_the_metrics():
+    in_source = re.findall(r'"(\w+)",\s+"[A-Z]', text_of("server/state/metrics.cc"))
+    listed = {name.removeprefix("lossd_").removesuffix("_seconds") for name in names("metrics")}
+    assert listed == set(in_source)
+
+
+@pytest.mark.parametrize("reference", GENERATORS)
+def test_every_row_has_its_meaning(reference):
+    found = rows(reference)
+    assert found and [name for name, meaning in found if not meaning] == []
 
 
 def test_the_tenants_file(tmp_path):
@@ -64,7 +70,8 @@ def test_the_tenants_file(tmp_path):
             lossd.Client(address).list_heads()
 
 
-def test_the_readme_lists_every_page():
+def test_the_readme_and_the_site_list_every_page():
+    assert [page for page in PAGES if f"- {page}" not in text_of("scripts/site/site.yml")] == []
     assert [page for page in PAGES[1:] if f"]({page})" not in text_of("README.md")] == []
 
 
@@ -74,6 +81,7 @@ def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = (ROOT / page).parent / path if path else ROOT / page
         assert target.exists()
-        if anchor:
+        # The site's build checks the headings that it generates.
+        if anchor and target.parent.name != "reference":
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]

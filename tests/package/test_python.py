@@ -49,8 +49,8 @@ for value in np.ravel(out.grad_input):
 """
 
 
-def check_the_readme(python):
-    example = blocks_of("README.md")[0] + "import lossd; print(lossd.__file__)"
+def check_the_manuals_example(python):
+    example = blocks_of("docs/liger.md")[0] + "import lossd; print(lossd.__file__)"
     assert as_user(python, "-c", example).splitlines()[-1].startswith(str(site_packages(python)))
 
 
@@ -59,8 +59,8 @@ def test_the_wheel_distils_through_its_own_server(python):
     assert run(python.with_name("lossd"), "--version").split() == ["lossd", VERSION]
 
 
-def test_the_wheel_runs_the_readmes_example(trainer):
-    check_the_readme(trainer)
+def test_the_wheel_runs_the_manuals_example(trainer):
+    check_the_manuals_example(trainer)
 
 
 def test_the_wheel_serves_the_systems_python_and_its_older_libstdcxx(wheel, tmp_path):
@@ -75,7 +75,7 @@ def test_the_sdist_builds_and_works_with_the_oldest_libraries(dist, tmp_path):
     check_jsd(as_user(python, "-c", PROGRAM))
 
 
-def test_a_git_url_builds_with_progress_and_runs_the_readmes_example(git_url, tmp_path):
+def test_a_git_url_builds_with_progress_and_runs_the_manuals_example(git_url, tmp_path):
     python = environment(tmp_path / "environment")
     line = blocks_of("docs/install.md", "sh")[0].replace("$LOSSD_GIT", git_url)
     command = pip(python, *shlex.split(line, comments=True)[1:])
@@ -86,7 +86,7 @@ def test_a_git_url_builds_with_progress_and_runs_the_readmes_example(git_url, tm
     # The checkout's build has compiled the same, and without its results this takes ten minutes.
     outcomes = log.read_text().split()
     assert "direct_cache_hit" in outcomes and "cache_miss" not in outcomes
-    check_the_readme(with_frameworks(python))
+    check_the_manuals_example(with_frameworks(python))
     check_jsd(as_user(python, "-c", PROGRAM))
 
 

@@ -1,4 +1,4 @@
-"""The code in docs/trainers.md runs as it is written."""
+"""The code in docs/trainers.md and the README runs as it is written."""
 
 import os
 import re
@@ -7,13 +7,16 @@ import sys
 
 import pytest
 import torch
+import transformers
 
+import lossd.transformers
 from lossd.worker import Worker
 from tests import bounds
-from tests.manual import blocks_of
+from tests.manual import block_with, blocks_of
 from tests.trainers import models
 
-BLOCKS = blocks_of("docs/trainers.md")
+# tests/docs runs the loss of one's own, which needs no model.
+BLOCKS = [code for code in blocks_of("docs/trainers.md") if "token_logprobs" not in code]
 WORDS = ["The", "sky", "is", "blue", "green", "Two", "and", "two", "make", *models.WORDS[9:]]
 
 
@@ -44,8 +47,17 @@ def test_an_example_trains_from_the_teacher(server, student, tmp_path, monkeypat
     assert all(server.metric(name) > old for name, old in zip(names, before, strict=True))
 
 
+def test_the_readmes_line_distils(server, student, monkeypatch):
+    monkeypatch.setenv("LOSSD_ADDRESS", server.address)
+    model = transformers.AutoModelForCausalLM.from_pretrained(student)
+    exec(*blocks_of("README.md"), {"lossd": lossd, "model": model})
+    before, ids = server.metric("teacher_tokens_total"), torch.tensor([[9, 4, 8, 3]])
+    assert model(input_ids=ids, labels=ids).loss > 0
+    assert server.metric("teacher_tokens_total") > before
+
+
 def test_the_loop_trains_on_two_ranks_as_on_one(server, student, tmp_path):
-    (code,) = (it for it in BLOCKS if "WORLD_SIZE" in it)
+    code = block_with("docs/trainers.md", "WORLD_SIZE")
     # Unlike Adam's, its steps show the gradient's size.
     code = code.replace("AdamW(model.parameters(), 1e-4)", "SGD(model.parameters(), 1.0)")
     code = code.replace(

@@ -24,7 +24,7 @@ from lossd._folder.folder import Folder
 from lossd.cli import main
 from tests.bounds import assert_within
 from tests.e2e.harness import eventually
-from tests.manual import blocks_of
+from tests.manual import block_with
 from tests.trainers import models
 from tests.trainers.prompted import (
     PAIRS,
@@ -103,7 +103,7 @@ def test_the_manuals_example_trains_from_a_folder(saved, tmp_path, monkeypatch):
     models.build("llama").save_pretrained("student")
     chat_tokenizer().save_pretrained("student")
     main(["precompute", saved, write_lines(tmp_path / "chats.jsonl", MESSAGES), "states"])
-    (code,) = blocks_of("docs/states.md")
+    code = block_with("docs/states.md", "SFTTrainer")
     given = {"student": "student", "data": datasets.Dataset.from_list(MESSAGES)}
     exec(code.replace("lossd.trl.SFTTrainer", "done = lossd.trl.SFTTrainer"), given)
     assert given["done"].training_loss > 0

@@ -61,7 +61,16 @@ class Accumulator:
     """Adds up grad_weight and grad_bias in float32, one optimizer step at a time. Thread-safe.
 
     Pass it to each call of a step, then read() or discard() it, which begins the next step.
-    Processes that give the same name share the sum, and must keep their steps in line.
+
+    Processes that give the same name share the sum. They end each step like this:
+
+    1. All wait at a barrier of their own.
+    2. One calls read(), with `expected` set to the number of calls from all. It must itself have
+       contributed, in this step or an earlier one.
+    3. The others call next_step().
+
+    To survive a server's restart, the reader calls peek() instead, which leaves the step open. If
+    that raises StepLost, each process gets its own part from replay(), and they add up the parts.
     """
 
     def __init__(self, native: _core.Accumulator) -> None:

@@ -65,6 +65,14 @@ def parse_bytes(name: str, size: int | str) -> int:
 class Client:
     """A client of one server. It connects on first use, and is safe to share between threads.
 
+    Arrays are numpy's or PyTorch's, on any device, in bf16, fp16 or fp32. Hidden states must have
+    their head's dtype, unless the head is fp32. A GPU's tensors travel through pinned memory. On a
+    GPU that the engine could not use they are copied first, and weights are hashed on the host.
+
+    Other threads run while a call waits, and Ctrl-C ends the wait even if the server is frozen.
+    Under `torch.compile` a loss on a server is one opaque call, and so one graph break.
+    `HTTP_PROXY` and the like are not followed.
+
     Args:
         address: HOST:PORT, or several joined by commas; see lossd.replicas. Default:
             $LOSSD_ADDRESS, or else the server's own default.
@@ -144,6 +152,8 @@ class Client:
 
         With `base`, the head's weight is that one's, frozen, and then these columns: a low-rank
         adapter. Hidden states have all the columns, and grad_weight only these.
+
+        The version depends only on the values after the cast, and on the options.
         """
         if not isinstance(base, Head | None):
             raise InvalidArgument("base must be what Client.put_head returned")
@@ -169,6 +179,7 @@ class Client:
         return Head(self.native.get_head(name, version), self)
 
     def list_heads(self) -> list[HeadInfo]:
+        """One entry for each version of each head."""
         specs = map(head_pb2.HeadSpec.FromString, self.native.list_heads())
         return [HeadInfo.from_proto(spec) for spec in specs]
 
@@ -216,6 +227,11 @@ class Client:
         version add to one teacher, and other states for tokens that it has are refused. `version`
         is any text. It defaults to a fingerprint of the head and the tokenizer, so give one if the
         model has changed and its head has not.
+
+        The states count against `--teacher_cache` and the tenant's quota, and a put that does not
+        fit raises ResourceExhausted. Any number of ranks may put the same states, but they must
+        agree in every bit, so put a sequence that occurs twice in your data only once. A put of
+        more than 64 MiB is not sent again if its connection breaks.
         """
         if not isinstance(head, Head):
             raise InvalidArgument("head must be what Client.put_head returned")
@@ -250,7 +266,10 @@ class Client:
 
     @takes_request
     def compute(self, request: Request) -> Result:
-        """The loss, its metrics and the gradients asked for. See lossd.Request."""
+        """Returns the loss, its metrics and the gradients asked for.
+
+        It takes a `lossd.Request`, or an objective and that class's other fields as keywords.
+        """
         return Call(request).compute(self.native)
 
     @takes_request

@@ -30,10 +30,15 @@ class Credentials:
 
     Files may be replaced while a client runs. It reads the token for each operation, and the
     certificates again whenever it cannot connect.
+
+    The variables are `LOSSD_TOKEN`, `LOSSD_TOKEN_FILE`, `LOSSD_CA_FILE`, `LOSSD_CERT_FILE`,
+    `LOSSD_KEY_FILE`, `LOSSD_SERVER_NAME`, `LOSSD_TLS=1` and `LOSSD_ENCRYPTED_LINK=1`.
     """
 
     token: str | None = field(default=None, repr=False)
+    """The tenant's bearer token."""
     token_file: File | None = None
+    """A file that holds the token."""
     ca_file: File | None = None
     """Who may sign the server's certificate. Default: the public authorities."""
     cert_file: File | None = None

@@ -41,7 +41,11 @@ class JSD(Objective):
 
 @dataclass(frozen=True, kw_only=True)
 class KL(Objective):
-    """KL(teacher || student). The student is log-probabilities, and the teacher probabilities."""
+    """KL(teacher || student). The student is log-probabilities, and the teacher probabilities.
+
+    With `log_target` the teacher is log-probabilities, and `eps` is unused. With `logits` the
+    student is logits, and there are no `elements`.
+    """
 
     _field = "kl"
     log_target: bool = False
@@ -55,7 +59,10 @@ class KL(Objective):
 
 @dataclass(frozen=True, kw_only=True)
 class TVD(Objective):
-    """Total variation distance of two probabilities."""
+    """Total variation distance of two probabilities.
+
+    With `logits` both are logits, and there are no `elements`.
+    """
 
     _field = "tvd"
     logits: bool = False
@@ -137,7 +144,11 @@ class Request:
 
 @dataclass(frozen=True)
 class Result:
-    """Arrays are of the student's kind and on its device, and 0 in ignored rows."""
+    """Arrays are of the student's kind and on its device, and 0 in ignored rows.
+
+    `per_row` has "loss". Cross-entropy adds "z_loss" and "prediction" there, and the metrics
+    "accuracy" and "z_loss".
+    """
 
     loss: Array
     """A float32 scalar."""

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 
 
 class Error(Exception):
-    """The base class."""
+    """The base class of every failure. Its subclasses follow gRPC's statuses.
+
+    INTERNAL has no subclass, and ABORTED is Unavailable.
+    """
 
 
 class InvalidArgument(Error, ValueError):
@@ -29,7 +32,10 @@ class Busy(ResourceExhausted):
 
 
 class Unavailable(Error):
-    """The server cannot be reached, is draining, or has lost its device."""
+    """The server cannot be reached, is draining, or has lost its device.
+
+    A refused certificate, or TLS on one side only, raises this too, and says what to check.
+    """
 
 
 class DeadlineExceeded(Error):
@@ -41,7 +47,7 @@ class Unauthenticated(Error):
 
 
 class PermissionDenied(Error):
-    """What was named is another tenant's to change."""
+    """What was named is another tenant's to change or to read."""
 
 
 class Unimplemented(Error):
@@ -49,7 +55,11 @@ class Unimplemented(Error):
 
 
 class StepLost(Error):
-    """A server has lost part of this step's gradient, and it cannot be sent again."""
+    """A server has lost part of this step's gradient, and it cannot be sent again.
+
+    That happens if the step took more than the client's `replay`, one of its calls failed, its head
+    has changed, or its teacher has not come back. The step has then ended.
+    """
 
 
 _BY_STATUS: dict[str, type[Error]] = {

@@ -17,12 +17,12 @@ _KINDS = ("rms", "gemma_rms", "layer", "dyt")
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """With weight g and bias b, both [hidden], a row x becomes
+    """A model's final norm. With weight g and bias b, both [hidden], each kind turns a row x into
 
-    rms:        g x / sqrt(mean(x^2) + eps) + b
-    gemma_rms:  (1 + g) x / sqrt(mean(x^2) + eps) + b
-    layer:      g (x - mean(x)) / sqrt(var(x) + eps) + b
-    dyt:        g tanh(alpha x) + b
+        rms:        g x / sqrt(mean(x^2) + eps) + b
+        gemma_rms:  (1 + g) x / sqrt(mean(x^2) + eps) + b
+        layer:      g (x - mean(x)) / sqrt(var(x) + eps) + b
+        dyt:        g tanh(alpha x) + b
 
     No gradient passes a head that has one.
     """

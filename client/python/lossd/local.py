@@ -64,6 +64,9 @@ def local_server(**flags: object) -> Iterator[str]:
 
     Keywords are the server's flags, as in local_server(device="cpu", workspace="1GiB"). The server
     ends with the block, or with this process, and a Ctrl-C that the program catches leaves it be.
+
+    It runs `$LOSSD_SERVER`, or else the first `lossd-server` on the PATH, in this environment, in
+    `~/.local/bin`, or in this package.
     """
     flags = {"listen": "127.0.0.1:0", "metrics_listen": "", "exit_with_stdin": True, **flags}
     command = [find_server(), *(f"--{name}={value}" for name, value in flags.items())]

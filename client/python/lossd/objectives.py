@@ -107,7 +107,10 @@ class LogProbs(Objective):
 
 @dataclass(frozen=True, kw_only=True)
 class DPO(Objective):
-    """Direct preference optimization. As in all paired losses, chosen sequences come first."""
+    """Direct preference optimization. As in all paired losses, chosen sequences come first.
+
+    Only the types robust and exo_pair take `label_smoothing`. `discopop_tau` defaults to 0.05.
+    """
 
     _field = "dpo"
     on_sequences = True
@@ -167,7 +170,15 @@ class KTO(Objective):
 
 @dataclass(frozen=True, kw_only=True)
 class GRPO(Objective):
-    """The GRPO family. The labels are the sampled tokens. Needs the input `advantages`."""
+    """The GRPO family. The labels are the sampled tokens. Needs the input `advantages`.
+
+    - `epsilon_low` (0.2), `delta` (no cap) and `importance_sampling_level="sequence"` are for all
+      types but cispo, sapo and vespo.
+    - `epsilon_high` (0.2, or 5 in cispo, where it is the cap itself) is for all but sapo and vespo.
+    - dr_grpo needs `max_completion_length`.
+    - sapo's temperatures default to 1 (`_pos`) and 1.05 (`_neg`).
+    - vespo's k and lambda default to 2 and 3 (`_pos`), and to 3 and 2 (`_neg`).
+    """
 
     _field = "grpo"
     on_sequences = True

@@ -33,26 +33,31 @@ class Wanted(NamedTuple):
 
 @dataclass
 class Request:
-    """None is the same as leaving one out. docs/losses.md says which inputs each loss takes."""
+    """The arguments of `compute`. docs/losses.md says which inputs each loss takes.
+
+    Passing None is the same as leaving an argument out.
+    """
 
     objective: Objective
     _: KW_ONLY
     hidden: Array = None
     """Required: [rows, hidden], or [batch, length, hidden], where each of a batch is a sequence."""
     head: Head | BorrowedHead | None = None
-    """Required."""
+    """Required: the head of the model in training, from `put_head` or `get_head`."""
     teacher_hidden: Array | TeacherStates | None = None
     """A reference model is a teacher too. A TeacherStates takes no teacher_head."""
     teacher_head: Head | BorrowedHead | None = None
     teacher_top_ids: Array | None = None
     """In place of both: [rows..., k], the tokens that the teacher scores; -1 fills a row."""
     teacher_top_log_probs: Array | None = None
-    """Theirs, at the loss's temperature. All other tokens count as one class, in both models."""
+    """Theirs, at the loss's temperature. All other tokens count as one class, in both models.
+    Errors about these two number only the rows that are not ignored."""
     cut_vocab: bool | None = None
     """Cuts vocabularies that differ to their shared prefix."""
     labels: Array | None = None
+    """One token id for each row. They are not shifted."""
     ignore_index: int | None = None
-    """Default -100."""
+    """The label of a row that takes no part. Default -100."""
     denominator: Denominators | float | None = None
     """A number stands for the only denominator that applies."""
 
@@ -76,19 +81,31 @@ class Request:
     """Takes grad_weight and grad_bias, which are then not returned."""
 
     row_weights: Array | None = None
+    """For each row, a factor of its term in a divergence, cross-entropy or LogProbs."""
     entropy_weights: Array | None = None
+    """For each row, the multiple of its entropy to add to a divergence or LogProbs."""
     class_weights: Array | None = None
+    """[vocab], for cross-entropy."""
     sequence_offsets: Array | None = None
     """For packed rows: [sequences + 1], rising from 0 to the number of rows."""
     nll_labels: Array | None = None
+    """Replace the labels in a paired loss's likelihood term. Rejected sequences' are unused."""
     reference_log_probs: Array | None = None
+    """For each row, the reference's log-probability, in place of a teacher."""
     reference_sequence_log_probs: Array | None = None
+    """The same summed over each sequence, for DPO and KTO."""
     desirable: Array | None = None
+    """For KTO: whether each sequence is desirable."""
     kl_baseline: Array | None = None
+    """For KTO: one number, or one for each sequence. Default 0."""
     advantages: Array | None = None
+    """For GRPO: one for each sequence."""
     old_log_probs: Array | None = None
+    """For GRPO: each row's log-probability under the policy that sampled it."""
     sampling_ratios: Array | None = None
+    """For GRPO: each row's correction for the inference engine's sampling."""
     sequence_sampling_ratios: Array | None = None
+    """The same for whole sequences."""
 
     def __post_init__(self) -> None:
         check_objective(self.objective)

@@ -130,6 +130,9 @@ class Teacher:
         cuts packed tokens, taken end to end, into sequences. With `prefetch` the teacher starts
         now, and otherwise when a call needs it.
 
+        The teacher reads all that follows a prompt as the student does, including a chat's later
+        turns.
+
         Args:
             scored: true for the rows that the loss will score, such as shifted labels != -100. Only
                 those rows' states are sent and cached. It may lack the last column.

@@ -1,4 +1,4 @@
-"""The command `lossd`. docs/cli.md describes it."""
+"""The command `lossd`. Its help is its reference, which `./run docs` puts in the site."""
 
 import argparse
 import os
@@ -10,9 +10,22 @@ from lossd.cli import _doctor, _heads, _precompute, _serve, _teacher
 from lossd.cli._common import Parser, one_line
 from lossd.errors import Error
 
+_NOTES = """\
+`python -m lossd` is the same command. Every command that has `--address` acts
+on all the replicas behind it.
 
-def _parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="lossd", description="A lossd server, and its teachers and heads.")
+A failure is one line on standard error, with status 1, or 2 for a misspelt
+command. Characters in a name that a terminal would obey, or cannot show, are
+escaped.
+"""
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="lossd",
+        description="Runs a lossd server and its teachers, and manages heads.",
+        epilog=_NOTES,
+    )
     parser.add_argument("--version", action="version", version=f"lossd {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", dest="command", required=True)
     for module in (_serve, _teacher, _precompute, _heads, _doctor):
@@ -21,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _parser()
+    parser = make_parser()
     args, others = parser.parse_known_args(argv)
     if others and getattr(args, "engine", None) != "vllm":
         parser.error(f"unrecognized arguments: {' '.join(others)}")

@@ -26,7 +26,9 @@ _CREDENTIALS = {
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
+        super().__init__(
+            allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options
+        )
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {one_line(message)}; see `{self.prog} --help`\n")
@@ -62,20 +64,25 @@ def name_for(model: str) -> str:
 
 
 def add_local_command(
-    commands: Any, word: str, run: Callable[[argparse.Namespace], None], summary: str
+    commands: Any, word: str, run: Callable[[argparse.Namespace], None], summary: str, notes: str
 ) -> argparse.ArgumentParser:
+    """`notes` follow the flags in its help as they are, and are Markdown in the reference."""
     parser: argparse.ArgumentParser = commands.add_parser(
-        word, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        word, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=notes
     )
     parser.set_defaults(run=run)
     return parser
 
 
 def add_command(
-    commands: Any, word: str, run: Callable[[argparse.Namespace], None], summary: str
+    commands: Any,
+    word: str,
+    run: Callable[[argparse.Namespace], None],
+    summary: str,
+    notes: str = "",
 ) -> argparse.ArgumentParser:
     """One that acts on servers."""
-    parser = add_local_command(commands, word, run, summary)
+    parser = add_local_command(commands, word, run, summary, notes)
     group = parser.add_argument_group("servers")
     group.add_argument(
         "--address",
@@ -106,11 +113,13 @@ def add_model(parser: argparse.ArgumentParser, required: bool = True) -> None:
         "model",
         metavar="MODEL",
         nargs=None if required else "?",
-        help="a folder, or a name on the Hugging Face Hub",
+        help="a folder, or a name on the Hugging Face Hub; with transformers, also PEFT's adapters",
     )
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
     parser.add_argument(
-        "--trust-remote-code", action="store_true", help="run the code that the model comes with"
+        "--trust-remote-code",
+        action="store_true",
+        help="run the code that the model comes with, which then counts in its version",
     )
 
 

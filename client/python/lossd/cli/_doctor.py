@@ -17,6 +17,32 @@ _SHAPES = {
 # Qwen3-0.6B has 420 and Qwen3-8B 414, besides the embedding and the head.
 _PARAMETERS_PER_HIDDEN_SQUARED = 400
 
+_NOTES = """\
+Run it on the trainer's machine, because it measures the link from there. It
+first compares a JSD and its gradients with float64, in each dtype, and fails if
+one is out of bounds. It then measures the link and the server's device, with
+heads of up to 1 GiB that it drops again. Last, it estimates a step of
+distillation by each route, and names all those within 5% of the fastest.
+
+Every route's step has the loss and the student's backbone, at six operations
+for each parameter and token. The routes differ in what else they wait for:
+
+- `server`, with `client=lossd.Client(...)`, waits for the student's states each
+  way where the loss does not hide them. It waits for a trainable head and its
+  gradient where they outlast one micro-batch's forward and backward pass.
+
+- `engine`, with `client=lossd.Engine()` and a teacher by name, waits for the
+  teacher's states where they outlast the whole step.
+
+- `trainer`, with the teacher's own tensors, waits for the teacher's forward
+  pass.
+
+The estimate assumes that the states are cached or the workers keep up, and that
+the trainer asks for them a step ahead. It leaves out the optimizer, attention's
+scores and what is paid only once. It checks neither the room on the trainer's
+device, nor the right to read the teacher that an Engine needs.
+"""
+
 
 def _amount(text: str) -> float:
     """A number above 0, such as 400, 7e9, 7B or 350M."""
@@ -37,7 +63,7 @@ def _parameters(text: str) -> float:
 
 def add_commands(commands: Any) -> None:
     summary = "check a server's results, measure it, and say which route suits your shapes"
-    parser = _common.add_command(commands, "doctor", _run, summary)
+    parser = _common.add_command(commands, "doctor", _run, summary, _NOTES)
     for field, (default, meaning) in _SHAPES.items():
         parser.add_argument(
             f"--{field.replace('_', '-')}",
@@ -46,7 +72,11 @@ def add_commands(commands: Any) -> None:
             metavar="N",
             help=f"{meaning} (default: {default})",
         )
-    parser.add_argument("--trainable-head", action="store_true", help="default: it is frozen")
+    parser.add_argument(
+        "--trainable-head",
+        action="store_true",
+        help="the student's head is trained, with a HeadAccumulator",
+    )
     parser.add_argument(
         "--dtype",
         choices=_common.DTYPES,

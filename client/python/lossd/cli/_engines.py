@@ -21,16 +21,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "(default: transformers)",
     )
     parser.add_argument(
-        "--device", help="cpu, cuda[:N], or all to spread it over the GPUs (default: auto)"
+        "--device",
+        help="for transformers: cpu, cuda[:N], or all to spread its layers over the GPUs "
+        "(default: auto, the first GPU or else the CPU)",
     )
     parser.add_argument(
-        "--dtype", choices=("auto", *_common.DTYPES), help="default: auto, that of the checkpoint"
+        "--dtype",
+        choices=("auto", *_common.DTYPES),
+        help="default: auto, the checkpoint's, except that vLLM runs float32 in 16 bits",
     )
     parser.add_argument(
         "--batch-tokens",
         type=_common.count,
         metavar="N",
-        help="the most at once (default: 8192 on a GPU, or 32768 with vLLM; 2048 on the CPU)",
+        help="the most tokens at once; a longer sequence runs alone "
+        "(default: 8192 on a GPU, or 32768 with vLLM; 2048 on the CPU)",
     )
 
 

@@ -10,9 +10,21 @@ from lossd._base.progress import transfer_bar
 from lossd.cli import _common
 from lossd.cli._common import one_line, say
 
+_PUT_NOTES = """\
+It reads the head's weight and bias, or the embedding if they are tied, from
+safetensors or `pytorch_model.bin`, and downloads only the shards that it needs.
+It prints the scale and softcap that it found, and refuses a head that is
+quantised. The norm may be RMSNorm, Gemma's form of it, or LayerNorm.
+
+The server keeps the head until it is dropped or the server stops, and
+`client.get_head(NAME)` finds it.
+"""
+
 
 def add_commands(commands: Any) -> None:
-    put = _common.add_command(commands, "put-head", _put, "upload a model's head, to be kept")
+    put = _common.add_command(
+        commands, "put-head", _put, "upload a model's head, to be kept", _PUT_NOTES
+    )
     put.add_argument("name", metavar="NAME", type=_common.name, help="what clients call it")
     _common.add_model(put)
     put.add_argument(
@@ -20,7 +32,13 @@ def add_commands(commands: Any) -> None:
     )
     put.add_argument("--dtype", choices=_common.DTYPES, help="default: that of the checkpoint")
     _common.add_command(commands, "heads", _list, "list the heads and teachers")
-    drop = _common.add_command(commands, "drop", _drop, "free the head and the teacher of a name")
+    drop = _common.add_command(
+        commands,
+        "drop",
+        _drop,
+        "free the head and the teacher of a name",
+        "The teacher's workers exit.",
+    )
     drop.add_argument("name", metavar="NAME", type=_common.name, help="every version of it goes")
 
 

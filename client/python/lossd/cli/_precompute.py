@@ -23,6 +23,23 @@ _OF_A_LAUNCHER = (
     "MV2_COMM_WORLD_SIZE",
 )
 
+_NOTES = """\
+It needs no server. A sample has `input_ids`, with or without `labels`; `text`;
+`prompt` and `completion`; or `messages`. TRL's own code tokenises the data, so
+the flags must say what the trainer's `SFTConfig` does. Their defaults are the
+same. For a `Trainer` that cuts nothing, pass `--max-length none`.
+
+Processes on any machines may share the folder. Each claims a shard's worth of
+samples by a lock on a file, and ends once all are done. If the file system has
+no locks between machines, start them with torchrun or Slurm, whose ranks begin
+with different samples. A process holds one shard in memory, and an index of 72
+bytes for each sequence.
+
+A sequence that the teacher cannot run is passed over. The command then ends
+with status 1, and names the first. The notes of `lossd teacher` on models and
+engines apply here too.
+"""
+
 
 def _length(text: str) -> int | None:
     return None if text.lower() == "none" else _common.count(text)
@@ -30,26 +47,36 @@ def _length(text: str) -> int | None:
 
 def add_commands(commands: Any) -> None:
     parser = _common.add_local_command(
-        commands, "precompute", _run, "write a teacher's head and a data set's states to a folder"
+        commands,
+        "precompute",
+        _run,
+        "write a teacher's head and a data set's states to a folder",
+        _NOTES,
     )
     _common.add_model(parser)
     parser.add_argument(
         "dataset", metavar="DATASET", help="JSON Lines, Parquet, a folder, or a name on the Hub"
     )
-    parser.add_argument("folder", metavar="FOLDER", type=Path, help="made, or added to")
+    parser.add_argument(
+        "folder", metavar="FOLDER", type=Path, help="where to write; it may exist already"
+    )
     _engines.add_flags(parser)
     parser.add_argument(
         "--shard-tokens",
         type=_common.count,
         default=SHARD_TOKENS,
         metavar="N",
-        help="how many it reads for each file (default: %(default)s)",
+        help="how many tokens it reads for each file (default: %(default)s)",
     )
     data = parser.add_argument_group("data, as TRL's SFTTrainer takes it")
-    data.add_argument("--split", default="train", help="default: %(default)s")
+    data.add_argument(
+        "--split", default="train", help="which part of the data set (default: %(default)s)"
+    )
     data.add_argument("--dataset-config", metavar="NAME", help="of a data set that has several")
     data.add_argument(
-        "--tokenizer", metavar="MODEL", help="the student, for its chat template (default: MODEL)"
+        "--tokenizer",
+        metavar="MODEL",
+        help="the student, if its chat template or end token is another (default: MODEL)",
     )
     data.add_argument(
         "--max-length",
@@ -58,11 +85,18 @@ def add_commands(commands: Any) -> None:
         metavar="N",
         help="where the trainer cuts a sample, or none (default: %(default)s)",
     )
-    data.add_argument("--text-field", default="text", metavar="COLUMN", help="default: text")
+    data.add_argument(
+        "--text-field",
+        default="text",
+        metavar="COLUMN",
+        help="the trainer's dataset_text_field (default: text)",
+    )
     data.add_argument(
         "--assistant-only-loss", action="store_true", help="only the assistant's turns are scored"
     )
-    data.add_argument("--packing", choices=("bfd", "bfd_split", "wrapped"), help="its strategy")
+    data.add_argument(
+        "--packing", choices=("bfd", "bfd_split", "wrapped"), help="the trainer's packing_strategy"
+    )
     data.add_argument(
         "--teacher-prompt", metavar="COLUMN", help="what the teacher reads in place of the prompt"
     )

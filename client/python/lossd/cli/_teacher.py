@@ -13,15 +13,70 @@ import lossd
 from lossd._folder.folder import check_writable, name_in
 from lossd.cli import _common, _engines
 
+_NOTES = """\
+The worker opens no port. It looks the address up every three seconds, dials new
+replicas, and keeps trying those that do not answer. On SIGTERM or SIGINT it
+hands its work back, and exits with status 0. It exits with status 1 if its
+device or vLLM fails, or if a server refuses it for good, as for a wrong token,
+a dropped teacher or no room for the head.
+
+A forward pass must be shorter than the server's `--teacher_timeout`. For a
+large model on a slow device, raise that or lower `--batch-tokens`.
+
+With `--states` and a model, it adds a shard to the folder for every 32,768
+tokens, after 30 seconds, and when it is stopped.
+
+With transformers:
+
+- The model must be causal, have all its weights, and have a head that is not
+  quantised and whose logits lossd can reproduce. A vision-language model stands
+  for its text model. Optional kernels from the Hub are never used; for those,
+  serve the model with `lossd.worker.Worker`.
+
+- Sequences run end to end in one row, once lossd has proved that the model
+  keeps them apart. Recurrent and hybrid models do not, nor do those with eager
+  attention, such as Gemma 2 and gpt-oss. They get batches of like lengths,
+  whose padding is at most a sixteenth of `--batch-tokens`.
+
+- A sequence may be as long as `max_position_embeddings`, or what RoPE's
+  `factor` stretches that to. Dynamic RoPE has no limit.
+
+With `--engine vllm`, which is tested with vLLM 0.32 on the CPU alone:
+
+- Every flag that lossd does not know goes to vLLM, as in `vllm serve`. Put them
+  last, as in `--engine vllm --tensor-parallel-size 4 --max-model-len 8192`.
+  `CUDA_VISIBLE_DEVICES` chooses the GPUs. A sequence past `--max-model-len`
+  fails its call.
+
+- The head is read from the checkpoint, so it must not be quantised, and
+  transformers must know the model.
+
+- The first start of a version loads the model twice, to compare lossd's
+  log-probabilities with vLLM's own. A pass is recorded under
+  `$XDG_CACHE_HOME/lossd/proved`, for that release of vLLM.
+
+- The version covers the weights' files, the config, the dtype, the tokenizer
+  and the flags that change the model, such as `--quantization`. It does not
+  cover parallelism or `--max-model-len`. The same model under transformers is
+  another version.
+
+- For several nodes, run the same command on each, with `--nnodes`,
+  `--node-rank` and `--master-addr`. Node 0 is the worker, and the others exit
+  when it does. They meet on `--master-port` and the two ports after it, which
+  have no authentication.
+"""
+
 
 def add_commands(commands: Any) -> None:
-    parser = _common.add_command(commands, "teacher", _run, "serve a causal model as a teacher")
+    parser = _common.add_command(
+        commands, "teacher", _run, "serve a causal model as a teacher", _NOTES
+    )
     _common.add_model(parser, required=False)
     parser.set_defaults(misspelt=parser.error)
     parser.add_argument(
         "--name",
         type=_common.name,
-        help="what trainers call it (default: MODEL, or the folder's model)",
+        help="what trainers call it and its head (default: MODEL, or the folder's model)",
     )
     parser.add_argument(
         "--states",
@@ -31,7 +86,10 @@ def add_commands(commands: Any) -> None:
     )
     _engines.add_flags(parser)
     parser.add_argument(
-        "--ready-file", type=Path, metavar="PATH", help="exists while it serves some server"
+        "--ready-file",
+        type=Path,
+        metavar="PATH",
+        help="a file that exists while the worker is registered with a server",
     )
     parser.add_argument(
         "--exit-with-stdin", action="store_true", help="exit when standard input closes"

@@ -32,10 +32,23 @@ class Engine:
 
     It uses the caller's stream and allocator, holds nothing, and is safe to share between threads.
 
+    - Weights are read where they lie, with any vocabulary, alignment or row stride. One is copied
+      only to be cast, as under autocast, or if its rows have gaps, as when it is transposed.
+    - Gradients have their tensors' dtypes, and keep their error bounds under any upstream gradient,
+      such as fp16's loss scale. There is no second derivative, so `create_graph=True` is refused.
+    - A call waits for the GPU once to read the labels and other small inputs, and a loss on
+      sequences waits once more. A CUDA graph therefore cannot capture a loss.
+    - Under `torch.compile` a loss is a registered operator, and `fullgraph=True` works. Without
+      that, PyTorch breaks the graph once at a fused loss. Changing an option compiles again, and
+      changing a length or a denominator does so once.
+    - A teacher's tensors may come from inference mode, outside `torch.compile`. All but its weight
+      are then copied for the backward pass.
+
     Args:
-        workspace: the most memory that a call may hold besides its inputs and its results, in
-            bytes or as in "512MiB". Less is slower. By default a call takes the least with which
-            it runs at about full speed.
+        workspace: the most memory that a call may hold besides its inputs, its results and about
+            100 bytes a row, in bytes or as in "512MiB". Less is slower, and too little is refused
+            with a size that would do. By default a call takes the least with which it runs at
+            about full speed.
         portable_kernels: uses the kernels for any GPU, even on Hopper.
     """
 
@@ -112,6 +125,9 @@ class Engine:
         """As Client.teacher of `server`, by default $LOSSD_ADDRESS's, for losses that run here.
 
         A pathlib.Path is a folder from `lossd precompute`, which is read with no server.
+
+        The teacher's head comes once, and its states start to come when it is called. Up to 2 GiB
+        of them for each teacher wait on the host, and any more come when they are needed.
         """
         if isinstance(name, os.PathLike):
             teacher = _teachers.in_folder(name, tokenizer, version)

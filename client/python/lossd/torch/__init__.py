@@ -1,4 +1,18 @@
-"""lossd's losses under PyTorch's autograd and autocast. docs/losses.md describes them."""
+"""lossd's losses under PyTorch's autograd and autocast. docs/losses.md describes them.
+
+The modules have the names of Liger-Kernel 0.8.7's without the prefix, and the same arguments,
+order, defaults and results. Each loss's constructor also takes `client=`. As in Liger-Kernel, a
+module ignores the options of another `loss_type`.
+
+Where its loss has a use for them, the `forward` of a FusedLinear module also takes these keywords
+of `fused_loss`: `denominator`, `cut_vocab`, `logit_scale`, `softcap`, `teacher_logit_scale`,
+`teacher_softcap`, `row_weights`, `sequence_offsets`, `reference_log_probs`,
+`reference_sequence_log_probs`, `teacher_top_ids`, `teacher_top_log_probs` and `precision`.
+FusedLinearKLDivLoss and FusedLinearScoreCenteringLoss do not.
+
+The losses on full distributions take inputs with any number of leading axes. The layers leave their
+inputs as they were.
+"""
 
 from lossd.torch.accumulation import HeadAccumulator
 from lossd.torch.cross_entropy import CrossEntropyOutput, FusedLinearCrossEntropyLoss

@@ -78,6 +78,14 @@ class HeadAccumulator:
 
     In place of the weight and bias it takes the layer that has them. Use that form under FSDP2,
     which gives the layer other tensors during a forward pass.
+
+    - The gradient travels early only if the step has as many loss calls as the one before, and the
+      weights only if a `torch.optim.Optimizer` made them.
+    - FSDP2's `set_gradient_divide_factor` is followed.
+    - A compiled loss adds to the sum in every backward pass, even in one that asks for no weight's
+      gradient, such as `autograd.grad(loss, hidden)`.
+    - A layer with adapters is refused, because a loss on its weight would ignore them.
+      `lossd.transformers.apply` trains such a head.
     """
 
     def __init__(

@@ -118,6 +118,8 @@ class FusedLinearJSDLoss(_SoftAndHardLoss):
     """weight_soft_loss * JSD + weight_hard_loss * cross-entropy. beta weights the teacher.
 
     compiled and chunk_size have no effect.
+
+    It returns the loss, or with `return_soft_hard_loss` the tuple (loss, soft, hard).
     """
 
     _objective = JSD
@@ -127,6 +129,8 @@ class FusedLinearCosineSimilarityLoss(_SoftAndHardLoss):
     """weight_soft_loss * beta * (1 - the logits' cosine) + weight_hard_loss * cross-entropy.
 
     compiled and chunk_size have no effect.
+
+    It returns the loss, or with `return_soft_hard_loss` the tuple (loss, soft, hard).
     """
 
     _objective = Cosine

@@ -21,6 +21,8 @@ from lossd.torch._shards import is_sharded
 
 
 class FusedOutput(NamedTuple):
+    """The differentiable loss, and a lossd.Result with every metric and series."""
+
     loss: torch.Tensor
     """float32. The only differentiable part."""
     details: Result
@@ -28,7 +30,12 @@ class FusedOutput(NamedTuple):
 
 
 class TokenValues(NamedTuple):
-    """Both are float32, differentiable, shaped like the rows, and 0 in ignored rows."""
+    """Both are float32, differentiable, shaped like the rows, and 0 in ignored rows.
+
+    The backward pass of `values` reuses the forward pass's logits' gradient if the workspace can
+    hold it. The backward pass of `entropy` always computes the logits again, and so does a compiled
+    function that returns `entropy`.
+    """
 
     values: torch.Tensor
     entropy: torch.Tensor
@@ -118,7 +125,8 @@ def fused_loss(
     and denominator. With CrossEntropy(reduction="none") the loss has one entry for each row.
 
     With base_weight, the head's weight is those columns, frozen, and then `weight`'s: a low-rank
-    adapter. `hidden` has all the columns.
+    adapter. `hidden` has all the columns, and only the adapter gets a gradient. A server gets the
+    base once. In process, each call makes one copy of the two side by side.
 
     teacher_hidden may be a lossd.TeacherStates, with no teacher_weight, and teacher_weight a
     lossd.Head. The default client is then theirs, or else $LOSSD_ADDRESS's, or else a lossd.Engine.

@@ -94,6 +94,8 @@ class FusedLinearGRPOLoss(LossModule):
 
         dapo, cispo and vespo divide by a rank's share of num_items_in_batch. Given neither that
         nor a denominator they count over all ranks, so every rank must make the call.
+
+        `ref_per_token_logps` takes precedence over a reference model.
         """
         labels = masked_labels(selected_token_ids, attention_mask)
         denominator = None

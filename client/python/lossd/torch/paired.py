@@ -1,7 +1,5 @@
 """Modules on pairs of sequences: the first half of a batch is chosen, the second rejected.
 
-Each returns (loss, metrics). The metrics are the chosen and the rejected log-probabilities, the
-mean chosen and rejected logit, the NLL before alpha, and the chosen and the rejected rewards.
 compiled and chunk_size have no effect.
 """
 
@@ -64,10 +62,13 @@ class _PairedLoss(LossModule):
 
 
 class FusedLinearDPOLoss(_PairedLoss):
-    """Direct preference optimization.
+    """Direct preference optimization. The first half of a batch is chosen, the second rejected.
 
     The reference is ref_input and ref_weight, or one of the keywords reference_log_probs and
     reference_sequence_log_probs.
+
+    It returns (loss, metrics). The metrics are the chosen and the rejected log-probabilities, the
+    mean chosen and rejected logit, the NLL before alpha, and the chosen and the rejected rewards.
     """
 
     def __init__(
@@ -124,7 +125,8 @@ class FusedLinearDPOLoss(_PairedLoss):
 class FusedLinearORPOLoss(_PairedLoss):
     """Odds-ratio preference optimization.
 
-    Two more metrics follow: the means of log sigmoid(d) and of d, the difference in log odds.
+    It returns what FusedLinearDPOLoss does, and then two more metrics: the means of log sigmoid(d)
+    and of d, the difference in log odds.
     """
 
     _more_metrics = ("log_sigmoid_odds", "log_odds")
@@ -164,7 +166,10 @@ class FusedLinearORPOLoss(_PairedLoss):
 
 
 class FusedLinearSimPOLoss(_PairedLoss):
-    """Simple preference optimization. The NLL term is on by default, unlike in lossd.SimPO."""
+    """Simple preference optimization. The NLL term is on by default, unlike in lossd.SimPO.
+
+    It returns what FusedLinearDPOLoss does.
+    """
 
     def __init__(
         self,
@@ -202,7 +207,10 @@ class FusedLinearSimPOLoss(_PairedLoss):
 
 
 class FusedLinearCPOLoss(_PairedLoss):
-    """Contrastive preference optimization."""
+    """Contrastive preference optimization.
+
+    It returns what FusedLinearDPOLoss does.
+    """
 
     def __init__(
         self,

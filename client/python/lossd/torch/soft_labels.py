@@ -99,6 +99,8 @@ class FusedLinearKLDivLoss(LossModule):
 
     "batchmean" divides by the live rows, and "mean" by the vocabulary too. accum_dtype has no
     effect: sums are always float32.
+
+    PyTorch projects a few rows at a time, so a server is sent their logits.
     """
 
     def __init__(

@@ -52,13 +52,43 @@ def apply(
     Without labels it is unchanged. A model whose logits or loss lossd cannot prove to be those of
     its own code is refused by name. Applying again replaces the arguments.
 
+    - **The check** runs in training and in evaluation mode, and again if the head, its hooks, the
+      `loss_function` or a factor in the config changes. It covers a `forward` that you have set on
+      the model, so add any term of your own after `apply`.
+    - **The loss** shifts labels as the model does. It honours `num_items_in_batch`, `shift_labels`,
+      packing by `position_ids`, tied weights, and a mixture of experts' auxiliary loss.
+    - **PEFT** may come before or after. The head may be in `modules_to_save` or have plain LoRA. A
+      head that is quantised, or has another kind of adapter, is refused.
+    - **Logits** come with the loss when a Trainer has `compute_metrics` or runs `predict`. Pass
+      `skip_logits=False` to get them elsewhere, as in a `compute_loss` that reads them.
+    - **The head's gradient** is in `.grad` before anything clips it. Under a Trainer it comes from
+      a server once a step. Elsewhere, and under FSDP1 or DeepSpeed, it comes with each micro-batch.
+    - **The teacher** starts a step ahead under a Trainer. In a loop, use `ahead`.
+    - **Left padding** is moved to the right when there is a teacher. In such a batch a label on a
+      sequence's first token adds nothing, and `output_hidden_states` and `output_attentions` are
+      refused.
+    - **Saving** with `save_pretrained` writes an ordinary model. A copy or a pickle keeps the loss.
+      A pickle has the server's address and the teacher's version, and takes its credentials from
+      the environment.
+
+    These are refused:
+
+    - TRL's own trainers, and Liger-Kernel's `fused_linear_cross_entropy` if it is patched in later,
+      because they replace the model's loss. Use `lossd.trl`, and turn that option off.
+    - A Trainer's `label_smoothing_factor` or `compute_loss_func`, with a teacher or an objective.
+      With neither, they work from the model's logits and lossd is not called. To smooth labels
+      without logits, pass `objective=lossd.CrossEntropy(label_smoothing=0.1)`.
+    - Images, a cache, a learned prompt, or positions that do not start at 0, with a teacher,
+      because a teacher reads whole sequences of token ids.
+
     Args:
         model: a causal transformers model, with or without PEFT.
         teacher: a name, a lossd.Teacher, or the pathlib.Path of a folder of states. The rows that
             have a label are then distilled.
         teacher_prompt: what the teacher reads in place of the tokens before a sequence's first
             label. It is a function of those token ids, or the key under which each batch has its
-            prompts. A prompt is token ids, text or messages.
+            prompts, for which a Trainer needs a PromptCollator. A prompt is token ids, text or
+            messages. The function may be called twice, and must answer alike.
         objective: by default lossd.CrossEntropy(), or lossd.KL() with a teacher. A divergence with
             no teacher takes teacher_top_ids and teacher_top_log_probs from each batch.
         tokenizer: the model's, which must be the teacher's too. By default it is loaded from where

@@ -31,6 +31,8 @@ class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
     """trl.GRPOTrainer, with three more keywords: `client`, `precision` and `ref_model`.
 
     `ref_model` is a teacher's name or a lossd.Teacher. With it no reference is loaded.
+
+    It is for a `beta` other than 0, and starts on all of a generation's completions at once.
     """
 
     args: Any

@@ -25,6 +25,9 @@ class SFTTrainer(RemoteHead, sft_trainer.SFTTrainer):
 
     `teacher_prompt` is a column of the data, or a function of a sample, that gives what the teacher
     reads in place of the student's prompt: text, messages or token ids.
+
+    With a teacher it distils on whatever TRL would train on, such as the assistant's turns. A
+    teacher's top tokens must come from your own `data_collator`.
     """
 
     args: Any

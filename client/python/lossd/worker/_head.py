@@ -53,6 +53,18 @@ def head_of(model: Any) -> ModelHead:
     """What a loss needs to form the model's own logits from its last hidden states.
 
     Gradients reach the model's parameters through it. The model may be wrapped or sharded.
+
+    Call it for each loss, because a weight that is cut or a bias that is masked is derived from the
+    parameters.
+
+    Configs do not say what a model does around its head. So lossd runs the model's own `forward` on
+    the host, with chosen numbers in place of its backbone and head. That reads no weight, but hooks
+    on the model and its head do run. A model may do these things, and any other is refused by name:
+
+    - It scales its logits or last hidden states, as Cohere, Granite and Inkling do.
+    - It bounds its logits with tanh, as Gemma 2 and RecurrentGemma do.
+    - It masks some tokens, as Chameleon does. The bias is -inf there.
+    - It cuts off its head's last rows, as Inkling does.
     """
     layer = linear_layer(model)
     return ModelHead.of(transform_of(model), layer.weight, layer.bias)

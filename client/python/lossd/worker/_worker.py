@@ -45,13 +45,17 @@ class Worker:
     Constructing it checks the model, and raises InvalidArgument for one that cannot be a teacher.
     If it meets a final refusal, wait() raises that, and so does the end of the block.
 
+    Call `torch.backends.cuda.enable_cudnn_sdp(False)` in a process that serves a model, as `lossd
+    teacher` does, because cuDNN builds a plan for each new shape of batch.
+
     Args:
         name: what trainers call the teacher.
         model: a transformers causal language model, with or without PEFT's adapters. It is put in
             evaluation mode. If it is changed, or put in training mode, sequences fail until
             refresh(). With `states` it may be None, and the tokenizer is then the folder's.
         tokenizer: as lossd.tokenizer_fingerprint takes it. With None, trainers must pass None too.
-        address, credentials: as for Client. The worker dials every replica.
+        address: as for Client. The worker dials every replica.
+        credentials: as for Client.
         batch_tokens: the most in one forward pass; a longer sequence runs alone.
             Default: 8192 on a GPU, and 2048 on the CPU.
         ready_file: exists while the worker is registered with at least one server.
