@@ -21,10 +21,11 @@ plugins:
           options:
             docstring_section_style: list
             heading_level: 2
-            inherited_members: false
+            inherited_members: [forward]
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_labels: false
             show_root_heading: true
@@ -34,7 +35,7 @@ plugins:
             filters:
               - "!^_(?!_call__)"
               - "!^(to_proto|from_proto|settings|native|with_authorities|inputs|arrays|room|contributing)$"
-              - "!^(find|find_ticket|for_a_server|number_of|by_teacher|on_host|sums|metric_names)$"
+              - "!^(find|find_ticket|for_a_server|number_of|by_teacher|on_host|versions|route|teachers|index|tokens|choice)$"
 nav:
   - Start:
       - README.md

@@ -36,7 +36,8 @@ def test_the_servers_flags():
 
 @pytest.mark.parametrize("command", ["teacher", "precompute", "put-head", "doctor"])
 def test_the_commands_flags(command):
-    flags = [name for name in names("commands", f"lossd {command}") if name.startswith("--")]
+    headings = [f"lossd {command}", *["Servers"] * (command != "precompute")]
+    flags = sorted(it for each in headings for it in names("commands", each) if it[0] == "-")
     assert flags == sorted(flags_of(sys.executable, "-m", "lossd", command))
 
 

@@ -19,7 +19,7 @@ from lossd.head import HeadInfo
 
 
 class HeadGradient(NamedTuple):
-    """None where it was not asked for."""
+    """A head's `grad_weight` and `grad_bias`. Either is None if it was not asked for."""
 
     grad_weight: Array | None
     grad_bias: Array | None
@@ -97,7 +97,7 @@ class Accumulator:
         return self._download(self.native.peek, dtype, expected)
 
     def replay(self, dtype: object = None) -> HeadGradient:
-        """This process's part of a shared sum that is lost, from its calls. The step goes on."""
+        """Computes this process's part of a lost shared sum again. The step stays open."""
         return self._download(self.native.replay, dtype, None)
 
     def discard(self) -> None:

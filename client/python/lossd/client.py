@@ -75,7 +75,7 @@ class Client:
 
     Args:
         address: HOST:PORT, or several joined by commas; see lossd.replicas. Default:
-            $LOSSD_ADDRESS, or else the server's own default.
+            $LOSSD_ADDRESS, or else 127.0.0.1:50551.
         connections: how many a large transfer is spread over, from 1 to 16.
         timeout: the seconds that an operation may take, with its retries.
         connect_timeout: the seconds to keep trying a server that has never answered.
@@ -83,7 +83,7 @@ class Client:
         rank: which of the address's replicas to take, modulo their number. The client stays with
             it until it fails and has left DNS. Default: $RANK, or else 0.
         replay: the most host memory in which an accumulator keeps a step's rows, to send them
-            again after a restart; in bytes or as in "512MiB".
+            again after a restart; in bytes or as in "512MiB". Default: 4 GiB.
     """
 
     @reading_arguments()

@@ -26,7 +26,7 @@ _BUNDLES = (
 
 @dataclass(frozen=True)
 class Credentials:
-    """A field left at None comes from the environment: token from $LOSSD_TOKEN, and so on.
+    """A client's token and TLS settings. A field left at None comes from the environment.
 
     Files may be replaced while a client runs. It reads the token for each operation, and the
     certificates again whenever it cannot connect.

@@ -32,7 +32,7 @@ class Objective:
 
 @dataclass(frozen=True, kw_only=True)
 class JSD(Objective):
-    """Of two log-probabilities. beta weights the teacher; 0 and 1 give forward and reverse KL."""
+    """The JSD of log-probabilities. beta weights the teacher; 0 is forward KL and 1 reverse KL."""
 
     _field = "jsd"
     beta: float = 0.5
@@ -41,11 +41,7 @@ class JSD(Objective):
 
 @dataclass(frozen=True, kw_only=True)
 class KL(Objective):
-    """KL(teacher || student). The student is log-probabilities, and the teacher probabilities.
-
-    With `log_target` the teacher is log-probabilities, and `eps` is unused. With `logits` the
-    student is logits, and there are no `elements`.
-    """
+    """KL(teacher || student). The student is log-probabilities, and the teacher probabilities."""
 
     _field = "kl"
     log_target: bool = False
@@ -59,10 +55,7 @@ class KL(Objective):
 
 @dataclass(frozen=True, kw_only=True)
 class TVD(Objective):
-    """Total variation distance of two probabilities.
-
-    With `logits` both are logits, and there are no `elements`.
-    """
+    """Total variation distance of two probabilities."""
 
     _field = "tvd"
     logits: bool = False
@@ -72,7 +65,7 @@ class TVD(Objective):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropy(Objective):
-    """Of logits and labels, with z_loss times the squared log-sum-exp added."""
+    """The cross-entropy of logits and labels, plus z_loss times the squared log-sum-exp."""
 
     _field = "cross_entropy"
     label_smoothing: float = 0.0
@@ -144,10 +137,9 @@ class Request:
 
 @dataclass(frozen=True)
 class Result:
-    """Arrays are of the student's kind and on its device, and 0 in ignored rows.
+    """What `compute_distribution` returns.
 
-    `per_row` has "loss". Cross-entropy adds "z_loss" and "prediction" there, and the metrics
-    "accuracy" and "z_loss".
+    Its arrays are of the student's library and on its device, and 0 in ignored rows.
     """
 
     loss: Array

@@ -138,7 +138,7 @@ class Head:
 
 @dataclass(frozen=True, eq=False)
 class BorrowedHead:
-    """From Engine.put_head, or as a trainer has it. A call reads its arrays as they are then."""
+    """A head from Engine.put_head, which refers to your arrays. Each call reads them anew."""
 
     weight: Array
     bias: Array | None = None

@@ -41,17 +41,17 @@ class Request:
     objective: Objective
     _: KW_ONLY
     hidden: Array = None
-    """Required: [rows, hidden], or [batch, length, hidden], where each of a batch is a sequence."""
+    """Required: the hidden states, as [rows, hidden] or [sequences, length, hidden]."""
     head: Head | BorrowedHead | None = None
     """Required: the head of the model in training, from `put_head` or `get_head`."""
     teacher_hidden: Array | TeacherStates | None = None
-    """A reference model is a teacher too. A TeacherStates takes no teacher_head."""
+    """The hidden states of a teacher or a reference model. A TeacherStates needs no head."""
     teacher_head: Head | BorrowedHead | None = None
     teacher_top_ids: Array | None = None
-    """In place of both: [rows..., k], the tokens that the teacher scores; -1 fills a row."""
+    """[rows..., k], a teacher's top tokens, in place of its states and head. -1 fills a row."""
     teacher_top_log_probs: Array | None = None
-    """Theirs, at the loss's temperature. All other tokens count as one class, in both models.
-    Errors about these two number only the rows that are not ignored."""
+    """Those tokens' log-probabilities, already at the loss's temperature. An error about top tokens
+    counts only the rows that are not ignored."""
     cut_vocab: bool | None = None
     """Cuts vocabularies that differ to their shared prefix."""
     labels: Array | None = None
@@ -59,16 +59,16 @@ class Request:
     ignore_index: int | None = None
     """The label of a row that takes no part. Default -100."""
     denominator: Denominators | float | None = None
-    """A number stands for the only denominator that applies."""
+    """Replaces the call's own counts. Where only one applies, it may be a number."""
 
     dtype: object = None
     """Casts both hidden states, as autocast would."""
     precision: str | None = None
     """By default "exact"; or "fast" for GEMMs in 8 bits."""
     grad_input: bool | None = None
-    """Default True."""
+    """Whether to compute the gradient by `hidden`. Default True."""
     grad_weight: bool | None = None
-    """Default False, or True with an accumulator."""
+    """Whether to compute the weight's gradient. Default False, or True with an accumulator."""
     grad_bias: bool | None = None
     """Default: as grad_weight, if the head has a bias."""
     grad_input_dtype: object = None

@@ -12,7 +12,10 @@ def means(totals: Mapping[str, tuple[float, float]]) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class Result:
-    """Arrays are of the kind of `hidden`, and on its device. docs/losses.md lists the names."""
+    """What `compute` returns. docs/losses.md lists the names of each loss's results.
+
+    Its arrays are of the same library as `hidden`, and on its device.
+    """
 
     loss: Array
     """A float32 scalar."""

@@ -178,7 +178,7 @@ class TeacherStates:
         prompts: Prompts | None = None,
         prefetch: bool = True,
     ) -> TeacherStates:
-        """As Teacher.__call__, with one teacher for each sequence."""
+        """Like calling a Teacher, but takes one teacher for each sequence."""
         given = [teachers] if isinstance(teachers, Teacher) else list(teachers)
         if not all(isinstance(each, Teacher) for each in given):
             raise InvalidArgument("each teacher must be what Client.teacher returned")
@@ -252,7 +252,7 @@ class TeacherStates:
         return self._at(np.asarray(self.index[tuple(parts)]))
 
     def reshape(self, *shape: Any) -> TeacherStates:
-        """The last axis must stay the hidden one."""
+        """Reshapes the leading axes. The last axis must stay the hidden one."""
         wanted = tuple(shape[0]) if len(shape) == 1 and np.iterable(shape[0]) else shape
         widths = {-1, *(teacher.info.head.hidden for teacher in self.teachers)}
         try:

@@ -15,8 +15,8 @@ from lossd.client import DEFAULT_ADDRESS, address_or_default
 DTYPES = ("bfloat16", "float16", "float32")
 
 _CREDENTIALS = {
-    "token": ("TOKEN", "other users can see a flag, so prefer the variable or a file"),
-    "token_file": ("PATH", "holds the token"),
+    "token": ("TOKEN", "the tenant's token; other users can see a flag, so prefer a file"),
+    "token_file": ("PATH", "a file that holds the token"),
     "ca_file": ("PATH", "who may sign the server's certificate; turns on TLS"),
     "cert_file": ("PATH", "this client's certificate, for mutual TLS"),
     "key_file": ("PATH", "that certificate's key"),
@@ -87,7 +87,7 @@ def add_command(
     group.add_argument(
         "--address",
         metavar="HOST:PORT[,...]",
-        help=f"stands for every replica behind it (default: $LOSSD_ADDRESS, or {DEFAULT_ADDRESS})",
+        help=f"the servers and their replicas (default: $LOSSD_ADDRESS, or {DEFAULT_ADDRESS})",
     )
     for field, (kind, meaning) in _CREDENTIALS.items():
         flag = f"--{field.replace('_', '-')}"

@@ -28,7 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         choices=("auto", *_common.DTYPES),
-        help="default: auto, the checkpoint's, except that vLLM runs float32 in 16 bits",
+        help="the model's (default: auto, the checkpoint's; vLLM runs float32 in 16 bits)",
     )
     parser.add_argument(
         "--batch-tokens",

@@ -30,7 +30,9 @@ def add_commands(commands: Any) -> None:
     put.add_argument(
         "--with-norm", action="store_true", help="add the final norm, for states taken before it"
     )
-    put.add_argument("--dtype", choices=_common.DTYPES, help="default: that of the checkpoint")
+    put.add_argument(
+        "--dtype", choices=_common.DTYPES, help="casts the weight (default: the checkpoint's)"
+    )
     _common.add_command(commands, "heads", _list, "list the heads and teachers")
     drop = _common.add_command(
         commands,

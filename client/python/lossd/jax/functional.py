@@ -24,7 +24,7 @@ _KEYWORDS = {
 
 
 class Details(NamedTuple):
-    """Those that were asked for, by the names of docs/losses.md. None is differentiable."""
+    """The `metrics`, `per_row` and `per_sequence` that were asked for. None is differentiable."""
 
     metrics: dict[str, jax.Array]
     per_row: dict[str, jax.Array]
@@ -32,7 +32,7 @@ class Details(NamedTuple):
 
 
 class FusedOutput(NamedTuple):
-    """What jax.grad(..., has_aux=True) expects of a function."""
+    """The `loss` and its `details`, in the form that jax.grad(..., has_aux=True) expects."""
 
     loss: jax.Array
     """float32."""
@@ -40,7 +40,7 @@ class FusedOutput(NamedTuple):
 
 
 class TokenValues(NamedTuple):
-    """Both are float32, differentiable, shaped like the rows, and 0 in ignored rows."""
+    """Each token's `values` and `entropy`: float32, differentiable, and 0 in ignored rows."""
 
     values: jax.Array
     entropy: jax.Array

@@ -40,7 +40,7 @@ class TracedStates:
         return dataclasses.replace(self, index=rows[..., 0])
 
     def reshape(self, *shape: Any) -> "TracedStates":
-        """The last axis must stay the hidden one."""
+        """Reshapes the leading axes. The last axis must stay the hidden one."""
         *rows, hidden = shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape
         if hidden not in (-1, self.shape[-1]):
             raise InvalidArgument(f"the last axis is {hidden}, but must stay {self.shape[-1]}")

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 @dataclass
 class CrossEntropyOutput:
-    """What was not asked for is None. With reduction "none" all have an entry for each row."""
+    """The loss and the other results that were asked for. The rest are None.
+
+    With reduction "none", each has an entry for every row.
+    """
 
     loss: torch.Tensor
     z_loss: torch.Tensor | None = None

@@ -43,6 +43,7 @@ class FusedLinearJSD(LossModule):
         shift_labels: torch.Tensor | None,
         **extras: Unpack[Extras],
     ) -> torch.Tensor:
+        """Returns the loss. The labels may be None."""
         return self._loss(
             JSD(beta=self.jsd_beta, temperature=self.temperature),
             extras,
@@ -88,7 +89,7 @@ class _SoftAndHardLoss(LossModule):
         teacher_bias: torch.Tensor | None = None,
         **extras: Unpack[Extras],
     ) -> torch.Tensor | tuple[torch.Tensor, ...]:
-        """The loss, or with return_soft_hard_loss (loss, soft, hard), before their weights."""
+        """Returns the loss, or with `return_soft_hard_loss` the tuple (loss, soft, hard)."""
         if self.return_soft_hard_loss and true_labels is None:
             raise InvalidArgument("return_soft_hard_loss needs true_labels")
         objective = self._objective(
@@ -118,8 +119,6 @@ class FusedLinearJSDLoss(_SoftAndHardLoss):
     """weight_soft_loss * JSD + weight_hard_loss * cross-entropy. beta weights the teacher.
 
     compiled and chunk_size have no effect.
-
-    It returns the loss, or with `return_soft_hard_loss` the tuple (loss, soft, hard).
     """
 
     _objective = JSD
@@ -129,8 +128,6 @@ class FusedLinearCosineSimilarityLoss(_SoftAndHardLoss):
     """weight_soft_loss * beta * (1 - the logits' cosine) + weight_hard_loss * cross-entropy.
 
     compiled and chunk_size have no effect.
-
-    It returns the loss, or with `return_soft_hard_loss` the tuple (loss, soft, hard).
     """
 
     _objective = Cosine

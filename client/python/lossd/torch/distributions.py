@@ -100,7 +100,7 @@ class JSD(_DistributionLoss):
     def forward(
         self, log_q: torch.Tensor, log_p: torch.Tensor, shift_labels: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Of the student's and the teacher's log-probabilities. The loss has log_q's dtype."""
+        """Takes the student's and the teacher's log-probabilities. The loss has log_q's dtype."""
         objective = distribution.JSD(beta=self.beta)
         scored = self._call(
             objective, log_q, log_p, labels=shift_labels, ignore_index=self.ignore_index
@@ -151,7 +151,7 @@ class TVDLoss(_DistributionLoss):
     def forward(
         self, p: torch.Tensor, q: torch.Tensor, shift_labels: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Of two probabilities. Only p gets a gradient."""
+        """Takes two tensors of probabilities. Only p gets a gradient."""
         objective = distribution.TVD(reduction=self.reduction)
         return self._call(
             objective, p, q, labels=shift_labels, ignore_index=self.ignore_index
@@ -168,7 +168,7 @@ class FusedCETVDLoss(_DistributionLoss):
     def forward(
         self, student_logits: torch.Tensor, teacher_logits: torch.Tensor, target: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Both are float32, and 0 in ignored rows."""
+        """Returns each row's cross-entropy and distance, in float32, and 0 in ignored rows."""
         rows = {"labels": target, "ignore_index": self.ignore_index}
         hard = distribution.CrossEntropy(reduction="none")
         soft = distribution.TVD(logits=True, reduction="none")

@@ -30,7 +30,7 @@ class FusedOutput(NamedTuple):
 
 
 class TokenValues(NamedTuple):
-    """Both are float32, differentiable, shaped like the rows, and 0 in ignored rows.
+    """Each token's `values` and `entropy`: float32, differentiable, and 0 in ignored rows.
 
     The backward pass of `values` reuses the forward pass's logits' gradient if the workspace can
     hold it. The backward pass of `entropy` always computes the logits again, and so does a compiled
@@ -39,7 +39,7 @@ class TokenValues(NamedTuple):
 
     values: torch.Tensor
     entropy: torch.Tensor
-    """The student's, at the temperature. A gradient through it costs a second projection."""
+    """The student's entropy, at the temperature."""
 
 
 def _head(

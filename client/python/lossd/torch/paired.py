@@ -66,9 +66,6 @@ class FusedLinearDPOLoss(_PairedLoss):
 
     The reference is ref_input and ref_weight, or one of the keywords reference_log_probs and
     reference_sequence_log_probs.
-
-    It returns (loss, metrics). The metrics are the chosen and the rejected log-probabilities, the
-    mean chosen and rejected logit, the NLL before alpha, and the chosen and the rejected rewards.
     """
 
     def __init__(
@@ -103,6 +100,11 @@ class FusedLinearDPOLoss(_PairedLoss):
         ref_bias: torch.Tensor | None = None,
         **extras: Unpack[Extras],
     ) -> LossAndMetrics:
+        """Returns (loss, metrics).
+
+        The metrics are the chosen and the rejected log-probabilities, the mean chosen and rejected
+        logit, the NLL before alpha, and the chosen and the rejected rewards.
+        """
         objective = DPO(
             beta=self.beta,
             loss_type=self.loss_type,
@@ -123,11 +125,7 @@ class FusedLinearDPOLoss(_PairedLoss):
 
 
 class FusedLinearORPOLoss(_PairedLoss):
-    """Odds-ratio preference optimization.
-
-    It returns what FusedLinearDPOLoss does, and then two more metrics: the means of log sigmoid(d)
-    and of d, the difference in log odds.
-    """
+    """Odds-ratio preference optimization."""
 
     _more_metrics = ("log_sigmoid_odds", "log_odds")
 
@@ -152,6 +150,10 @@ class FusedLinearORPOLoss(_PairedLoss):
         nll_target: torch.Tensor | None = None,
         **extras: Unpack[Extras],
     ) -> LossAndMetrics:
+        """Returns what FusedLinearDPOLoss does, with two more metrics.
+
+        They are the means of log sigmoid(d) and of d, the difference in log odds.
+        """
         if nll_target is not None and not self.compute_nll_loss:
             raise InvalidArgument("nll_target is given, but compute_nll_loss is False")
         return self._paired(
@@ -166,10 +168,7 @@ class FusedLinearORPOLoss(_PairedLoss):
 
 
 class FusedLinearSimPOLoss(_PairedLoss):
-    """Simple preference optimization. The NLL term is on by default, unlike in lossd.SimPO.
-
-    It returns what FusedLinearDPOLoss does.
-    """
+    """Simple preference optimization. The NLL term is on by default, unlike in lossd.SimPO."""
 
     def __init__(
         self,
@@ -195,6 +194,7 @@ class FusedLinearSimPOLoss(_PairedLoss):
         bias: torch.Tensor | None = None,
         **extras: Unpack[Extras],
     ) -> LossAndMetrics:
+        """Returns what FusedLinearDPOLoss does."""
         objective = SimPO(
             beta=self.beta,
             gamma=self.gamma,
@@ -207,10 +207,7 @@ class FusedLinearSimPOLoss(_PairedLoss):
 
 
 class FusedLinearCPOLoss(_PairedLoss):
-    """Contrastive preference optimization.
-
-    It returns what FusedLinearDPOLoss does.
-    """
+    """Contrastive preference optimization."""
 
     def __init__(
         self,
@@ -236,6 +233,7 @@ class FusedLinearCPOLoss(_PairedLoss):
         bias: torch.Tensor | None = None,
         **extras: Unpack[Extras],
     ) -> LossAndMetrics:
+        """Returns what FusedLinearDPOLoss does."""
         objective = CPO(
             beta=self.beta,
             label_smoothing=self.label_smoothing,

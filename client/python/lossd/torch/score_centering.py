@@ -20,7 +20,11 @@ _MOST_LOG_RATIO = 20.0
 
 
 class ISCorrection(NamedTuple):
-    """A token's weight is its ratio p / q within [low, high], and beyond that 0 or the bound."""
+    """ISCorrection(low=0, high=inf, outside="drop", sign="both") weights each token.
+
+    The weight is the token's ratio p / q while that lies within [low, high]. Beyond that it is 0,
+    or the bound with outside="clamp".
+    """
 
     low: float = 0.0
     high: float = math.inf
@@ -51,7 +55,7 @@ def _weighted(correction: ISCorrection | None, p: Tensor, q: Tensor, rewarded: T
 
 
 class FusedLinearScoreCenteringLoss(LossModule):
-    """The sampler gives its top tokens, and is taken to share the rest as the policy does.
+    """REINFORCE, minus the score that the sampler expects. docs/losses.md has the formula.
 
     eps is the least mass that the policy's rest is taken to have. chunk_size has no effect.
     """

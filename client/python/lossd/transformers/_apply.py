@@ -122,7 +122,7 @@ def apply(
 
 
 def ahead(model: Any, batches: Iterable[_Batch], count: int = 4) -> Iterator[_Batch]:
-    """The same batches, with the model's teacher started `count` ahead. A Trainer needs none.
+    """Yields the batches, and starts the model's teacher `count` ahead. A Trainer does so itself.
 
     Each is a mapping of the keywords that the model will be called with. A loader that saves its
     own place is not read ahead, since it would count those batches as done.

@@ -40,7 +40,7 @@ def source_of(
 
 
 class Worker:
-    """Serves from threads of its own, between start() and stop() or within a `with` block.
+    """Serves a model as a teacher from its own threads, after start() or in a `with` block.
 
     Constructing it checks the model, and raises InvalidArgument for one that cannot be a teacher.
     If it meets a final refusal, wait() raises that, and so does the end of the block.
@@ -111,12 +111,12 @@ class Worker:
 
     @property
     def version(self) -> bytes:
-        """That of the model when the worker was constructed, or last refreshed."""
+        """The model's version when the worker was constructed, or last refreshed."""
         return self._current.spec.version
 
     @property
     def servers(self) -> list[str]:
-        """Those with which it is registered now."""
+        """The servers with which the worker is registered now."""
         with self._changed:
             return sorted(self._servers)
 
@@ -167,7 +167,7 @@ class Worker:
                     client.drop_teacher(name, each.version)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Until the worker ends, and says whether it has. Raises what ended it, if not stop()."""
+        """Waits for the worker to end, and says whether it has. Raises any error that ended it."""
         with self._changed:
             self._changed.wait_for(lambda: self._ended, timeout)
             if self._error is not None:
