@@ -20,6 +20,7 @@ def build(tools: Path, folder: Path) -> None:
     shutil.copytree(katex / "fonts", assets / "fonts")
     for style in (katex / "katex.min.css", HERE / "site.css"):
         shutil.copy(style, assets)
+    shutil.copy(katex.parent / "LICENSE", assets / "katex.LICENSE.txt")
     shutil.copy(HERE / "site.yml", folder)
 
     variables = os.environ | {

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from scripts.site import commands, messages, server
@@ -9,7 +10,7 @@ from scripts.site import commands, messages, server
 ROOT = Path(__file__).parents[2]
 
 # What stands in place of <!-- generated: NAME -->.
-GENERATORS = {
+GENERATORS: dict[str, Callable[[], str]] = {
     "commands": commands.reference,
     "messages": lambda: messages.reference(ROOT / "proto"),
     "flags": server.flags,

@@ -151,7 +151,8 @@ class Client:
         that put the same head at once, one sends it and the others wait.
 
         With `base`, the head's weight is that one's, frozen, and then these columns: a low-rank
-        adapter. Hidden states have all the columns, and grad_weight only these.
+        adapter. Hidden states have all the columns, and grad_weight only these. The base is not
+        sent again, but the new head takes the room of both.
 
         The version depends only on the values after the cast, and on the options.
         """

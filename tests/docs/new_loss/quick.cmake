@@ -1,0 +1,18 @@
+# For CMAKE_PROJECT_INCLUDE: a build that is quick to compile, with run_pairs.cc as one more target.
+set(LOSSD_CUDA OFF CACHE BOOL "")
+set(LOSSD_BUILD_TESTS OFF CACHE BOOL "")
+set(LOSSD_BUILD_BINDING ON CACHE BOOL "")
+set(CMAKE_BUILD_TYPE Debug CACHE STRING "" FORCE)
+set(CMAKE_CXX_FLAGS_DEBUG -O0)
+
+function(finish_quick_build)
+  add_executable(run_pairs tests/docs/new_loss/run_pairs.cc)
+  target_link_libraries(run_pairs PRIVATE lossd::kernels)
+  foreach(target lossd_kernels lossd_server_core lossd_server_rpc lossd_client lossd-binding)
+    target_precompile_headers(${target} PRIVATE ${PROJECT_SOURCE_DIR}/cmake/precompiled.h)
+  endforeach()
+  foreach(target lossd_server_rpc lossd_client lossd-binding)
+    target_precompile_headers(${target} PRIVATE <lossd/v1/service.grpc.pb.h>)
+  endforeach()
+endfunction()
+cmake_language(DEFER CALL finish_quick_build)
