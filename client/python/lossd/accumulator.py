@@ -19,7 +19,7 @@ from lossd.head import HeadInfo
 
 
 class HeadGradient(NamedTuple):
-    """None where it was not asked for."""
+    """A head's `grad_weight` and `grad_bias`. Either is None if it was not asked for."""
 
     grad_weight: Array | None
     grad_bias: Array | None
@@ -61,7 +61,16 @@ class Accumulator:
     """Adds up grad_weight and grad_bias in float32, one optimizer step at a time. Thread-safe.
 
     Pass it to each call of a step, then read() or discard() it, which begins the next step.
-    Processes that give the same name share the sum, and must keep their steps in line.
+
+    Processes that give the same name share the sum. They end each step like this:
+
+    1. All wait at a barrier of their own.
+    2. One calls read(), with `expected` set to the number of calls from all. It must itself have
+       contributed, in this step or an earlier one.
+    3. The others call next_step().
+
+    To survive a server's restart, the reader calls peek() instead, which leaves the step open. If
+    that raises StepLost, each process gets its own part from replay(), and they add up the parts.
     """
 
     def __init__(self, native: _core.Accumulator) -> None:
@@ -88,7 +97,7 @@ class Accumulator:
         return self._download(self.native.peek, dtype, expected)
 
     def replay(self, dtype: object = None) -> HeadGradient:
-        """This process's part of a shared sum that is lost, from its calls. The step goes on."""
+        """Computes this process's part of a lost shared sum again. The step stays open."""
         return self._download(self.native.replay, dtype, None)
 
     def discard(self) -> None:

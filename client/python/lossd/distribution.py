@@ -32,7 +32,7 @@ class Objective:
 
 @dataclass(frozen=True, kw_only=True)
 class JSD(Objective):
-    """Of two log-probabilities. beta weights the teacher; 0 and 1 give forward and reverse KL."""
+    """The JSD of log-probabilities. beta weights the teacher; 0 is forward KL and 1 reverse KL."""
 
     _field = "jsd"
     beta: float = 0.5
@@ -65,7 +65,7 @@ class TVD(Objective):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropy(Objective):
-    """Of logits and labels, with z_loss times the squared log-sum-exp added."""
+    """The cross-entropy of logits and labels, plus z_loss times the squared log-sum-exp."""
 
     _field = "cross_entropy"
     label_smoothing: float = 0.0
@@ -137,7 +137,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Result:
-    """Arrays are of the student's kind and on its device, and 0 in ignored rows."""
+    """What `compute_distribution` returns.
+
+    Its arrays are of the student's library and on its device, and 0 in ignored rows.
+    """
 
     loss: Array
     """A float32 scalar."""

@@ -130,6 +130,9 @@ class Teacher:
         cuts packed tokens, taken end to end, into sequences. With `prefetch` the teacher starts
         now, and otherwise when a call needs it.
 
+        The teacher reads all that follows a prompt as the student does, including a chat's later
+        turns.
+
         Args:
             scored: true for the rows that the loss will score, such as shifted labels != -100. Only
                 those rows' states are sent and cached. It may lack the last column.
@@ -175,7 +178,7 @@ class TeacherStates:
         prompts: Prompts | None = None,
         prefetch: bool = True,
     ) -> TeacherStates:
-        """As Teacher.__call__, with one teacher for each sequence."""
+        """Like calling a Teacher, but takes one teacher for each sequence."""
         given = [teachers] if isinstance(teachers, Teacher) else list(teachers)
         if not all(isinstance(each, Teacher) for each in given):
             raise InvalidArgument("each teacher must be what Client.teacher returned")
@@ -249,7 +252,7 @@ class TeacherStates:
         return self._at(np.asarray(self.index[tuple(parts)]))
 
     def reshape(self, *shape: Any) -> TeacherStates:
-        """The last axis must stay the hidden one."""
+        """Reshapes the leading axes. The last axis must stay the hidden one."""
         wanted = tuple(shape[0]) if len(shape) == 1 and np.iterable(shape[0]) else shape
         widths = {-1, *(teacher.info.head.hidden for teacher in self.teachers)}
         try:

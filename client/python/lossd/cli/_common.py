@@ -15,8 +15,8 @@ from lossd.client import DEFAULT_ADDRESS, address_or_default
 DTYPES = ("bfloat16", "float16", "float32")
 
 _CREDENTIALS = {
-    "token": ("TOKEN", "other users can see a flag, so prefer the variable or a file"),
-    "token_file": ("PATH", "holds the token"),
+    "token": ("TOKEN", "the tenant's token; other users can see a flag, so prefer a file"),
+    "token_file": ("PATH", "a file that holds the token"),
     "ca_file": ("PATH", "who may sign the server's certificate; turns on TLS"),
     "cert_file": ("PATH", "this client's certificate, for mutual TLS"),
     "key_file": ("PATH", "that certificate's key"),
@@ -26,7 +26,9 @@ _CREDENTIALS = {
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
+        super().__init__(
+            allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options
+        )
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {one_line(message)}; see `{self.prog} --help`\n")
@@ -62,25 +64,30 @@ def name_for(model: str) -> str:
 
 
 def add_local_command(
-    commands: Any, word: str, run: Callable[[argparse.Namespace], None], summary: str
+    commands: Any, word: str, run: Callable[[argparse.Namespace], None], summary: str, notes: str
 ) -> argparse.ArgumentParser:
+    """`notes` follow the flags in its help as they are, and are Markdown in the reference."""
     parser: argparse.ArgumentParser = commands.add_parser(
-        word, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        word, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=notes
     )
     parser.set_defaults(run=run)
     return parser
 
 
 def add_command(
-    commands: Any, word: str, run: Callable[[argparse.Namespace], None], summary: str
+    commands: Any,
+    word: str,
+    run: Callable[[argparse.Namespace], None],
+    summary: str,
+    notes: str = "",
 ) -> argparse.ArgumentParser:
     """One that acts on servers."""
-    parser = add_local_command(commands, word, run, summary)
+    parser = add_local_command(commands, word, run, summary, notes)
     group = parser.add_argument_group("servers")
     group.add_argument(
         "--address",
         metavar="HOST:PORT[,...]",
-        help=f"stands for every replica behind it (default: $LOSSD_ADDRESS, or {DEFAULT_ADDRESS})",
+        help=f"the servers and their replicas (default: $LOSSD_ADDRESS, or {DEFAULT_ADDRESS})",
     )
     for field, (kind, meaning) in _CREDENTIALS.items():
         flag = f"--{field.replace('_', '-')}"
@@ -106,11 +113,13 @@ def add_model(parser: argparse.ArgumentParser, required: bool = True) -> None:
         "model",
         metavar="MODEL",
         nargs=None if required else "?",
-        help="a folder, or a name on the Hugging Face Hub",
+        help="a folder, or a name on the Hugging Face Hub; with transformers, also PEFT's adapters",
     )
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
     parser.add_argument(
-        "--trust-remote-code", action="store_true", help="run the code that the model comes with"
+        "--trust-remote-code",
+        action="store_true",
+        help="run the code that the model comes with, which then counts in its version",
     )
 
 

@@ -1,7 +1,5 @@
 """Modules on pairs of sequences: the first half of a batch is chosen, the second rejected.
 
-Each returns (loss, metrics). The metrics are the chosen and the rejected log-probabilities, the
-mean chosen and rejected logit, the NLL before alpha, and the chosen and the rejected rewards.
 compiled and chunk_size have no effect.
 """
 
@@ -64,7 +62,7 @@ class _PairedLoss(LossModule):
 
 
 class FusedLinearDPOLoss(_PairedLoss):
-    """Direct preference optimization.
+    """Direct preference optimization. The first half of a batch is chosen, the second rejected.
 
     The reference is ref_input and ref_weight, or one of the keywords reference_log_probs and
     reference_sequence_log_probs.
@@ -102,6 +100,11 @@ class FusedLinearDPOLoss(_PairedLoss):
         ref_bias: torch.Tensor | None = None,
         **extras: Unpack[Extras],
     ) -> LossAndMetrics:
+        """Returns (loss, metrics).
+
+        The metrics are the chosen and the rejected log-probabilities, the mean chosen and rejected
+        logit, the NLL before alpha, and the chosen and the rejected rewards.
+        """
         objective = DPO(
             beta=self.beta,
             loss_type=self.loss_type,
@@ -122,10 +125,7 @@ class FusedLinearDPOLoss(_PairedLoss):
 
 
 class FusedLinearORPOLoss(_PairedLoss):
-    """Odds-ratio preference optimization.
-
-    Two more metrics follow: the means of log sigmoid(d) and of d, the difference in log odds.
-    """
+    """Odds-ratio preference optimization."""
 
     _more_metrics = ("log_sigmoid_odds", "log_odds")
 
@@ -150,6 +150,10 @@ class FusedLinearORPOLoss(_PairedLoss):
         nll_target: torch.Tensor | None = None,
         **extras: Unpack[Extras],
     ) -> LossAndMetrics:
+        """Returns what FusedLinearDPOLoss does, with two more metrics.
+
+        They are the means of log sigmoid(d) and of d, the difference in log odds.
+        """
         if nll_target is not None and not self.compute_nll_loss:
             raise InvalidArgument("nll_target is given, but compute_nll_loss is False")
         return self._paired(
@@ -190,6 +194,7 @@ class FusedLinearSimPOLoss(_PairedLoss):
         bias: torch.Tensor | None = None,
         **extras: Unpack[Extras],
     ) -> LossAndMetrics:
+        """Returns what FusedLinearDPOLoss does."""
         objective = SimPO(
             beta=self.beta,
             gamma=self.gamma,
@@ -228,6 +233,7 @@ class FusedLinearCPOLoss(_PairedLoss):
         bias: torch.Tensor | None = None,
         **extras: Unpack[Extras],
     ) -> LossAndMetrics:
+        """Returns what FusedLinearDPOLoss does."""
         objective = CPO(
             beta=self.beta,
             label_smoothing=self.label_smoothing,
