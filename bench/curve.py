@@ -1,8 +1,11 @@
 """Whether training with precision="fast" follows training with exact gradients.
 
 DistilGPT-2's head, and a new residual layer under it, learn GPT-2's distributions from both models'
-real hidden states, with Adam, twice from the same start. $LOSSD_REAL_STATES may name a file from
-scripts/real_states.py, for a machine that cannot download the models.
+real hidden states, with Adam, from the same start. A third run is exact too, but takes each
+step's rows in reverse, which shows how far rounding alone moves a run.
+
+$LOSSD_REAL_STATES may name a file from scripts/real_states.py, for a machine that cannot download
+the models.
 """
 
 import argparse
@@ -17,7 +20,9 @@ import lossd.torch
 REPORTS = 6
 
 
-def train(states: dict[str, Tensor], precision: str, args: argparse.Namespace) -> Tensor:
+def train(
+    states: dict[str, Tensor], precision: str, args: argparse.Namespace, reverse: bool = False
+) -> Tensor:
     """Each step's loss."""
     torch.manual_seed(0)
     hidden = states["student_hidden"].float()
@@ -33,6 +38,7 @@ def train(states: dict[str, Tensor], precision: str, args: argparse.Namespace) -
     losses = []
     for _ in range(args.steps):
         rows = torch.randperm(len(hidden))[: args.rows]
+        rows = rows.flip(0) if reverse else rows
         with torch.autocast(hidden.device.type, torch.bfloat16):
             loss = lossd.torch.fused_loss(
                 lossd.JSD(),
@@ -63,13 +69,16 @@ def main() -> None:
 
         states = real_states(rows=1000, vocab=8192)
     states = {name: tensor.to(device) for name, tensor in states.items()}
-    exact, fast = (train(states, precision, args) for precision in ("exact", "fast"))
-    print(f"{'steps':>10}{'exact':>12}{'fast':>12}")
+    exact = train(states, "exact", args)
+    others = {"fast": train(states, "fast", args), "reversed": train(states, "exact", args, True)}
+    runs = {"exact": exact, **others}
+    print(f"{'steps':>10}", *(f"{name:>11}" for name in runs))
     for steps in torch.arange(args.steps).chunk(REPORTS):
         span = f"{steps[0] + 1}-{steps[-1] + 1}"
-        print(f"{span:>10}{exact[steps].mean():12.6f}{fast[steps].mean():12.6f}")
-    gaps = (fast / exact - 1).abs()
-    print(f"A step's losses differ by {gaps.median():.1e} (median), {gaps.max():.1e} at most.")
+        print(f"{span:>10}", *(f"{run[steps].mean():11.6f}" for run in runs.values()))
+    for name, run in others.items():
+        gaps = (run / exact - 1).abs()
+        print(f"{name}: a step is off by {gaps.median():.1e} (median), {gaps.max():.1e} at most")
 
 
 if __name__ == "__main__":

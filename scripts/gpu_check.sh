@@ -24,7 +24,7 @@ for part in "${parts[@]}"; do
       # These need much of the GPU's memory to themselves.
       large=(tests/kernels/test_large_offsets.py tests/operators/test_large_operands.py)
       # These need the build's tools or a package index, and no GPU.
-      building=(tests/package tests/docs/test_adding_a_loss.py)
+      building=(tests/package tests/docs/test_adding_a_loss.py tests/docs/test_reference.py)
       OMP_NUM_THREADS=1 "${pytest[@]}" -n logical --maxprocesses 12 --dist loadfile \
         "${large[@]/#/--ignore=}" "${building[@]/#/--ignore=}" || failed=1
       "${pytest[@]}" "${large[@]}" || failed=1

@@ -29,7 +29,7 @@ struct KeepMisses {
   __nv_bfloat16* grad;
 
   __device__ __forceinline__ void operator()(RowFragment& part) const {
-    Map(part, map, count);
+    Map</*kQuickCap=*/true>(part, map, count);
     const RowTape& tape = tapes[part.live ? part.row : 0];
     const Softmax softmax = SoftmaxOn(tape);
     const float at_label = Expm1(softmax.LabelLogProb(tape.in));

@@ -46,12 +46,26 @@ __device__ __forceinline__ void Mask(RowFragment& part, float value, Test test) 
 }
 
 // Each case has a loop of its own, so that a head pays only for what it has.
+//
+// kQuickCap takes a usual softcap in five instructions, and is then off by up to 3e-7 of the cap.
+// That is too much only between a student and a near teacher.
+template <bool kQuickCap = false>
 __device__ __forceinline__ void Map(RowFragment& part, const LogitMap& map, int vocab) {
   if (map.is_identity()) return;
   if (map.bias != nullptr) {
 #pragma unroll
     for (int i = 0; i < part.kCount; ++i)
       part.z[i] += __ldg(map.bias + min(part.first + part.Offset(i), vocab - 1));
+  }
+  if (kQuickCap && map.softcap != 0 && map.softcap <= 64) {
+    const float factor = 2 * map.scale / map.softcap;
+#pragma unroll
+    for (int i = 0; i < part.kCount; ++i) {
+      float inverse;
+      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + Exp(part.z[i], factor)));
+      part.z[i] = fmaf(-2 * map.softcap, inverse, map.softcap);
+    }
+    return;
   }
   const auto finish = [&](const LogitMap& rest) {
 #pragma unroll
@@ -189,7 +203,7 @@ struct KeepExponentials {
 
   template <bool kMapped>
   __device__ __forceinline__ void Visit(RowFragment& part) const {
-    if constexpr (kMapped) Map(part, map, vocab);
+    if constexpr (kMapped) Map</*kQuickCap=*/true>(part, map, vocab);
     const int label = part.live ? labels[part.row] : -1;
     const float guess = part.live ? guesses[part.row] : 0;
     const bool last = (part.tile + 1) * kTileColumns > vocab;

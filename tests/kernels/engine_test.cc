@@ -103,8 +103,10 @@ TEST_P(EngineTest, FusedProjectionsAgree) {
 
 TEST_P(EngineTest, SplitGradientsAgree) {
   if (!backend_->traits().has_fp8) GTEST_SKIP() << "needs fp8";
-  ExpectAsOnTheCpu({8 << 20}, CrossEntropy{}, {.vocab = 1003, .hidden = 48}, 200,
-                   [](Backend&, Request& request) { request.precision = Precision::kFast; });
+  // Without smoothing Hopper takes another threshold, and so rounds otherwise; the next test has
+  // that.
+  ExpectAsOnTheCpu({8 << 20}, CrossEntropy{.label_smoothing = 0.01}, {.vocab = 1003, .hidden = 48},
+                   200, [](Backend&, Request& request) { request.precision = Precision::kFast; });
 }
 
 TEST_P(EngineTest, RoughProjectionsAgree) {

@@ -176,10 +176,15 @@ def test_they_match_liger_kernels(tensor_device, name, options):
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_they_compile_whole(tensor_device, name, monkeypatch):
+@pytest.mark.parametrize("resized", [False, True])
+def test_they_compile_whole(tensor_device, name, resized, monkeypatch):
+    torch.compiler.reset()
     monkeypatch.delenv("LOSSD_ADDRESS", raising=False)
     module, case = getattr(lossd.torch, name)(), MODULES[name][0](torch.float32)
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    if resized:  # After other sizes, it compiles for symbolic ones.
+        (hidden, *weight), others = case
+        outcome(compiled, (hidden[:2], *weight), [it[:2] for it in others], tensor_device)
     assert_alike(*(outcome(it, *case, tensor_device) for it in (compiled, module)), torch.float32)
 
 

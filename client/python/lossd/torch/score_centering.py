@@ -131,8 +131,9 @@ class FusedLinearScoreCenteringLoss(LossModule):
 def _check(live: Tensor, advantages: Tensor, sampled: Tensor, ids: Tensor, top: Tensor) -> None:
     check_integers("labels", ids)
     shape = tuple(live.shape)
-    fits = {
-        "advantages": tuple(advantages.shape) in (shape[:1], (*shape[:1], 1), shape),
+    by_sequence_or_token = (shape[:1], (*shape[:1], 1), shape)
+    fits = {  # Under torch.compile, `in` does not compare symbolic sizes.
+        "advantages": any(tuple(advantages.shape) == it for it in by_sequence_or_token),
         "sampler_token_logps": tuple(sampled.shape) == shape,
         "sampler_topk_ids": tuple(ids.shape[:-1]) == shape,
         "sampler_topk_logps": top.shape == ids.shape,
