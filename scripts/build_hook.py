@@ -33,7 +33,7 @@ def compile_native_code(root: Path) -> Path:
         variables["PATH"] = os.pathsep.join([str(programs), *os.get_exec_path()])
     script = (
         "source scripts/setup.sh; only_to_build=1;"
-        "say building the server and the binding, which takes about ten minutes on two cores;"
+        "say building the server and the binding, which takes ten to twenty minutes on two cores;"
         f"build_for_wheel {OWN_BUILD} -DLOSSD_BUILD_TESTS=OFF;"
         "say packing the wheel"
     )
