@@ -7,6 +7,7 @@ import pytest
 
 import lossd
 from lossd import cli
+from lossd._base.threads import Threads
 from tests.e2e.security import Authority, replace
 
 HOST = "192.0.2.1"
@@ -71,7 +72,7 @@ def test_a_worker_is_held_to_the_same(serve):
     with serve() as address:
         for says_so, kind in ((False, lossd.InvalidArgument), (True, lossd.Client)):
             credentials = lossd.Credentials(encrypted_link=says_so)
-            replicas = Replicas(address, credentials, outcomes.put, outcomes.put)
+            replicas = Replicas(address, credentials, outcomes.put, outcomes.put, Threads())
             replicas.start()
             assert isinstance(outcomes.get(timeout=60), kind)
             replicas.close()

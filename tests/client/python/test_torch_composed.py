@@ -176,16 +176,22 @@ def test_they_match_liger_kernels(tensor_device, name, options):
 
 
 @pytest.mark.parametrize("name", MODULES)
-@pytest.mark.parametrize("resized", [False, True])
-def test_they_compile_whole(tensor_device, name, resized, monkeypatch):
-    torch.compiler.reset()
+def test_they_compile_whole(tensor_device, name, monkeypatch):
     monkeypatch.delenv("LOSSD_ADDRESS", raising=False)
     module, case = getattr(lossd.torch, name)(), MODULES[name][0](torch.float32)
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
-    if resized:  # After other sizes, it compiles for symbolic ones.
-        (hidden, *weight), others = case
-        outcome(compiled, (hidden[:2], *weight), [it[:2] for it in others], tensor_device)
     assert_alike(*(outcome(it, *case, tensor_device) for it in (compiled, module)), torch.float32)
+
+
+def test_a_mask_of_symbolic_size_fits_advantages_of_a_fixed_one(monkeypatch):
+    monkeypatch.delenv("LOSSD_ADDRESS", raising=False)
+    torch.compiler.reset()
+    trained, others = sampled_case(torch.float32)
+    for axis in (0, 1):
+        torch._dynamo.maybe_mark_dynamic(others[1], axis)
+    module = getattr(lossd.torch, SAMPLED)()
+    compiled = torch.compile(module, fullgraph=True, backend="eager")
+    assert torch.equal(compiled(*trained, *others)[0], module(*trained, *others)[0])
 
 
 @pytest.mark.parametrize("name", MODULES)

@@ -1,12 +1,13 @@
 """Workers in threads of this process, and real servers."""
 
 import threading
+import time
 
 import pytest
 import torch
 
 import lossd
-from lossd.worker import Worker, _replicas
+from lossd.worker import Worker, _replicas, _session
 from tests.bounds import assert_loss, assert_within
 from tests.client.python.worker_support import (
     MAX_LENGTH,
@@ -204,3 +205,18 @@ def test_a_worker_follows_the_replicas_behind_a_name(client, name, tmp_path, mon
 def test_given_credentials_may_complete_those_of_the_environment(monkeypatch):
     monkeypatch.setenv("LOSSD_SERVER_NAME", "lossd.test")  # Alone, it is refused: TLS is off.
     Worker("teacher", tiny(), None, credentials=lossd.Credentials(tls=True))
+
+
+def test_stop_waits_for_the_thread_that_sends_states(client, name, monkeypatch):
+    """If Python exited while that thread freed a tensor, the process would abort."""
+    send, senders = _session.Session._send, []
+
+    def linger(session):
+        senders.append(threading.current_thread())
+        send(session)
+        time.sleep(0.3)
+
+    monkeypatch.setattr(_session.Session, "_send", linger)
+    with serving(name, tiny(), client.address):
+        losses_by_name(client, name, random_tokens(2, 5))
+    assert senders and not any(each.is_alive() for each in senders)

@@ -2,6 +2,7 @@
 
 import atexit
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
@@ -13,7 +14,31 @@ exiting = threading.Event()
 atexit.register(exiting.set)
 
 
-def spawn(work: Callable[..., Value], *arguments: object) -> Future[Value]:
+class Threads:
+    """Those that use tensors. One that is inside PyTorch when Python exits aborts the process."""
+
+    def __init__(self) -> None:
+        self._started: list[threading.Thread] = []
+        self._lock = threading.Lock()
+
+    def add(self, thread: threading.Thread) -> None:
+        with self._lock:
+            self._started = [*filter(threading.Thread.is_alive, self._started), thread]
+
+    def join(self, seconds: float) -> None:
+        """Waits for them all, and for any that they start meanwhile."""
+        end = time.monotonic() + seconds
+        while not exiting.is_set() and (left := end - time.monotonic()) > 0:
+            with self._lock:
+                if not self._started:
+                    return
+                thread = self._started.pop(0)
+            thread.join(left)
+
+
+def spawn(
+    work: Callable[..., Value], *arguments: object, among: Threads | None = None
+) -> Future[Value]:
     future: Future[Value] = Future()
     future.set_running_or_notify_cancel()
 
@@ -27,5 +52,8 @@ def spawn(work: Callable[..., Value], *arguments: object) -> Future[Value]:
     if exiting.is_set():
         run([future])
     else:
-        threading.Thread(target=run, args=([future],), name="lossd", daemon=True).start()
+        thread = threading.Thread(target=run, args=([future],), name="lossd", daemon=True)
+        thread.start()
+        if among is not None:
+            among.add(thread)
     return future

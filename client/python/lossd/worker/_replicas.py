@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from lossd import Client, Credentials, errors, replicas
 from lossd._base.log import logger
-from lossd._base.threads import spawn
+from lossd._base.threads import Threads, spawn
 
 log = logger("lossd.worker")
 
@@ -32,12 +32,13 @@ class Replicas:
         credentials: Credentials,
         serve: Callable[[Client], None],
         fail: Callable[[BaseException], None],
+        serving: Threads,
     ) -> None:
         # Each name is looked up alone, so that one that does not resolve holds up no other.
         parts = [address] if address.startswith(("ipv4:", "ipv6:")) else address.split(",")
         self._names = [part.strip() for part in parts if part.strip()] or [address]
         self._credentials, self._serve, self._fail = credentials, serve, fail
-        self._lock = threading.Condition()
+        self._serving, self._lock = serving, threading.Condition()
         self._closed = threading.Event()
         self._found: dict[str, list[str]] = {}
         self._dialled: set[str] = set()
@@ -76,14 +77,16 @@ class Replicas:
             self._clients.pop().close()
         self._lock.notify_all()
 
-    def _spawn(self, work: Callable[..., None], *arguments: str) -> None:
+    def _spawn(
+        self, work: Callable[..., None], *arguments: str, among: Threads | None = None
+    ) -> None:
         def run() -> None:
             try:
                 work(*arguments)
             except BaseException as error:
                 self._fail(error)
 
-        spawn(run)
+        spawn(run, among=among)
 
     def _watch(self, name: str) -> None:
         while not self._closed.is_set():
@@ -96,7 +99,7 @@ class Replicas:
                     self._found[name] = servers
                     for server in set(servers) - self._dialled:
                         self._dialled.add(server)
-                        self._spawn(self._dial, server, name)
+                        self._spawn(self._dial, server, name, among=self._serving)
             self._closed.wait(_LOOKUP_SECONDS)
 
     def _dial(self, server: str, name: str) -> None:

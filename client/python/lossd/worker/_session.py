@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from lossd import Client, errors
 from lossd._base.log import logger
 from lossd._base.query import TeacherQuery
-from lossd._base.threads import spawn
+from lossd._base.threads import Threads, spawn
 from lossd._base.travel import outgoing
 from lossd._models.failures import summary
 from lossd.v1 import teacher_pb2
@@ -32,9 +32,9 @@ class Session:
         self._pull_tokens, self._fail = pull_tokens, fail
         self._outbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
-    def run(self, on_work: Callable[["Session", Sequence[Job]], object]) -> None:
+    def run(self, on_work: Callable[["Session", Sequence[Job]], object], threads: Threads) -> None:
         """Ends only with an error: that of the stream."""
-        spawn(self._send)
+        spawn(self._send, among=threads)
         self.pull()
         try:
             while True:

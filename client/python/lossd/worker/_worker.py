@@ -14,7 +14,7 @@ from typing import Any
 from lossd import Client, Credentials, Head, errors, tokenizer_fingerprint
 from lossd._base.log import logger
 from lossd._base.progress import transfer_bar
-from lossd._base.threads import spawn
+from lossd._base.threads import Threads, spawn
 from lossd._folder.folder import Folder
 from lossd.client import address_or_default
 from lossd.v1 import teacher_pb2
@@ -27,6 +27,7 @@ from lossd.worker._version import Version
 
 log = logger("lossd.worker")
 
+_PARTING_SECONDS = 5.0
 _POLL_SECONDS = 0.005
 
 
@@ -91,8 +92,13 @@ class Worker:
         self._published = {self.version}
         self._first_head = b""  # Stays listed, since `lossd put-head` may keep the same one.
         self._ready_file = None if ready_file is None else Path(ready_file)
+        self._threads = Threads()
         self._replicas = Replicas(
-            address_or_default(address), credentials or Credentials(), self._serve, self._end
+            address_or_default(address),
+            credentials or Credentials(),
+            self._serve,
+            self._end,
+            self._threads,
         )
         self._inbox: queue.SimpleQueue[tuple[Session, Sequence[Job]] | None] = queue.SimpleQueue()
         self._changed = threading.Condition()
@@ -126,7 +132,7 @@ class Worker:
             if self._started or self._ended:
                 raise errors.FailedPrecondition("a worker can be started only once")
             self._started = self._computing = True
-        spawn(self._compute)
+        spawn(self._compute, among=self._threads)
         self._replicas.start()
 
     def refresh(self) -> bytes:
@@ -179,6 +185,7 @@ class Worker:
         self._end(None)
         with self._changed:
             self._changed.wait_for(lambda: not self._computing)
+        self._threads.join(_PARTING_SECONDS)
 
     def _end(self, error: BaseException | None) -> None:
         with self._changed:
@@ -250,7 +257,7 @@ class Worker:
             self._set_registered(client, True)
             log.info("serving %r, version %s, to %s", spec.name, spec.version.hex(), client.address)
             spawn(self._confirm, client, session, head)
-            session.run(on_work=lambda *work: self._inbox.put(work))
+            session.run(lambda *work: self._inbox.put(work), self._threads)
         except errors.Unauthenticated:  # A token file may hold its successor by now.
             raise errors.Unavailable("the session's token was withdrawn") from None
         except errors.NotFound as error:
