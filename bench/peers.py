@@ -115,8 +115,8 @@ def cross_entropies(tensors: Tensors) -> dict[str, Loss]:
         return {}
     operands = (tensors.hidden, tensors.weight, tensors.labels)
 
-    def call(module: str, name: str, **options: object) -> Tensor:
-        value: Tensor = operator.attrgetter(name)(import_module(module))(*operands, **options)
+    def call(module: str, name: str) -> Tensor:
+        value: Tensor = operator.attrgetter(name)(import_module(module))(*operands)
         return value
 
     def liger_cute() -> Tensor:

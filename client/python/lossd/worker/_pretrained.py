@@ -5,7 +5,6 @@ import copy
 import importlib.util
 import json
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,21 +14,14 @@ import torch
 import transformers
 from huggingface_hub import errors as hub_errors
 
-from lossd._models.failures import summary
-from lossd.errors import Error, FailedPrecondition, InvalidArgument, NotFound
+from lossd._models.failures import refusing
+from lossd.errors import FailedPrecondition, InvalidArgument, NotFound
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
-@contextlib.contextmanager
-def reading(what: str) -> Iterator[None]:
-    """Bad files make transformers and its readers raise errors that have no base in common."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        raise InvalidArgument(f"cannot read {what}: {summary(error)}") from error
+def reading(what: str) -> contextlib.AbstractContextManager[None]:
+    return refusing(f"cannot read {what}")
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
 """A teacher's states from vLLM's pooling engine."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +11,8 @@ from vllm.platforms import current_platform
 from lossd import tokenizer_fingerprint
 from lossd._base.arrays import Host, to_host
 from lossd._base.log import logger
-from lossd._models.failures import summary
-from lossd.errors import Error, InvalidArgument, Unavailable
+from lossd._models.failures import refusing, summary
+from lossd.errors import InvalidArgument, Unavailable
 from lossd.v1 import teacher_pb2
 from lossd.worker._checkpoint import read_head
 from lossd.worker._jobs import Job, not_finite
@@ -27,16 +26,6 @@ log = logger("lossd.worker")
 _BATCH_TOKENS_ON_CPU, _BATCH_TOKENS_ON_GPU = 2048, 32768
 
 
-@contextlib.contextmanager
-def _loading(model: str) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        raise InvalidArgument(f"vLLM cannot load {model}: {summary(error)}") from error
-
-
 class Vllm:
     """A Source. Constructing it raises InvalidArgument for a model that cannot be a teacher."""
 
@@ -48,7 +37,7 @@ class Vllm:
             source.name, revision=source.revision, trust_remote_code=source.trust_remote_code
         )
         fingerprint = b"" if tokenizer is None else tokenizer_fingerprint(tokenizer)
-        with _loading(source.name):
+        with refusing(f"vLLM cannot load {source.name}"):
             self._nodes, config = nodes.FirstNode(args), args.create_model_config()
             bias = None if head.bias is None else head.bias.to(config.dtype)
             self.head = dataclasses.replace(head, weight=head.weight.to(config.dtype), bias=bias)
