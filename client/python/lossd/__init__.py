@@ -4,6 +4,7 @@ from lossd import distribution
 from lossd._served.call import OpenCall
 from lossd._version import __version__
 from lossd.accumulator import Accumulator, HeadGradient
+from lossd.alignment import Alignment
 from lossd.client import Client, replicas
 from lossd.credentials import Credentials
 from lossd.engine import Engine
@@ -40,6 +41,7 @@ from lossd.objectives import (
 from lossd.request import Request
 from lossd.result import Result
 from lossd.teacher import Teacher, TeacherInfo, TeacherStates, tokenizer_fingerprint
+from lossd.tokenizers import TokenizerPair
 
 __all__ = [
     "CPO",
@@ -51,6 +53,7 @@ __all__ = [
     "ORPO",
     "TVD",
     "Accumulator",
+    "Alignment",
     "BorrowedHead",
     "Client",
     "Cosine",
@@ -79,6 +82,7 @@ __all__ = [
     "Teacher",
     "TeacherInfo",
     "TeacherStates",
+    "TokenizerPair",
     "Unauthenticated",
     "Unavailable",
     "__version__",

@@ -1,0 +1,1 @@
+"""Between a student's tokens and those of a teacher with another tokenizer."""
