@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from lossd._tokenizers import stream
 from lossd._tokenizers.side import Side
 
+THOUGHTS, END_OF_THOUGHTS = "<think>", "</think>"
 _DATE = "\ue002"
 _EXCHANGE = ("user", "assistant")
 _NEXT = {"system": "user", "user": "assistant", "assistant": "user"}
@@ -20,10 +21,6 @@ class Turn:
     """The message is stream[start:end]."""
     stop: int | None
     """The place of the stop token that ends it, if one does."""
-
-
-def _any_date(_: str) -> str:
-    return _DATE
 
 
 def _pattern(frame: str) -> str:
@@ -44,7 +41,10 @@ class ChatParser:
     """Knows a template's delimiters from chats of placeholders. Immutable."""
 
     def __init__(self, side: Side, stops: Iterable[int]) -> None:
-        self._heads: list[tuple[str, re.Pattern[str]]] = []
+        symbols = re.escape("".join(map(stream.of_special, stops)))
+        self._stop = re.compile(f"[{stream.BLANKS}]*([{symbols}])" if symbols else "(?!)")
+        self._heads: dict[re.Pattern[str], str] = {}
+        """What may come before the first message, with that message's role."""
         self._after: dict[str, set[str]] = {role: set() for role in _NEXT}
         """What may come between a message of that role and the next."""
         self._tails: set[str] = set()
@@ -57,28 +57,32 @@ class ChatParser:
             for role, frames in self._after.items()
         }
         self._endings = self._tails.union(*self._after.values())
-        symbols = re.escape("".join(map(stream.of_special, stops)))
-        self._stop = re.compile(f"[{stream.BLANKS}]*([{symbols}])" if symbols else "(?!)")
 
     def _learn(self, side: Side, roles: tuple[str, ...], prefix: str) -> None:
         prompts = roles[-1] == "user"
-        if (texts := side.template.frames(roles, prompts, _any_date)) is None:
+        if (texts := side.template.frames(roles, prompts, _DATE)) is None:
             return
+        if prompts and END_OF_THOUGHTS not in texts[-1]:  # Thoughts begin within the message.
+            texts = [*texts[:-1], texts[-1].partition(THOUGHTS)[0]]
         head, *frames = map(side.vocabulary.markup, texts)
         if not prompts:
             self._tails.add(frames.pop())
         for role, frame in zip(roles, frames, strict=False):
             if frame:
                 self._after[role].add(frame)
-        # A head that any text would match cannot tell a chat from plain text.
-        if (head := head.lstrip(prefix).removeprefix(" ")).strip(stream.BLANKS):
-            begin = f"[{re.escape(prefix)}]*" if prefix else ""
-            pattern = re.compile(f"{begin}{stream.DUMMY}? ?{_pattern(head)}")
-            self._heads.append((roles[0], pattern))
+
+        head = head.lstrip(prefix).removeprefix(" ")
+        pattern = f"[{re.escape(prefix)}]*" if prefix else ""
+        pattern += f"{stream.DUMMY}? ?{_pattern(head)}"
+        if not head.strip(stream.BLANKS):  # Only what follows can tell a chat from plain text.
+            if self._stop.match(frames[0]) or not stream.SYMBOLS.search(frames[0]):
+                return
+            pattern += f"(?=[\x00-\xff]*?{_pattern(frames[0])})"
+        self._heads.setdefault(re.compile(pattern), roles[0])
 
     def parse(self, text: str) -> list[Turn] | None:
         """None if it is not a chat. The template's default system prompt is not a turn."""
-        heads = [(role, found.end()) for role, it in self._heads if (found := it.match(text))]
+        heads = [(role, at.end()) for it, role in self._heads.items() if (at := it.match(text))]
         if not heads:
             return None
         role, start = max(heads, key=lambda head: head[1])
@@ -100,7 +104,8 @@ class ChatParser:
                 blanks = {it.partition(text[stop])[0] for it in self._tails if text[stop] in it}
                 own = max((len(it) for it in blanks if text.endswith(it, start, stop)), default=0)
                 return Turn(role, start, stop - own, stop)
-        return Turn(role, start, len(text), None)
+        tails = (it for it in self._tails if it.strip(stream.BLANKS) and text.endswith(it, start))
+        return Turn(role, start, len(text) - max(map(len, tails), default=0), None)
 
 
 def _longest_first(frames: Iterable[str]) -> list[str]:

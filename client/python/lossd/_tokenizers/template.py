@@ -3,12 +3,13 @@
 import datetime
 import functools
 import re
-from collections.abc import Callable
 from typing import Any
 
 _MESSAGE = re.compile("\ue000([0-9]+)\ue001")
 # A template that tells the date would otherwise give other tokens each day.
-_TODAY = datetime.datetime(2025, 1, 1).strftime
+_TODAY = datetime.datetime(2025, 1, 1)
+_CLOCK = "{% macro strftime_now(format) %}\ue002{{ format }}\ue003{% endmacro %}"
+_DATE = re.compile("\ue002(.*?)\ue003")
 
 
 class Template:
@@ -19,15 +20,16 @@ class Template:
         self.frames = functools.lru_cache(256)(self._frames)
 
     def _frames(
-        self, roles: tuple[str, ...], prompts: bool = False, today: Callable[[str], str] = _TODAY
+        self, roles: tuple[str, ...], prompts: bool = False, date: str | None = None
     ) -> list[str] | None:
         """The texts before, between and after messages of these roles.
 
-        With `prompts` the last has the generation prompt. None if the template refuses the roles,
-        or does not write each message once and in order.
+        With `prompts` the last has the generation prompt, and `date` stands for any date. None if
+        the template refuses the roles, or does not write each message once and in order.
         """
         contents = [f"\ue000{number}\ue001" for number in range(len(roles))]
-        pieces = _MESSAGE.split(self._render(roles, contents, prompts, today))
+        text = self._render(roles, contents, prompts)
+        pieces = _MESSAGE.split(_DATE.sub(lambda found: date or _TODAY.strftime(found[1]), text))
         return pieces[::2] if pieces[1::2] == list(map(str, range(len(roles)))) else None
 
     @functools.cached_property
@@ -39,15 +41,9 @@ class Template:
     @functools.cached_property
     def trims(self) -> bool:
         """Whether it removes the white space around a user's message."""
-        return "\t\ue000\t" not in self._render(("user",), ["\t\ue000\t"], False, _TODAY)
+        return "\t\ue000\t" not in self._render(("user",), ["\t\ue000\t"], False)
 
-    def _render(
-        self,
-        roles: tuple[str, ...],
-        contents: list[str],
-        prompts: bool,
-        today: Callable[[str], str],
-    ) -> str:
+    def _render(self, roles: tuple[str, ...], contents: list[str], prompts: bool) -> str:
         if self.source is None:
             return ""
         from jinja2 import TemplateError
@@ -57,10 +53,9 @@ class Template:
             try:
                 text: str = self._tokenizer.apply_chat_template(
                     [{"role": role, "content": it} for role, it in zip(roles, given, strict=True)],
-                    chat_template=self.source,
+                    chat_template=_CLOCK + self.source,
                     tokenize=False,
                     add_generation_prompt=prompts,
-                    strftime_now=today,
                 )
             except (TemplateError, TypeError, ValueError, LookupError):
                 continue

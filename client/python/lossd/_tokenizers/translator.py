@@ -4,14 +4,13 @@ import re
 
 from lossd._base.arrays import Host
 from lossd._tokenizers import stream
-from lossd._tokenizers.chats import ChatParser, Turn
+from lossd._tokenizers.chats import END_OF_THOUGHTS, THOUGHTS, ChatParser, Turn
 from lossd._tokenizers.classes import stops_of
 from lossd._tokenizers.draft import Draft
 from lossd._tokenizers.encoder import NOWHERE
 from lossd._tokenizers.side import Side
 
 _BREAK = "\n\n"
-_THINK = "<think>"
 
 
 def _symbols(ids: list[int] | set[int]) -> str:
@@ -37,6 +36,10 @@ class Translator:
         has_other_bos = own.bos is not None and self._teacher_prefix
         self._openers = self._prefix + (stream.of_special(own.bos or 0) if has_other_bos else "")
         self._chats = ChatParser(student, {*own.stops, *stops_of(own, other)})
+        self._thoughts = own.markup(THOUGHTS)
+        # What a template writes for a message that has no thoughts begins with one of these.
+        tags = (re.escape(other.markup(tag)) for tag in (THOUGHTS, END_OF_THOUGHTS))
+        self._no_thoughts = re.compile("|".join(tags))
 
         places = ["^"] * student.encoder.dummy_first
         if student.encoder.dummy_later:
@@ -91,8 +94,8 @@ class Translator:
             if trims and turn.role != "assistant":
                 start = end - len(message.lstrip(stream.BLANKS + stream.DUMMY))
                 end = start + len(text[start:end].rstrip(stream.BLANKS))
-            if turn.role == "assistant" and message.startswith(_THINK):
-                before = before.partition(_THINK)[0]  # The template's is for a turn with none.
+            if turn.role == "assistant" and message.startswith(self._thoughts):
+                before = self._no_thoughts.split(before)[0]
             if before.endswith(" ") and text.endswith(" ", 0, start):
                 before, start = before[:-1], start - 1  # Both join it to the first word.
             draft.add(before)
