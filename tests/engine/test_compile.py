@@ -167,6 +167,17 @@ def test_inductor_with_lengths_and_denominators_that_change(tensor_device):
     assert counter.frame_count == 2  # The first length's, and then any length's.
 
 
+def test_a_graph_that_another_release_cached_is_not_used(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    module, arguments, _ = case("jsd", "cpu")
+    with monkeypatch.context() as other:
+        other.setattr(lossd._core, "SCHEDULE_SIZE", lossd._core.SCHEDULE_SIZE - 4)
+        with pytest.raises(AssertionError, match="expected size"):
+            torch.compile(module, fullgraph=True)(*arguments)
+    torch.compiler.reset()
+    assert torch.compile(module, fullgraph=True)(*arguments) == module(*arguments)
+
+
 def test_a_real_denominator_that_changes(tensor_device):
     module, arguments, _ = case("jsd", tensor_device)
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")

@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
+import hashlib
 import itertools
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from lossd import _core
 from lossd._base import spec as _spec
 from lossd.errors import reading_arguments
 from lossd.routes import uses_a_server
@@ -72,9 +75,33 @@ def _describe_once(objective: type, options: _Items, settings: _Items) -> str:
         return _describe(objective, options, settings)
 
 
+# A compiler's cache outlasts an upgrade of lossd. It knows a graph by its operators' arguments, but
+# holds their results' sizes and their backward passes. So a compiled spec names what those came from.
+
+
+@functools.cache
+def _hash_source() -> str:
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:16]
+
+
+@_run_when_traced
+def _source() -> str:
+    return _hash_source()
+
+
+@_run_when_traced
+def with_layout(spec: str) -> str:
+    """A fused loss's spec, with what the binding decides of its results."""
+    names = ",".join(itertools.chain(*_spec.report_names(spec)))
+    return _spec.amended(spec, schedule_size=_core.SCHEDULE_SIZE, report=names)
+
+
 def describe(objective: Any, settings: Mapping[str, Any]) -> str:
     """The call's spec, which is a constant of a compiled graph."""
     options = {it.name: getattr(objective, it.name) for it in dataclasses.fields(objective)}
+    if torch.compiler.is_compiling():
+        settings = {**settings, "source": _source()}
     spec: str = _describe_once(type(objective), _constants(options), _constants(settings))
     return spec
 
