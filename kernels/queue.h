@@ -11,9 +11,11 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "lossd/kernels/final_norm.h"
+#include "lossd/kernels/losses/classes.h"
 #include "lossd/kernels/losses/report.h"
 #include "lossd/kernels/losses/row.h"
 #include "lossd/kernels/losses/row_function.h"
+#include "lossd/kernels/losses/spans.h"
 #include "lossd/kernels/losses/tape.h"
 #include "lossd/kernels/losses/top_tokens.h"
 #include "lossd/kernels/operations.h"
@@ -67,6 +69,8 @@ class Queue {
                                         const ReplayArgs& args);
   virtual absl::Status Normalize(const NormalizeArgs& args) = 0;
   virtual absl::Status SpreadTail(const SpreadTailArgs& args) = 0;
+  virtual absl::Status SumClasses(const ClassArgs& args) = 0;
+  virtual absl::Status MatchSpans(const RowFunction& function, const SpanArgs& args) = 0;
   virtual absl::Status Report(const ReportArgs& args) = 0;
   virtual absl::Status FindPeak(const PeakArgs& args) = 0;
   virtual absl::Status Gather(const GatherArgs& args) = 0;

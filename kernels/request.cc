@@ -35,7 +35,7 @@ std::vector<TeacherSpan> TeachersOf(const Request& request) {
   return {{request.teacher_head, request.teacher_hidden}};
 }
 
-absl::StatusOr<int64_t> CheckShapes(const Request& request) {
+absl::StatusOr<int64_t> CheckShapes(const Request& request, bool has_classes) {
   if (request.head == nullptr) return absl::InvalidArgumentError("the request has no head");
   const HeadSpec& student = request.head->spec();
   const int64_t rows = request.hidden.rows;
@@ -54,6 +54,9 @@ absl::StatusOr<int64_t> CheckShapes(const Request& request) {
     return absl::InvalidArgumentError("cut_vocab has no meaning without a teacher_head");
   }
 
+  if (has_classes && request.cut_vocab) {
+    return absl::InvalidArgumentError("cut_vocab has no meaning across tokenizers");
+  }
   int64_t longest = 0;
   int64_t teacher_rows = 0;
   for (const auto& [head, hidden] : teachers) {
@@ -63,15 +66,19 @@ absl::StatusOr<int64_t> CheckShapes(const Request& request) {
     teacher_rows += hidden.rows;
     const int64_t vocab = std::min(student.vocab, head->spec().vocab);
     longest = std::max(longest, vocab);
-    if (head->spec().vocab != student.vocab && !request.cut_vocab) {
+    if (has_classes && head->spec().vocab != teachers.front().head->spec().vocab) {
+      return absl::InvalidArgumentError(
+          "across tokenizers, a call's teachers must have vocabularies of one size");
+    }
+    if (head->spec().vocab != student.vocab && !request.cut_vocab && !has_classes) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "the student's vocabulary has %d entries and the teacher's %d; if they share a "
-          "tokenizer, set cut_vocab to use the first %d of both",
+          "tokenizer, set cut_vocab to use the first %d of both, and otherwise align the two",
           student.vocab, head->spec().vocab, vocab));
     }
   }
   ABSL_RETURN_IF_ERROR(CheckTeacherRows(teacher_rows, rows));
-  return longest;
+  return has_classes ? student.vocab : longest;
 }
 
 absl::Status CheckPrecision(const Request& request, const DeviceTraits& device, bool grad_bias) {

@@ -43,8 +43,9 @@ struct Request {
 std::vector<TeacherSpan> TeachersOf(const Request& request);
 
 // Checks the shapes and dtypes of a request's heads and hidden states, and returns the size of the
-// vocabulary. Does not look at the batch or at any data pointer.
-absl::StatusOr<int64_t> CheckShapes(const Request& request);
+// vocabulary. Does not look at the batch or at any data pointer. With `has_classes` the teachers
+// have a vocabulary of their own.
+absl::StatusOr<int64_t> CheckShapes(const Request& request, bool has_classes);
 
 // INVALID_ARGUMENT if that device, that head or a wanted grad_bias rules the precision out.
 absl::Status CheckPrecision(const Request& request, const DeviceTraits& device, bool grad_bias);

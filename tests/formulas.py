@@ -42,6 +42,43 @@ def distance(o, student, teacher):
     return beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
 
 
+def class_logits(z, table, classes):
+    """For each of those classes, the log-sum-exp of its tokens' logits."""
+    table = torch.cat([table.to(z.device), table.new_zeros(z.shape[1]).to(z.device)])[: z.shape[1]]
+    padded = torch.cat([z, z.new_full((len(z), 1), -1e30)], 1)
+    members = (torch.cat([table == each, table.new_ones(1).bool()]) for each in classes)
+    return torch.stack([padded[:, each].logsumexp(1) for each in members], 1)
+
+
+def label_log_probs(z, labels):
+    """Unlike log_softmax, it knows how far from 1 a probability is that rounds to 1."""
+    others = z.scatter(1, labels[:, None], -math.inf).logsumexp(1)
+    return logsigmoid(pick(z, labels) - others)
+
+
+def two_outcomes(log_prob):
+    return torch.stack([log_prob, (-log_prob.clamp(max=-1e-20).expm1()).log()])[None]
+
+
+def across_tokenizers(o, rows):
+    tables = [torch.as_tensor(rows.inputs[name]).long() for name in ("classes", "teacher_classes")]
+    classes = {*tables[0][: rows.z.shape[1]].tolist(), *[0] * (len(tables[0]) < rows.z.shape[1])}
+    sides = zip((rows.z, rows.teacher_z), tables, strict=True)
+    values = distance(o, *(class_logits(z / o.temperature, table, classes) for z, table in sides))
+    positions = rows.row_input("span_positions", torch.zeros_like(values))
+    values = values.where(positions == 0, 0)
+    weights = rows.row_input("span_weights", torch.zeros_like(values))
+    for first in weights.nonzero()[:, 0].tolist():
+        end = first + 1
+        while end < len(positions) and positions[end] > 0:
+            end += 1
+        student = label_log_probs(rows.z[first:end], rows.labels[first:end]).sum()
+        teacher = rows.row_input("span_log_probs")[first].clamp(min=-1e30)
+        term = weights[first] * distance(o, two_outcomes(student), two_outcomes(teacher))
+        values = values.index_add(0, torch.tensor([first], device=values.device), term)
+    return values
+
+
 def cross_entropy_terms(o, rows):
     z, labels = rows.z, rows.labels
     w = rows.inputs.get("class_weights", z.new_ones(z.shape[1])).double()

@@ -122,15 +122,24 @@ def weighted_sum(rows, values, temperature):
 
 def divergence(o, rows):
     n, weights = rows.denominator("tokens", rows.count), rows.row_input("row_weights", 1)
-    soft = formulas.distance(o, rows.z / o.temperature, rows.teacher_z / o.temperature)
+    across = "classes" in rows.inputs
+    if across:
+        soft = formulas.across_tokenizers(o, rows)
+    else:
+        soft = formulas.distance(o, rows.z / o.temperature, rows.teacher_z / o.temperature)
     hard = 0 if rows.labels is None else -pick(rows.z.log_softmax(1), rows.labels)
     both, teachers = o.soft_weight * soft + o.hard_weight * hard, rows.teacher_z.argmax(1)
     out = Expected(weighted_sum(rows, both, o.temperature) / n)
     out.totals["soft_loss"] = (weights * soft).sum(), n
-    out.totals["top1_agreement"] = total(rows.z.argmax(1) == teachers)
     if rows.labels is not None:
         out.totals["hard_loss"] = (weights * hard).sum(), n
-    out.per_row = {"loss": both, "divergence": soft, "teacher_prediction": teachers}
+    out.per_row = {"loss": both, "divergence": soft}
+    if across:
+        positions = rows.row_input("span_positions", torch.zeros_like(teachers))
+        out.totals |= {"scored": total(positions >= 0), "aligned": total(positions == 0)}
+    else:
+        out.totals["top1_agreement"] = total(rows.z.argmax(1) == teachers)
+        out.per_row["teacher_prediction"] = teachers
     return describe(out, rows, rows.labels, o.temperature)
 
 

@@ -85,6 +85,14 @@ struct Request {
 
   // Scores the one teacher of teacher_tokens itself, with no hidden, no head and no gradients.
   bool teacher_alone = false;
+
+  // For a teacher with another tokenizer; see docs/losses.md. The first two have an entry for each
+  // of the student's and the teacher's tokens, and the others one for each row.
+  std::optional<TensorView> classes;
+  std::optional<TensorView> teacher_classes;
+  std::optional<TensorView> span_positions;
+  std::optional<TensorView> span_weights;
+  std::optional<TensorView> span_log_probs;
 };
 
 using kernels::Metric;

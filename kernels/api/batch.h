@@ -20,7 +20,7 @@ using Values = std::variant<std::vector<float>, std::vector<int64_t>>;
 // Whether the input of that name is int64, and not float32.
 inline bool HoldsIntegers(std::string_view input) {
   return input.ends_with("labels") || input == "sequence_offsets" || input == "desirable" ||
-         input == "teacher_top_ids";
+         input == "teacher_top_ids" || input.ends_with("classes") || input == "span_positions";
 }
 
 struct Batch {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "lossd/kernels/cpu/across_tokenizers.h"
 #include "lossd/kernels/cpu/convert.h"
 #include "lossd/kernels/cpu/gemm.h"
 #include "lossd/kernels/cpu/score.h"
@@ -90,6 +91,16 @@ class CpuQueue final : public Queue {
 
   absl::Status SpreadTail(const SpreadTailArgs& args) override {
     CpuSpreadTail(args);
+    return absl::OkStatus();
+  }
+
+  absl::Status SumClasses(const ClassArgs& args) override {
+    CpuSumClasses(args);
+    return absl::OkStatus();
+  }
+
+  absl::Status MatchSpans(const RowFunction& function, const SpanArgs& args) override {
+    CpuMatchSpans(function, args);
     return absl::OkStatus();
   }
 

@@ -38,7 +38,7 @@ void CpuSpreadTail(const SpreadTailArgs& args) {
         if (args.ids[i] >= 0) out[args.ids[i]] = logit(i);
       }
     };
-    for (int col = 0; col < args.score.vocab; ++col) out[col] = args.StudentLogit(row, col);
+    for (int col = 0; col < args.score.vocab; ++col) out[col] = args.score.StudentLogit(row, col);
     set_top([](int64_t) { return -INFINITY; });
     float max = -FLT_MAX;
     for (const float logit : out) max = std::max(max, logit);

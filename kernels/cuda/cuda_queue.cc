@@ -163,6 +163,14 @@ class CudaQueue final : public Queue {
     return Launch(kernels::SpreadTail, args);
   }
 
+  absl::Status SumClasses(const ClassArgs& args) override {
+    return Launch(kernels::SumClasses, args);
+  }
+
+  absl::Status MatchSpans(const RowFunction& function, const SpanArgs& args) override {
+    return Launch(kernels::MatchSpans, function, args);
+  }
+
   absl::Status Report(const ReportArgs& args) override { return Launch(kernels::Report, args); }
   absl::Status FindPeak(const PeakArgs& args) override { return Launch(kernels::FindPeak, args); }
   absl::Status Gather(const GatherArgs& args) override { return Launch(kernels::Gather, args); }

@@ -8,9 +8,11 @@
 #include <optional>
 
 #include "lossd/kernels/final_norm.h"
+#include "lossd/kernels/losses/classes.h"
 #include "lossd/kernels/losses/report.h"
 #include "lossd/kernels/losses/row.h"
 #include "lossd/kernels/losses/row_function.h"
+#include "lossd/kernels/losses/spans.h"
 #include "lossd/kernels/losses/tape.h"
 #include "lossd/kernels/losses/top_tokens.h"
 #include "lossd/kernels/operations.h"
@@ -59,6 +61,8 @@ cudaError_t AddLargeEntries(const GemmArgs& args, cudaStream_t stream);
 
 cudaError_t Normalize(const NormalizeArgs& args, cudaStream_t stream);
 cudaError_t SpreadTail(const SpreadTailArgs& args, cudaStream_t stream);
+cudaError_t SumClasses(const ClassArgs& args, cudaStream_t stream);
+cudaError_t MatchSpans(const RowFunction& function, const SpanArgs& args, cudaStream_t stream);
 
 cudaError_t Report(const ReportArgs& args, cudaStream_t stream);
 

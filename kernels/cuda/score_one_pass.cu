@@ -11,7 +11,6 @@ namespace lossd::kernels {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr float kLeastThreshold = 1e-18f;  // As in WriteSplit.
 using Team = BlockTeam<kThreads>;
 using ForwardKl = DistillationRow<Pointwise<KlTerm<false>>>;
 

@@ -50,7 +50,8 @@ __global__ void SpreadTailKernel(const __grid_constant__ SpreadTailArgs args) {
     }
     __syncthreads();  // They may read them again.
   };
-  for (int col = threadIdx.x; col < vocab; col += kThreads) out[col] = args.StudentLogit(row, col);
+  for (int col = threadIdx.x; col < vocab; col += kThreads)
+    out[col] = args.score.StudentLogit(row, col);
   set_top([](int64_t) { return -INFINITY; });
   Largest<float> largest = {-FLT_MAX};
   for (int col = threadIdx.x; col < vocab; col += kThreads) largest.Merge({out[col]});

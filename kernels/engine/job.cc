@@ -21,42 +21,56 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Create(Request request, const Wanted& 
                                                  const DeviceTraits& device) {
   std::unique_ptr<Job> job(new Job(std::move(request)));
   const Request& asked = job->request_;
-  ABSL_ASSIGN_OR_RETURN(const int64_t vocab, CheckShapes(asked));
+  ABSL_ASSIGN_OR_RETURN(const int64_t vocab,
+                        CheckShapes(asked, asked.batch.inputs.contains("classes")));
   ABSL_RETURN_IF_ERROR(
       CheckGradients(asked.head->spec(), wanted.grad_input || wanted.head(), wanted.grad_bias));
   ABSL_RETURN_IF_ERROR(CheckPrecision(asked, device, wanted.grad_bias));
   const std::vector<TeacherSpan> spans = TeachersOf(asked);
-  BatchReader reader(asked.batch, asked.hidden.rows, vocab, !spans.empty());
+  const int64_t teacher_vocab = spans.empty() ? 0 : spans.front().head->spec().vocab;
+  BatchReader reader(asked.batch, asked.hidden.rows, vocab, teacher_vocab);
   ABSL_ASSIGN_OR_RETURN(job->plan_, PlanLoss(asked.objective, reader));
   const Plan& plan = job->plan_;
-  if (!plan.weights && wanted.upstream == Arrival::kPerRow) {
-    return absl::InvalidArgumentError("row_scales has no meaning for a loss on sequences");
-  }
 
   job->starts_.resize(asked.hidden.rows + 1);
   for (const int32_t row : plan.rows.source) ++job->starts_[row + 1];
   std::partial_sum(job->starts_.begin(), job->starts_.end(), job->starts_.begin());
+  job->shapes_ = {
+      .wanted = wanted,
+      .head = asked.head->spec(),
+      .precision = asked.precision,
+      .input_rows = asked.hidden.rows,
+      .rows = plan.rows.size(),
+      .vocab = vocab,
+      .needs_teacher = !spans.empty() && !plan.reference,
+      .on_sequences = !plan.weights,
+      .can_replay = !plan.top_tokens && !plan.classes && asked.precision == Precision::kExact,
+      .is_cuda = device.is_cuda,
+      .teacher_vocab = plan.classes ? teacher_vocab : 0};
   ABSL_RETURN_IF_ERROR(job->PlaceTeachers(spans));
-  job->shapes_ = {.wanted = wanted,
-                  .head = asked.head->spec(),
-                  .precision = asked.precision,
-                  .input_rows = asked.hidden.rows,
-                  .rows = plan.rows.size(),
-                  .vocab = vocab,
-                  .needs_teacher = !spans.empty() && !plan.reference,
-                  .on_sequences = !plan.weights,
-                  .can_replay = !plan.top_tokens && asked.precision == Precision::kExact,
-                  .is_cuda = device.is_cuda};
   job->MeasureRows(device);
+  if (wanted.upstream == Arrival::kPerRow) ABSL_RETURN_IF_ERROR(job->CheckTakesRowScales());
   if (device.is_hopper) job->shapes_.rough_bytes = job->MeasureRough();
   return job;
+}
+
+absl::Status Job::CheckTakesRowScales() const {
+  if (shapes_.on_sequences) {
+    return absl::InvalidArgumentError("row_scales has no meaning for a loss on sequences");
+  }
+  if (!request_.batch.inputs.contains("span_weights")) return absl::OkStatus();
+  return absl::InvalidArgumentError("row_scales has no meaning where a span's rows share a term");
 }
 
 absl::Status Job::PlaceTeachers(const std::vector<TeacherSpan>& spans) {
   int64_t row = 0;
   for (const TeacherSpan& span : spans) {
     const int64_t first = std::exchange(row, row + span.hidden.rows);
-    const int64_t vocab = std::min(span.head->spec().vocab, request_.head->spec().vocab);
+    const int64_t vocab =
+        plan_.classes ? shapes_.vocab : std::min(span.head->spec().vocab, shapes_.head.vocab);
+    if (CutBefore(starts_[first]) != starts_[first]) {
+      return absl::InvalidArgumentError("the rows of a span must have one teacher");
+    }
     teachers_.push_back({span, first, {starts_[first], starts_[row]}, vocab});
     const std::vector<int32_t>& labels = plan_.rows.labels;
     for (int64_t at = starts_[first]; !labels.empty() && at < starts_[row]; ++at) {
@@ -89,13 +103,16 @@ void Job::MeasureRows(const DeviceTraits& device) {
   // Top tokens too become a row of logits. A reference's take the student's place.
   shapes_.logit_sides = shapes_.needs_teacher || plan_.top_tokens ? 2 : int{one_side};
   shapes_.tile_row_bytes =
-      device.is_hopper ? TileRowBytes(shapes_.vocab, shapes_.needs_teacher) : 0;
+      device.is_hopper && !plan_.classes ? TileRowBytes(shapes_.vocab, shapes_.needs_teacher) : 0;
+  for (const SpanRow& row : plan_.spans) {
+    shapes_.span_rows = std::max<int64_t>(shapes_.span_rows, row.rows);
+  }
 }
 
 int64_t Job::MeasureRough() const {
   // A loss on sequences sums its tokens' errors, and on real models that takes it past its bound.
   if (!shapes_.splits() || shapes_.on_sequences || !ToleratesRoughLogits(plan_.function) ||
-      plan_.top_tokens || !plan_.entropy_weights.empty() || plan_.reference ||
+      plan_.top_tokens || plan_.classes || !plan_.entropy_weights.empty() || plan_.reference ||
       shapes_.rows < kLeastRoughRows || shapes_.vocab < kLeastRoughVocab ||
       !CanRound(request_.head->weight())) {
     return 0;
@@ -108,8 +125,13 @@ int64_t Job::MeasureRough() const {
   return of_student + RoughBytes(shapes_.vocab, head->spec().hidden);
 }
 
+int64_t Job::CutBefore(int64_t work_row) const {
+  if (work_row >= std::ssize(plan_.spans) || plan_.spans[work_row].rows == 0) return work_row;
+  return work_row - plan_.spans[work_row].position;
+}
+
 Range Job::ChunkFrom(int64_t begin, int64_t most_rows) const {
-  const int64_t end = begin + most_rows;
+  const int64_t end = CutBefore(begin + most_rows);
   return {begin, end < shapes_.rows ? starts_[plan_.rows.source[end]] : shapes_.rows};
 }
 
@@ -140,6 +162,8 @@ void Job::ForEachArray(Arrays& arrays, auto fill, auto reserve) const {
     fill(arrays.top_log_tail, plan_.top_tokens->log_tail);
     fill(arrays.top_best, plan_.top_tokens->best);
   }
+  if (plan_.classes) fill(arrays.class_lists, plan_.classes->numbers);
+  fill(arrays.spans, plan_.spans);
   plan_.weights ? fill(arrays.weights, *plan_.weights) : reserve(arrays.weights, shapes_.rows);
   reserve(arrays.stats, shapes_.rows);
   reserve(arrays.reference_stats, plan_.reference ? shapes_.rows : 0);

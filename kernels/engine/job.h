@@ -32,6 +32,8 @@ class Job {
     float* top_logits = nullptr;
     float* top_log_tail = nullptr;
     int32_t* top_best = nullptr;
+    int32_t* class_lists = nullptr;  // Classes::numbers.
+    SpanRow* spans = nullptr;
     float* weights = nullptr;
     RowStats* stats = nullptr;
     RowStats* reference_stats = nullptr;
@@ -42,10 +44,10 @@ class Job {
   struct Teacher : TeacherSpan {
     int64_t first_input_row = 0;
     Range work_rows;
-    int64_t vocab = 0;  // What it shares with the student.
+    int64_t vocab = 0;  // The student's columns that it teaches.
   };
 
-  // A bound on array_bytes(), for that many work rows, top tokens aside.
+  // A bound on array_bytes(), for that many work rows, top tokens and classes aside.
   static int64_t MostArrayBytes(int64_t work_rows, const HeadSpec& head);
 
   // Looks at the matrices' addresses, but the data need not be there yet.
@@ -72,6 +74,9 @@ class Job {
             static_cast<float>(request_.upstream_scale), upstream};
   }
 
+  // INVALID_ARGUMENT unless each row's term has a gradient of its own.
+  absl::Status CheckTakesRowScales() const;
+
   // Null if there are no teacher heads.
   const Teacher* TeacherOf(int64_t work_row) const;
 
@@ -80,8 +85,11 @@ class Job {
     return work_row < shapes_.rows ? plan_.rows.source[work_row] : shapes_.input_rows;
   }
 
-  // At most that many work rows. It never cuts between an input row's two labels, so a loss on
-  // sequences must allow two.
+  // The last place, at or before that work row, that is not among rows that share a term.
+  int64_t CutBefore(int64_t work_row) const;
+
+  // At most that many work rows. It cuts as CutBefore does, and never between an input row's two
+  // labels, so a loss on sequences must allow two.
   Range ChunkFrom(int64_t begin, int64_t most_rows) const;
 
   // Whether those rows of `hidden` must be copied before they are projected.

@@ -18,7 +18,7 @@ absl::StatusOr<ReportNames> NameReport(const Objective& objective,
     batch.inputs[name] =
         HoldsIntegers(name) ? Values(std::vector<int64_t>(size)) : Values(std::vector<float>(size));
   }
-  BatchReader reader(batch, /*rows=*/0, /*vocab=*/1, has_teacher);
+  BatchReader reader(batch, /*rows=*/0, /*vocab=*/1, /*teacher_vocab=*/has_teacher ? 1 : 0);
   ABSL_ASSIGN_OR_RETURN(const Plan plan, PlanLoss(objective, reader));
   const LossResult result = Reduce(plan, {plan.rows}, {});
   const auto names = [](const auto& map) {
@@ -45,7 +45,7 @@ ReportArgs ReportArgsOf(const Job& job, float* out) {
   const Job::Arrays& arrays = job.arrays();
   CHECK(plan.metrics.size() < ReportArgs::kMost && plan.series.size() <= ReportArgs::kMost);
   ReportArgs args = {.rows = {plan.formula, arrays.stats, arrays.labels, arrays.top_best,
-                              arrays.row_weights, arrays.entropy_weights},
+                              arrays.row_weights, arrays.entropy_weights, arrays.spans},
                      .work_rows = job.shapes().rows,
                      .input_rows = job.shapes().input_rows,
                      .starts = arrays.starts,

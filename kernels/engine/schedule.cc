@@ -41,7 +41,7 @@ Tiling TilingOf(const Shapes& shapes, int64_t chunk, int64_t slice) {
   if (slices * CeilDiv(equal, Tiling::kTileRows) == CeilDiv(tiling.chunk_rows, Tiling::kTileRows)) {
     tiling.slice_rows = equal;
   }
-  return tiling;
+  return tiling.WithRoomFor(shapes.span_rows);
 }
 
 // While the host reduces a loss on sequences, G W keeps a GPU busy.

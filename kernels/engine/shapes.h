@@ -50,6 +50,8 @@ struct Shapes {
   int64_t gather_row_bytes = 0;  // For the copies of hidden states that it takes.
   int64_t tile_row_bytes = 0;    // See fusion.h.
   int64_t rough_bytes = 0;       // See rough.h. 0 if it must project exactly.
+  int64_t teacher_vocab = 0;  // If it has another tokenizer. Its logits take the student's place.
+  int64_t span_rows = 1;      // The most rows that share a term, and so must be in one slice.
 
   int64_t stride() const { return PaddedVocab(vocab); }
   bool splits() const { return precision == Precision::kFast; }
@@ -72,9 +74,13 @@ struct Shapes {
   bool knows_weights() const { return !on_sequences && wanted.upstream != Arrival::kPerRow; }
 
   // Of Steps::Project, for a slice of that many rows: its logits, and the rest.
-  int64_t LogitBytes(int64_t slice) const { return slice * logit_sides * stride() * 4; }
+  int64_t wider_stride() const { return PaddedVocab(std::max(vocab, teacher_vocab)); }
+  int64_t LogitBytes(int64_t slice) const {
+    return slice * ((logit_sides - 1) * stride() + wider_stride()) * 4;
+  }
   int64_t ProjectBytes(int64_t slice) const {
-    return slice * (gather_row_bytes + tile_row_bytes) + kSlackBytes;
+    const int64_t of_span = teacher_vocab > 0 ? sizeof(SpanTerm) : 0;
+    return slice * (gather_row_bytes + tile_row_bytes + of_span) + kSlackBytes;
   }
 
   // Of Steps::Replay, with its logits.
@@ -118,6 +124,10 @@ struct Tiling {
   static Tiling Of(int64_t rows, int64_t most_in_chunk, int64_t most_in_slice) {
     const int64_t chunk_rows = EvenPart(rows, most_in_chunk);
     return {chunk_rows, EvenPart(chunk_rows, std::min(most_in_slice, kMostSliceRows))};
+  }
+
+  Tiling WithRoomFor(int64_t span_rows) const {
+    return {std::max(chunk_rows, span_rows), std::max(slice_rows, span_rows)};
   }
 };
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "lossd/kernels/engine/made_up_teachers.h"
 
 namespace lossd::kernels {
 namespace {
@@ -50,8 +51,8 @@ absl::Status Steps::ForEachSlice(const Job& job, Range rows, int64_t most,
                                  absl::FunctionRef<absl::Status(Range, const Job::Teacher*)> step) {
   for (int64_t begin = rows.begin; begin < rows.end;) {
     const Job::Teacher* teacher = job.TeacherOf(begin);
-    const int64_t end =
-        std::min({begin + most, rows.end, teacher != nullptr ? teacher->work_rows.end : rows.end});
+    const int64_t end = std::min({job.CutBefore(begin + most), rows.end,
+                                  teacher != nullptr ? teacher->work_rows.end : rows.end});
     ABSL_RETURN_IF_ERROR(step({std::exchange(begin, end), end}, teacher));
   }
   return absl::OkStatus();
@@ -106,13 +107,16 @@ absl::Status Steps::ProjectSlice(const Job& job, Range slice, const Job::Teacher
                       .rough = {out.rough, /*filled=*/slice.begin > 0}};
   ScoreArgs& score = args.score;
   score.vocab = static_cast<int>(columns.size());
-  const int64_t logits = slice.size() * shapes.stride();
-  if (shapes.logit_sides > 0) score.student = for_logits.TakeArray<float>(logits);
-  if (shapes.logit_sides > 1) score.teacher = for_logits.TakeArray<float>(logits);
+  const auto logits = [&](int64_t stride) {
+    return for_logits.TakeArray<float>(slice.size() * stride);
+  };
+  if (shapes.logit_sides > 0) score.student = logits(shapes.wider_stride());
+  if (shapes.logit_sides > 1) score.teacher = logits(shapes.stride());
 
   if (teacher != nullptr) {
+    const Range its_own = plan.classes ? Range{0, shapes.teacher_vocab} : columns;
     ABSL_ASSIGN_OR_RETURN(args.teacher, ProjectionOf(job, teacher->hidden, teacher->first_input_row,
-                                                     *teacher->head, slice, columns, scratch));
+                                                     *teacher->head, slice, its_own, scratch));
     score.teacher_map = teacher->head->logit_map();
   }
   if (teacher != nullptr && plan.reference) {
@@ -129,20 +133,10 @@ absl::Status Steps::ProjectSlice(const Job& job, Range slice, const Job::Teacher
   }
   ABSL_ASSIGN_OR_RETURN(args.student, ProjectionOf(job, job.request().hidden, 0,
                                                    *job.request().head, slice, columns, scratch));
-  return plan.top_tokens ? ScoreAgainstTopTokens(job, slice.begin, args)
-                         : queue_.ProjectAndScore(plan.function, args);
-}
-
-absl::Status Steps::ScoreAgainstTopTokens(const Job& job, int64_t first, const ProjectArgs& args) {
-  const TopTokens& top = *job.plan().top_tokens;
-  const Job::Arrays& arrays = job.arrays();
-  const ScoreArgs& score = args.score;
-  ABSL_RETURN_IF_ERROR(
-      queue_.Gemm(ToGemm(args.student, score.student, score.stride, args.scratch)));
-  ABSL_RETURN_IF_ERROR(
-      queue_.SpreadTail({score, top.k, top.temperature, arrays.top_ids + first * top.k,
-                         arrays.top_logits + first * top.k, arrays.top_log_tail + first}));
-  return queue_.Score(job.plan().function, score);
+  if (plan.top_tokens) return ScoreAgainstTopTokens(queue_, job, slice.begin, args);
+  if (!plan.classes) return queue_.ProjectAndScore(plan.function, args);
+  return ScoreAcrossTokenizers(queue_, job, slice.begin, args,
+                               scratch.TakeArray<SpanTerm>(slice.size()));
 }
 
 absl::StatusOr<Matrix> Steps::Replay(const Job& job, Range rows, Range columns, const Scored& out) {

@@ -96,12 +96,11 @@ class Steps {
                           absl::FunctionRef<absl::Status(HeadSum&)> add);
 
  private:
-  // Cuts `rows` where the teacher changes, and into at most `most` rows.
+  // Cuts `rows` where the teacher changes, and into at most `most` rows as Job::CutBefore allows.
   absl::Status ForEachSlice(const Job& job, Range rows, int64_t most,
                             absl::FunctionRef<absl::Status(Range, const Job::Teacher*)> step);
   absl::Status ProjectSlice(const Job& job, Range slice, const Job::Teacher* teacher,
                             const Scored& out);
-  absl::Status ScoreAgainstTopTokens(const Job& job, int64_t first, const ProjectArgs& args);
 
   // Those rows, side by side and normed, against those columns. `hidden` begins at `first_row`.
   absl::StatusOr<Projection> ProjectionOf(const Job& job, const Matrix& hidden, int64_t first_row,

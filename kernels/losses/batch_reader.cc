@@ -35,7 +35,7 @@ absl::StatusOr<double> BatchReader::TakeDenominator(std::string_view name, doubl
 }
 
 absl::Status BatchReader::CheckAllTaken() const {
-  if (has_teacher_ && !teacher_taken_) {
+  if (teacher_vocab_ > 0 && !teacher_taken_) {
     return absl::InvalidArgumentError("this loss has no use for a teacher or reference head");
   }
   for (const auto& [name, values] : batch_.inputs) {

@@ -26,17 +26,19 @@ using OptionalSpan = std::optional<std::span<const T>>;
 // over can be refused. Every failure is INVALID_ARGUMENT. Spans point into the batch.
 class BatchReader {
  public:
-  BatchReader(const Batch& batch, int64_t rows, int64_t vocab, bool has_teacher)
-      : batch_(batch), rows_(rows), vocab_(vocab), has_teacher_(has_teacher) {}
+  // `teacher_vocab` is 0 if there is no teacher head.
+  BatchReader(const Batch& batch, int64_t rows, int64_t vocab, int64_t teacher_vocab)
+      : batch_(batch), rows_(rows), vocab_(vocab), teacher_vocab_(teacher_vocab) {}
 
   int64_t rows() const { return rows_; }
   int64_t vocab() const { return vocab_; }
+  int64_t teacher_vocab() const { return teacher_vocab_; }
   bool IsLive(int64_t label) const { return label != batch_.ignore_index; }
 
   // Whether there is a teacher head, which the loss hereby promises to use.
   bool TakeTeacher() {
     teacher_taken_ = true;
-    return has_teacher_;
+    return teacher_vocab_ > 0;
   }
 
   // The input, if given.
@@ -78,7 +80,7 @@ class BatchReader {
   const Batch& batch_;
   int64_t rows_;
   int64_t vocab_;
-  bool has_teacher_;
+  int64_t teacher_vocab_;
   bool teacher_taken_ = false;
   std::set<std::string> inputs_taken_;
   std::set<std::string> denominators_taken_;

@@ -1,6 +1,7 @@
 // Losses against a teacher: the mean of soft_weight * divergence + hard_weight * NLL.
 
 #include <type_traits>
+#include <variant>
 
 #include "absl/status/status_macros.h"
 #include "lossd/kernels/losses/options.h"
@@ -8,6 +9,24 @@
 
 namespace lossd::kernels {
 namespace {
+
+absl::Status PlanAcrossTokenizers(BatchReader& batch, Plan& plan) {
+  if (std::holds_alternative<DistillationRow<CosineDistance>>(plan.function)) {
+    return absl::InvalidArgumentError(
+        "the cosine compares logits, and so needs one tokenizer; use JSD, KL or TVD");
+  }
+  const std::optional<int64_t> not_taught = plan.classes->not_taught;
+  if (not_taught &&
+      std::holds_alternative<DistillationRow<Pointwise<KlTerm<true>>>>(plan.function)) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the reverse KL is infinite, because the teacher has no token in the student's class %d",
+        *not_taught));
+  }
+  ABSL_ASSIGN_OR_RETURN(plan.spans, TakeSpans(batch, plan.rows.source, plan.labelled));
+  plan.metrics["scored"] = {Quantity::kInSpan};
+  plan.metrics["aligned"] = {Quantity::kBeginsSpan};
+  return absl::OkStatus();
+}
 
 template <typename Measure>
 absl::StatusOr<Plan> PlanDistillation(const Distillation& options, Measure measure,
@@ -40,12 +59,16 @@ absl::StatusOr<Plan> PlanDistillation(const Distillation& options, Measure measu
   }
   ABSL_ASSIGN_OR_RETURN(const double tokens, batch.TakeDenominator("tokens", plan.rows.size()));
   plan.formula = {.of_value = options.soft_weight, .of_log_prob = -options.hard_weight};
-  plan.metrics = {{"soft_loss", {Quantity::kValue, /*weighted=*/true}},
-                  {"top1_agreement", {Quantity::kAgreement}}};
+  plan.metrics = {{"soft_loss", {Quantity::kValue, /*weighted=*/true}}};
   if (labels) plan.metrics["hard_loss"] = {Quantity::kNll, /*weighted=*/true};
-  plan.series = {{"loss", Quantity::kLoss},
-                 {"divergence", Quantity::kValue},
-                 {"teacher_prediction", Quantity::kTeacherPrediction}};
+  plan.series = {{"loss", Quantity::kLoss}, {"divergence", Quantity::kValue}};
+  ABSL_ASSIGN_OR_RETURN(plan.classes, TakeClasses(batch));
+  if (plan.classes) {
+    ABSL_RETURN_IF_ERROR(PlanAcrossTokenizers(batch, plan));
+  } else {
+    plan.metrics["top1_agreement"] = {Quantity::kAgreement};
+    plan.series["teacher_prediction"] = Quantity::kTeacherPrediction;
+  }
   ABSL_RETURN_IF_ERROR(SumRows(batch, tokens, /*with_entropy=*/true, plan));
   return plan;
 }

@@ -72,25 +72,26 @@ struct DistillationRow {
     const bool labelled = in.label >= 0;
     const Softmax untempered =
         labelled && sharpness != 1 ? StudentSoftmax(row, 1) : softmax.student;
-    RowStats stats = {.value = divergence.value,
+    RowStats stats = {.value = in.span.of_divergence * divergence.value + in.span.value,
                       .log_prob = labelled ? untempered.LabelLogProb(in) : 0,
                       .entropy = divergence.entropy,
                       .prediction = softmax.student.argmax,
                       .teacher_prediction = softmax.teacher.argmax};
 
-    const float soft_factor = soft_weight * sharpness;
+    const float soft_factor = soft_weight * sharpness * in.span.of_divergence;
+    const float hard_factor = hard_weight - soft_weight * in.span.slope;
     const auto soft = [&](const auto& column) {
       const auto q = Exp(softmax.student.LogProb(column.student));
       return soft_factor * (column.teacher - q * divergence.center);
     };
-    if (hard_weight == 0) {
+    if (hard_factor == 0) {
       WriteGradient(args, in, row, softmax.student, stats, Measure::kIgnoresShift, soft);
       return stats;
     }
     const MinusOneHot minus_one_hot(in.label, stats.log_prob);
     const auto both = [&](const auto& column) {
       const auto q = Exp(untempered.LogProb(column.student));
-      return soft(column) + hard_weight * minus_one_hot(q, column);
+      return soft(column) + hard_factor * minus_one_hot(q, column);
     };
     WriteGradient(args, in, row, softmax.student, stats, Measure::kIgnoresShift, both);
     return stats;

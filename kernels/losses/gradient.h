@@ -29,6 +29,9 @@ class MinusOneHot {
   float at_label_;
 };
 
+// The squares of smaller entries than this have underflowed. It is added, so that a NaN stays.
+inline constexpr float kLeastThreshold = 1e-18f;
+
 // Stores gradient(column) as a row of SplitRows.
 template <typename Row, typename Gradient>
 LOSSD_INLINE void WriteSplit(Row& row, Gradient gradient, RowStats& stats) {
@@ -36,8 +39,6 @@ LOSSD_INLINE void WriteSplit(Row& row, Gradient gradient, RowStats& stats) {
     column.student = gradient(column);
     return std::array{column.student * column.student};
   });
-  // The squares of smaller entries than this have underflowed. A NaN stays.
-  constexpr float kLeastThreshold = 1e-18f;
   const float threshold = sqrtf(squares) / kNormOverThreshold + kLeastThreshold;
   stats.grad_excess = row.WriteSplit(kLargestFp8 / threshold);
   stats.grad_factor = threshold / kLargestFp8;

@@ -30,7 +30,8 @@ LossResult Reduce(const Plan& plan, const Scores& scores, std::span<float> weigh
       .labels = rows.labels.data(),
       .teacher_best = plan.top_tokens ? or_null(plan.top_tokens->best) : nullptr,
       .row_weights = or_null(plan.row_weights),
-      .entropy_weights = or_null(plan.entropy_weights)};
+      .entropy_weights = or_null(plan.entropy_weights),
+      .spans = or_null(plan.spans)};
   const auto total = [&](const Tally& tally) {
     Metric metric;
     for (int64_t i = 0; i < rows.size(); ++i) {

@@ -14,9 +14,11 @@
 #include "absl/status/statusor.h"
 #include "lossd/kernels/api/batch.h"
 #include "lossd/kernels/losses/batch_reader.h"
+#include "lossd/kernels/losses/classes.h"
 #include "lossd/kernels/losses/report.h"
 #include "lossd/kernels/losses/row.h"
 #include "lossd/kernels/losses/row_function.h"
+#include "lossd/kernels/losses/spans.h"
 #include "lossd/kernels/losses/top_tokens.h"
 #include "lossd/kernels/objective.h"
 
@@ -54,6 +56,9 @@ struct Plan {
   std::optional<LogProbRow> reference;
   // If set, these stand in for a teacher head.
   std::optional<TopTokens> top_tokens;
+  // If set, the teacher has another tokenizer, and each work row has its place in `spans`.
+  std::optional<Classes> classes;
+  std::vector<SpanRow> spans;
   // By work row, and empty for none. With entropy weights both are given; see ScoreArgs.
   std::vector<float> row_weights;
   std::vector<float> entropy_weights;

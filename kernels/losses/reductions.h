@@ -77,6 +77,23 @@ struct ExpSum {
   }
 };
 
+// Of logit(at) for at = begin, begin + step and so on, below end. A part starts afresh every few
+// terms, so that a large sum does not swallow small ones.
+template <typename Logit>
+LOSSD_INLINE ExpSum<float> ExpSumOver(int begin, int end, int step, float sharpness, Logit logit) {
+  constexpr int kTermsInPart = 256;
+  ExpSum<float> sum = {sharpness};
+  for (int first = begin; first < end; first += kTermsInPart * step) {
+    ExpSum<float> part = {sharpness, logit(first), static_cast<float>(first)};
+    for (int at = first + step; at < end && at < first + kTermsInPart * step; at += step) {
+      part.Add(logit(at), static_cast<float>(at));
+    }
+    if (first > begin) part.Merge(sum);
+    sum = part;
+  }
+  return sum;
+}
+
 // softmax(u * sharpness) of one row.
 struct Softmax {
   float sharpness;

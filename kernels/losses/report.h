@@ -9,6 +9,7 @@
 
 #include "lossd/kernels/losses/lanes.h"
 #include "lossd/kernels/losses/row.h"
+#include "lossd/kernels/losses/spans.h"
 
 namespace lossd::kernels {
 
@@ -23,6 +24,8 @@ enum class Quantity : uint8_t {
   kCorrect,
   kTeacherPrediction,
   kAgreement,
+  kInSpan,
+  kBeginsSpan,
   kZLoss,  // These three are RowFormula's.
   kLoss,
   kTerm,
@@ -59,6 +62,7 @@ struct ScoredRows {
   const int32_t* teacher_best = nullptr;  // In place of the teacher's argmax.
   const float* row_weights = nullptr;
   const float* entropy_weights = nullptr;
+  const SpanRow* spans = nullptr;
 
   LOSSD_INLINE double Of(Quantity quantity, int64_t i) const {
     const RowStats& row = stats[i];
@@ -83,6 +87,10 @@ struct ScoredRows {
         return teachers;
       case Quantity::kAgreement:
         return row.prediction == teachers;
+      case Quantity::kInSpan:
+        return spans[i].position >= 0;
+      case Quantity::kBeginsSpan:
+        return spans[i].position == 0;
       case Quantity::kZLoss:
         return ZLoss(row);
       case Quantity::kLoss:

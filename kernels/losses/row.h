@@ -48,6 +48,9 @@ struct Column {
 template <typename ColumnReference>
 using LanesOf = typename std::remove_cvref_t<ColumnReference>::Lanes;
 
+// Stands for a logit of -inf. It is finite, which keeps 0 * log 0 at its limit, 0.
+inline constexpr float kMaskedLogit = -1e30f;
+
 // What a head does after its projection: u = softcap(scale * (z + bias)).
 struct LogitMap {
   const float* bias = nullptr;  // [vocab], or null.
@@ -66,8 +69,7 @@ struct LogitMap {
   LOSSD_INLINE F AfterBias(F biased) const {
     const F u = biased * scale;
     if (softcap != 0) return softcap * Tanh(u * (1 / softcap));
-    // A bias of -inf masks a token. A finite stand-in keeps 0 * log 0 at its limit, 0.
-    return Select(u < -1e30f, F(-1e30f), u);
+    return Select(u < float{kMaskedLogit}, F(float{kMaskedLogit}), u);  // After a bias of -inf.
   }
 
   // du/dz, from u.
@@ -100,6 +102,13 @@ struct KnownSoftmax {
   float rest = 0;
 };
 
+// What its span (spans.h) makes of a row's value: of_divergence * divergence + value.
+struct SpanTerm {
+  float of_divergence = 1;
+  float value = 0;
+  float slope = 0;  // Of the span's value, by this row's label's log-probability.
+};
+
 struct RowTape;
 
 // Rows of logits to score. Pointers are on the device.
@@ -125,9 +134,16 @@ struct ScoreArgs {
   const KnownSoftmax* student_softmax = nullptr;
   const KnownSoftmax* teacher_softmax = nullptr;
 
-  RowTape* tapes = nullptr;  // [rows], or null. Only with `grad`.
+  RowTape* tapes = nullptr;              // [rows], or null. Only with `grad`.
+  const SpanTerm* span_terms = nullptr;  // [rows], or null.
 
   constexpr bool is_mapped() const { return student_softmax != nullptr; }
+
+  // Before any pass changes the row.
+  LOSSD_INLINE float StudentLogit(int64_t row, int col) const {
+    const float z = student[row * stride + col];
+    return is_mapped() ? z : student_map.Apply(z, Column<float>{col, 0, 0, 0});
+  }
 };
 
 // The part of ScoreArgs that is one row's own.
@@ -139,6 +155,7 @@ struct RowInputs {
   bool knows_softmaxes = false;
   KnownSoftmax student_softmax;
   KnownSoftmax teacher_softmax;
+  SpanTerm span;
 };
 
 // Call before any pass changes the row.
@@ -146,10 +163,9 @@ LOSSD_INLINE RowInputs ReadRowInputs(const ScoreArgs& args, int64_t row) {
   RowInputs in;
   if (args.labels != nullptr) {
     in.label = args.labels[row];
-    const float z = args.student[row * args.stride + in.label];
-    in.label_logit =
-        args.is_mapped() ? z : args.student_map.Apply(z, Column<float>{in.label, 0, 0, 0});
+    in.label_logit = args.StudentLogit(row, in.label);
   }
+  if (args.span_terms != nullptr) in.span = args.span_terms[row];
   if (args.entropy_weights != nullptr) {
     in.value_weight = args.value_weights[row];
     in.entropy_weight = args.entropy_weights[row];

@@ -45,11 +45,6 @@ struct SpreadTailArgs {
   const float* logits = nullptr;
   const float* log_tail = nullptr;
 
-  LOSSD_INLINE float StudentLogit(int64_t row, int col) const {
-    return score.student_map.Apply(score.student[row * score.stride + col],
-                                   Column<float>{col, 0, 0, 0});
-  }
-
   // What to add to a student's logit u - max in the tail, given the tail's sum of
   // exp((u - max) / temperature).
   LOSSD_INLINE float TailShift(int64_t row, float sum) const {

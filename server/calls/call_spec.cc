@@ -27,12 +27,13 @@ void CallSpec::PlaceTeacherRows(std::byte* buffer) {
 }
 
 absl::Status CallSpec::Check() const {
-  ABSL_RETURN_IF_ERROR(kernels::CheckShapes(request).status());
+  ABSL_RETURN_IF_ERROR(kernels::CheckShapes(request, small_inputs.contains("classes")).status());
   for (const auto& [name, input] : small_inputs) {
     if (input.count < 0) {
       return absl::InvalidArgumentError(absl::StrFormat("%s has size %d", name, input.count));
     }
-    int64_t limit = name == "class_weights" ? kernels::kMaxVocab : kernels::kMaxRows + 1;
+    int64_t limit = name == "class_weights" || name.ends_with("classes") ? kernels::kMaxVocab
+                                                                         : kernels::kMaxRows + 1;
     if (name.starts_with("teacher_top_")) limit = kMaxTopTokens;
     if (input.count > limit) {
       return absl::ResourceExhaustedError(
@@ -74,19 +75,28 @@ int64_t CallSpec::TopTokens() const {
   return ids == small_inputs.end() ? 0 : ids->second.count;
 }
 
+int64_t CallSpec::ClassTokens() const {
+  const auto own = small_inputs.find("classes"), other = small_inputs.find("teacher_classes");
+  const std::vector<kernels::TeacherSpan> teachers = TeachersOf(request);
+  if (own == small_inputs.end() || other == small_inputs.end() || teachers.empty()) return 0;
+  return std::max(own->second.count, request.head->spec().vocab) +
+         std::max(other->second.count, teachers.front().head->spec().vocab);
+}
+
 int64_t CallSpec::HostBytes() const {
   const auto offsets = small_inputs.find("sequence_offsets");
   const int64_t sequences = offsets == small_inputs.end() ? 0 : offsets->second.count;
-  // Top tokens are in the plan too, and in the growing buffer that takes them to the device.
-  int64_t bytes =
-      kHostBytesPerCall + (WorkRows() + sequences) * kHostBytesPerRow + TopTokens() * 32;
+  // Top tokens and classes are in the plan too, and in the growing buffer that takes them to the
+  // device.
+  int64_t bytes = kHostBytesPerCall + (WorkRows() + sequences) * kHostBytesPerRow +
+                  TopTokens() * 32 + ClassTokens() * 64;
   for (const auto& [name, input] : small_inputs) bytes += input.bytes();
   return bytes + std::max(std::ssize(queries), std::ssize(request.teachers)) * kHostBytesPerQuery;
 }
 
 int64_t CallSpec::Bytes() const {
   int64_t bytes = HostBytes() + request.hidden.bytes() + request.teacher_hidden.bytes() +
-                  grad_input_shape().bytes() + TopTokens() * 8 +
+                  grad_input_shape().bytes() + TopTokens() * 8 + ClassTokens() * 16 +
                   Job::DeviceBytes(request, WorkRows(), grad_input.has_value(),
                                    small_inputs.contains("sequence_offsets"));
   if (teacher_rows && !scores_teacher) bytes += teacher_rows->device_bytes();

@@ -69,6 +69,7 @@ struct CallSpec {
  private:
   int64_t WorkRows() const;
   int64_t TopTokens() const;
+  int64_t ClassTokens() const;  // Of both vocabularies, if there are classes.
 };
 
 }  // namespace lossd::server

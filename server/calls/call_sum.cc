@@ -9,9 +9,7 @@ namespace lossd::server {
 namespace {
 
 absl::Status CheckRowScales(const std::vector<float>& row_scales, const Job& job) {
-  if (!job.weights_known_early()) {
-    return absl::InvalidArgumentError("row_scales has no meaning for a loss on sequences");
-  }
+  ABSL_RETURN_IF_ERROR(job.CheckTakesRowScales());
   const int64_t rows = job.shapes().input_rows;
   if (std::ssize(row_scales) == rows) return absl::OkStatus();
   return absl::InvalidArgumentError(

@@ -51,8 +51,10 @@ absl::StatusOr<std::shared_ptr<Job>> Job::Create(kernels::Backend& backend,
   ABSL_ASSIGN_OR_RETURN(job->planned_,
                         kernels::Job::Create(std::move(request), wanted, backend.traits()));
   ABSL_ASSIGN_OR_RETURN(job->tiling_, workspace.Tile(job->shapes(), max_chunk_rows));
-  job->chunks_ =
-      std::max<int64_t>(kernels::CeilDiv(job->shapes().rows, job->tiling_.chunk_rows), 1);
+  do {
+    const int64_t end = job->planned_->CutBefore(job->cuts_.back() + job->tiling_.chunk_rows);
+    job->cuts_.push_back(static_cast<int32_t>(std::min(end, job->shapes().rows)));
+  } while (job->cuts_.back() < job->shapes().rows);
 
   kernels::Scratch counting;
   job->LayOut(counting);

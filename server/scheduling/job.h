@@ -21,7 +21,7 @@ namespace lossd::server {
 // first step on.
 class Job {
  public:
-  // A bound on what Create allocates for that many work rows, top tokens aside.
+  // A bound on what Create allocates for that many work rows, top tokens and classes aside.
   static int64_t DeviceBytes(const kernels::Request& request, int64_t work_rows, bool grad_input,
                              bool on_sequences);
 
@@ -40,7 +40,9 @@ class Job {
   // Whether the loss is a sum over rows, whose weights are known from the start.
   bool weights_known_early() const { return !shapes().on_sequences; }
 
-  bool has_chunks_to_score() const { return next_chunk_ < chunks_; }
+  absl::Status CheckTakesRowScales() const { return planned_->CheckTakesRowScales(); }
+
+  bool has_chunks_to_score() const { return next_chunk_ < chunks(); }
 
   // The input rows that must be on the device for the next chunk.
   int64_t rows_needed() const {
@@ -69,9 +71,9 @@ class Job {
  private:
   friend class Turns;
 
-  kernels::Range chunk(int64_t index) const {
-    return {index * tiling_.chunk_rows, std::min((index + 1) * tiling_.chunk_rows, shapes().rows)};
-  }
+  // At least one, which is empty if no row is live.
+  int64_t chunks() const { return std::ssize(cuts_) - 1; }
+  kernels::Range chunk(int64_t index) const { return {cuts_[index], cuts_[index + 1]}; }
 
   int64_t GradientBytes(int64_t index) const {
     return chunk(index).size() * shapes().gradient_row_bytes();
@@ -82,7 +84,7 @@ class Job {
   std::string tenant_;
   std::unique_ptr<kernels::Job> planned_;
   kernels::Tiling tiling_;
-  int64_t chunks_ = 0;  // At least one, which is empty if no row is live.
+  std::vector<int32_t> cuts_ = {0};  // Each chunk's first work row, and then the end.
   kernels::Buffer memory_;
   float* row_scales_ = nullptr;  // Room for an upstream gradient for each input row.
   float* product_ = nullptr;     // G W, if the weights come late.

@@ -86,7 +86,7 @@ absl::StatusOr<kernels::LossResult> Turns::Reduce(const std::shared_ptr<Job>& jo
 std::span<std::byte> Turns::Overflow(Job& job, int64_t chunk) {
   if (overflow_ == nullptr) return {};
   int64_t bytes = job.GradientBytes(chunk);
-  for (int64_t later = job.next_chunk_; job.shapes().wanted.head() && later < job.chunks_;
+  for (int64_t later = job.next_chunk_; job.shapes().wanted.head() && later < job.chunks();
        ++later) {
     bytes += job.GradientBytes(later);
   }
@@ -132,7 +132,7 @@ std::byte* Turns::Claim(const std::shared_ptr<Job>& job, int64_t chunk) {
     slot = place(chunk);
     // Room beside it for the job's later chunks lets one pass take them all, whatever else runs.
     for (int64_t later = job->next_chunk_;
-         later < job->chunks_ && job->GradientBytes(later) <= std::ssize(gap) &&
+         later < job->chunks() && job->GradientBytes(later) <= std::ssize(gap) &&
          store_.Find(*job, later) == slots.end();
          ++later) {
       place(later);

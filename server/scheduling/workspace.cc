@@ -49,15 +49,18 @@ absl::StatusOr<kernels::Tiling> Workspace::Tile(const kernels::Shapes& shapes,
   const int64_t most_in_slice = MostRows(steps_.scratch, [&](int64_t rows) {
     return shapes.ProjectBytes(rows) + shapes.LogitBytes(rows);
   });
-  const int64_t most_in_chunk = std::min(
-      {max_chunk_rows, std::ssize(store_) / shapes.gradient_row_bytes(), MaxPassRows(shapes),
-       MostRows(steps_.scratch, [&](int64_t rows) { return shapes.ProductBytes(rows); })});
-  if (most_in_slice >= 1 && most_in_chunk >= 1) {
-    return kernels::Tiling::Of(shapes.rows, most_in_chunk, most_in_slice);
+  const int64_t most_in_chunk =
+      std::min({std::max(max_chunk_rows, shapes.span_rows),
+                std::ssize(store_) / shapes.gradient_row_bytes(), MaxPassRows(shapes),
+                MostRows(steps_.scratch, [&](int64_t rows) { return shapes.ProductBytes(rows); })});
+  if (std::min(most_in_slice, most_in_chunk) >= shapes.span_rows) {
+    return kernels::Tiling::Of(shapes.rows, most_in_chunk, most_in_slice)
+        .WithRoomFor(shapes.span_rows);
   }
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "one row of a head of shape [%d, %d] does not fit the workspace of %d bytes", shapes.vocab,
-      shapes.head.hidden, steps_.gemm.size() + steps_.scratch.size() + store_.size()));
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("one %s of a head of shape [%d, %d] does not fit the workspace of %d bytes",
+                      shapes.span_rows > 1 ? "span" : "row", shapes.vocab, shapes.head.hidden,
+                      steps_.gemm.size() + steps_.scratch.size() + store_.size()));
 }
 
 }  // namespace lossd::server

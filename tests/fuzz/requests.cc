@@ -83,10 +83,19 @@ struct Batch {
         return Filled({rows, 2}, [&](int64_t i) { return (i + seed) % 6 - 1; });
       case v1::INPUT_TEACHER_TOP_LOG_PROBS:
         return reals({rows, 2}, -1);
+      case v1::INPUT_CLASSES:
+      case v1::INPUT_TEACHER_CLASSES:
+        return Filled({head.vocab - seed % 2},
+                      [&](int64_t i) { return (i + seed) % (1 + seed % 5); });
+      case v1::INPUT_SPAN_POSITIONS:
+        return Filled({rows}, [&](int64_t i) { return i % (1 + seed % 3); });
+      case v1::INPUT_SPAN_WEIGHTS:
+        return Filled({rows}, [&](int64_t i) { return i % (1 + seed % 3) == 0 ? 1.F : 0.F; });
       case v1::INPUT_CLASS_WEIGHTS:
         return reals({head.vocab}, 0.5);
       case v1::INPUT_REFERENCE_LOG_PROBS:
       case v1::INPUT_OLD_LOG_PROBS:
+      case v1::INPUT_SPAN_LOG_PROBS:
         return reals({rows}, -1);
       case v1::INPUT_REFERENCE_SEQUENCE_LOG_PROBS:
       case v1::INPUT_KL_BASELINE:
@@ -137,8 +146,15 @@ std::vector<v1::Input> ChooseInputs(v1::ComputeHeader& header, int rows, Choices
     } else {
       *header.mutable_teacher_states() = States(rows, source == 3, choices);
     }
+    if (source != 1 && divergence && choices.OneIn(2)) {
+      inputs.insert(inputs.end(),
+                    {v1::INPUT_CLASSES, v1::INPUT_TEACHER_CLASSES, v1::INPUT_SPAN_POSITIONS,
+                     v1::INPUT_SPAN_WEIGHTS, v1::INPUT_SPAN_LOG_PROBS});
+    }
   }
-  while (choices.OneIn(4)) inputs.push_back(static_cast<v1::Input>(3 + choices.Below(16)));
+  while (choices.OneIn(4)) {
+    inputs.push_back(static_cast<v1::Input>(3 + choices.Below(v1::Input_MAX - 2)));
+  }
   return inputs;
 }
 

@@ -137,6 +137,18 @@ TEST_P(EngineTest, OtherSourcesOfTeachersAgree) {
     request.batch.inputs["teacher_top_ids"] = std::vector<int64_t>{5, 1002, 0, -1};
     request.batch.inputs["teacher_top_log_probs"] = std::vector<float>{-1, -2, -0.5, 0};
   });
+  ExpectAsOnTheCpu({1 << 20}, Jsd{}, spec, 7, [&](Backend& backend, Request& request) {
+    HeadSpec other = spec;
+    other.vocab = 1201;
+    request.teacher_head = NoisyHead(backend, other, 6);
+    std::vector<int64_t> classes(900);  // Of one token, of a few, and class 0 of many.
+    for (int64_t token = 0; token < 900; ++token) classes[token] = 1 + token * 7 % 601;
+    auto& inputs = request.batch.inputs;
+    inputs["classes"] = inputs["teacher_classes"] = classes;
+    inputs["span_positions"] = std::vector<int64_t>{-1, 0, -1, 1, 2, -1, 0};
+    inputs["span_weights"] = std::vector<float>{0, 1, 0, 0, 0, 0, 2};
+    inputs["span_log_probs"] = std::vector<float>(7, -1);
+  });
 }
 
 // Without a GEMM, so that racecheck sees our kernels alone.

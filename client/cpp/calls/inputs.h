@@ -26,6 +26,9 @@ inline constexpr SmallInput kSmallInputs[] = {
     {"reference_log_probs", &Request::reference_log_probs, SmallInput::kPerRow},
     {"old_log_probs", &Request::old_log_probs, SmallInput::kPerRow},
     {"sampling_ratios", &Request::sampling_ratios, SmallInput::kPerRow},
+    {"span_positions", &Request::span_positions, SmallInput::kPerRow},
+    {"span_weights", &Request::span_weights, SmallInput::kPerRow},
+    {"span_log_probs", &Request::span_log_probs, SmallInput::kPerRow},
     {"teacher_top_ids", &Request::teacher_top_ids, SmallInput::kSeveralPerRow},
     {"teacher_top_log_probs", &Request::teacher_top_log_probs, SmallInput::kSeveralPerRow},
     {"sequence_offsets", &Request::sequence_offsets},
@@ -35,6 +38,8 @@ inline constexpr SmallInput kSmallInputs[] = {
     {"advantages", &Request::advantages},
     {"sequence_sampling_ratios", &Request::sequence_sampling_ratios},
     {"class_weights", &Request::class_weights},
+    {"classes", &Request::classes},
+    {"teacher_classes", &Request::teacher_classes},
 };
 
 }  // namespace lossd::client::internal

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast, overload
 
-from lossd._base.arrays import Array, float_dtype
-from lossd._base.checks import SMALL_INPUTS, TOP_K
+from lossd._aligned import aligned_inputs, teachers_scores
+from lossd._base.arrays import Array, float_dtype, kind_of
+from lossd._base.checks import ACROSS, SMALL_INPUTS, TOP_K
 from lossd.accumulator import Accumulator
+from lossd.alignment import Alignment
 from lossd.errors import InvalidArgument, reading_arguments
 from lossd.head import BorrowedHead, Head
 from lossd.objectives import Denominators, Objective, denominator_inputs
@@ -54,6 +56,8 @@ class Request:
     counts only the rows that are not ignored."""
     cut_vocab: bool | None = None
     """Cuts vocabularies that differ to their shared prefix."""
+    alignment: Alignment | None = None
+    """For a teacher with another tokenizer. teacher_hidden is then of its input_ids."""
     labels: Array | None = None
     """One token id for each row. They are not shifted."""
     ignore_index: int | None = None
@@ -107,6 +111,15 @@ class Request:
     sequence_sampling_ratios: Array | None = None
     """The same for whole sequences."""
 
+    classes: Array | None = None
+    """This and the next four are what `alignment` stands for. Give them in its place where it
+    cannot be used, as in lossd.jax, with a row of teacher_hidden for each of the student's."""
+    teacher_classes: Array | None = None
+    span_positions: Array | None = None
+    span_weights: Array | None = None
+    span_log_probs: Array | None = None
+    """At a span's first row, the teacher's log-probability of its tokens in the span."""
+
     def __post_init__(self) -> None:
         check_objective(self.objective)
         for name in ("hidden", "head"):
@@ -121,6 +134,23 @@ class Request:
             raise InvalidArgument(
                 "a teacher's or reference's hidden states and head must be given together"
             )
+
+    def resolved(self, route: Any) -> "Request":
+        """With the inputs that its alignment stands for. The route scores the teacher's spans."""
+        if self.alignment is None:
+            return self
+        if not isinstance(self.alignment, Alignment):
+            raise InvalidArgument("alignment must be what TokenizerPair.align returned")
+        if self.labels is None or self.teacher_hidden is None:
+            raise InvalidArgument(
+                "alignment needs teacher_hidden, and the labels that it was made of"
+            )
+        for name in ACROSS:
+            if getattr(self, name) is not None:
+                raise InvalidArgument(f"alignment takes the place of {name}")
+        score = teachers_scores(route, kind_of(self.hidden), self.teacher_head, self.dtype)
+        inputs = aligned_inputs(self.alignment, self.teacher_hidden, score)
+        return dataclasses.replace(self, alignment=None, **inputs)
 
     def inputs(self) -> dict[str, Array]:
         """Those that a route reads on the host."""
@@ -186,9 +216,9 @@ def _taking_fields_of(
         @reading_arguments()
         def call(self: Any, objective: Any, **keywords: Any) -> _Value:
             if isinstance(objective, Request) and not keywords:
-                return method(self, objective)
+                return method(self, objective.resolved(self))
             check_keywords(keywords)
-            return method(self, Request(objective, **keywords))
+            return method(self, Request(objective, **keywords).resolved(self))
 
         fields = inspect.signature(Request.__init__)
         returned = inspect.signature(method).return_annotation
@@ -199,4 +229,5 @@ def _taking_fields_of(
 
 
 takes_request = _taking_fields_of(Request)
-"""For a method of a Request, which then also takes the objective and keywords that make one."""
+"""For a route's method of a Request, which then also takes the objective and keywords that make
+one. The method never sees an alignment."""

@@ -9,6 +9,9 @@ from lossd.errors import InvalidArgument
 Shape = tuple[int, ...]
 
 LABELS = ("labels", "nll_labels")
+CLASSES = ("classes", "teacher_classes")
+SPANS = ("span_positions", "span_weights", "span_log_probs")
+ACROSS = (*CLASSES, *SPANS)
 PER_ROW = (
     *LABELS,
     "row_weights",
@@ -16,6 +19,7 @@ PER_ROW = (
     "reference_log_probs",
     "old_log_probs",
     "sampling_ratios",
+    *SPANS,
 )
 PER_SEQUENCE = (
     "desirable",
@@ -24,9 +28,9 @@ PER_SEQUENCE = (
     "reference_sequence_log_probs",
     "sequence_sampling_ratios",
 )
-SMALL_INPUTS = (*PER_ROW, *PER_SEQUENCE, "sequence_offsets", "class_weights")
+SMALL_INPUTS = (*PER_ROW, *PER_SEQUENCE, "sequence_offsets", "class_weights", *CLASSES)
 TOP_K = ("teacher_top_ids", "teacher_top_log_probs")
-INTEGERS = (*LABELS, "sequence_offsets", "desirable", "teacher_top_ids")
+INTEGERS = (*LABELS, "sequence_offsets", "desirable", "teacher_top_ids", *CLASSES, "span_positions")
 
 
 def check_integers(name: str, array: Array) -> None:
@@ -69,6 +73,15 @@ def check_inputs(hidden: Shape, vocab: int, inputs: Mapping[str, Array]) -> None
             column = name in PER_SEQUENCE and shape[1:] == (1,)
             if not column and not (name == "kl_baseline" and math.prod(shape) == 1):
                 raise InvalidArgument(f"{name} has {len(shape)} axes, but must be a vector")
+
+
+def check_rows_stand_alone(span_weights: Array | None) -> None:
+    """For a caller that is to differentiate each row's value."""
+    if span_weights is not None:
+        raise InvalidArgument(
+            "per-token values have no gradients of their own where a span's rows share a term; use "
+            "fused_loss, or a TokenizerPair with span_weight=0"
+        )
 
 
 def check_head(weight: Array, bias: Array | None) -> None:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from lossd import JSD, BorrowedHead, Denominators, Head, InvalidArgument, LogProbs, Objective
+from lossd._base.checks import check_rows_stand_alone
 from lossd.jax import _vjp
 from lossd.jax._call import GRADIENTS, Call
 from lossd.jax.states import TracedStates
@@ -18,7 +19,7 @@ from lossd.teacher import TeacherStates
 _HEAD_OPTIONS = ("logit_scale", "softcap", "teacher_logit_scale", "teacher_softcap")
 _NOT_TRACED = (*_HEAD_OPTIONS, "cut_vocab", "ignore_index", "precision")
 _KEYWORDS = {
-    *(set(KEYWORDS) - SET_BY_AUTODIFF),
+    *(set(KEYWORDS) - SET_BY_AUTODIFF - {"alignment"}),
     *("weight", "bias", "teacher_weight", "teacher_bias", *_HEAD_OPTIONS),
 }
 
@@ -97,6 +98,7 @@ def _prepare(
 def _token_values(series: str, call: Call, leaves: dict[str, Any], others: dict[str, Any]) -> Any:
     if others.keys() & {"row_weights", "entropy_weights"}:
         raise InvalidArgument("per-token values take no weights; multiply the result instead")
+    check_rows_stand_alone(others.get("span_weights"))
     return _vjp.rows(call, series, leaves, others)
 
 
@@ -117,7 +119,8 @@ def fused_loss(
     It is differentiable by hidden, weight and bias. On a server, a frozen head is cheapest as a
     lossd.Head.
     `metrics`, `per_row` and `per_sequence` name the details to return. Other keywords are those of
-    lossd.torch.fused_loss. With CrossEntropy(reduction="none") the loss has one entry for each row.
+    lossd.torch.fused_loss, except `alignment`. With CrossEntropy(reduction="none") the loss has one
+    entry for each row.
     """
     arguments |= {"hidden": hidden, "weight": weight, "bias": bias}
     prepared = _prepare(

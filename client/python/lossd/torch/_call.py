@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import torch
 
+from lossd._base.checks import check_rows_stand_alone
 from lossd.head import BorrowedHead
 from lossd.request import Request
 from lossd.result import Result
@@ -25,6 +26,11 @@ class Call:
     """Whether autocast applies to the teacher's weight. One from put_head keeps its dtype."""
     per_row: str | None
     """The series that is returned, with the entropy, in place of the loss."""
+
+    def check(self, request: Request) -> None:
+        """Given its request with the alignment resolved."""
+        if self.per_row is not None:
+            check_rows_stand_alone(request.span_weights)
 
     def dtype(self) -> torch.dtype | None:
         """What weights and hidden states are cast to, if anything."""

@@ -1,5 +1,7 @@
 """A fused loss on an Engine. torch.compile traces all of this."""
 
+import dataclasses
+
 import numpy as np
 import torch
 
@@ -9,7 +11,9 @@ from lossd._base.arrays import Array, dtype_name
 from lossd._base.torch_kind import TorchKind
 from lossd.engine import Engine
 from lossd.engine._teachers import teachers_of
+from lossd.head import BorrowedHead
 from lossd.objectives import CrossEntropy
+from lossd.request import Request
 from lossd.result import Result
 from lossd.teacher import TeacherStates
 from lossd.torch import _compile
@@ -27,8 +31,25 @@ def _as_tensor(name: str, array: Array) -> torch.Tensor:
     return tensor
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _resolved(engine: Engine, call: Call) -> Request:
+    """The teacher's spans are scored in the dtype that the loss will use."""
+    request, teacher, dtype = call.request, call.request.teacher_head, call.dtype()
+    if isinstance(teacher, BorrowedHead):
+        weight, states = _as_tensor("", teacher.weight), _as_tensor("", request.teacher_hidden)
+        if dtype is not None:
+            weight = weight.to(dtype) if call.casts_teacher else weight
+            states = states.to(weight.dtype)
+        bias = None if teacher.bias is None else _as_tensor("", teacher.bias)
+        teacher = dataclasses.replace(teacher, weight=weight, bias=bias)
+        request = dataclasses.replace(request, teacher_head=teacher, teacher_hidden=states)
+    return request.resolved(engine)
+
+
 def run(engine: Engine, call: Call) -> Outcome:
-    request, head, dtype = call.request, call.head, call.dtype()
+    request = call.request if call.request.alignment is None else _resolved(engine, call)
+    call.check(request)
+    head, dtype = call.head, call.dtype()
     hidden, objective = request.hidden, request.objective
     teachers = teachers_of(request, hidden)
     inputs = _compile.as_tensors(request.inputs() | teachers.inputs)
@@ -63,6 +84,8 @@ def run(engine: Engine, call: Call) -> Outcome:
     if ticket is not None and torch.compiler.is_compiling():
         settings["site"] = _compile.new_site()
     spec = _compile.describe(objective, settings)
+    if torch.compiler.is_compiling():
+        spec = _compile.with_layout(spec)
     value, entropy, report, _, _ = fused_loss(
         spec,
         hidden,

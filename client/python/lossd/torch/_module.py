@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypedDict
 import torch
 
 from lossd import TeacherStates
+from lossd.alignment import Alignment
 from lossd.errors import InvalidArgument
 from lossd.head import BorrowedHead, Head
 from lossd.objectives import Denominators, Objective
@@ -23,6 +24,7 @@ class Extras(TypedDict, total=False):
 
     denominator: Denominators | float | torch.Tensor | None
     cut_vocab: bool
+    alignment: Alignment | None
     precision: str | None
     logit_scale: float
     softcap: float | None

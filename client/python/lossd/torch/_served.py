@@ -167,6 +167,8 @@ def _from_new_call(
 
 def run(client: Client, call: Call) -> Outcome:
     request, summed = _for_server(client, call)
+    request = request.resolved(client)
+    call.check(request)
     results: list[Result] = []
     tensors = (request.hidden, call.head.weight, call.head.bias)
     value, entropy = FusedLoss.apply(  # type: ignore[no-untyped-call]

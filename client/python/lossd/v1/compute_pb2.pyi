@@ -32,6 +32,11 @@ class Input(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     INPUT_SEQUENCE_SAMPLING_RATIOS: _ClassVar[Input]
     INPUT_TEACHER_TOP_IDS: _ClassVar[Input]
     INPUT_TEACHER_TOP_LOG_PROBS: _ClassVar[Input]
+    INPUT_CLASSES: _ClassVar[Input]
+    INPUT_TEACHER_CLASSES: _ClassVar[Input]
+    INPUT_SPAN_POSITIONS: _ClassVar[Input]
+    INPUT_SPAN_WEIGHTS: _ClassVar[Input]
+    INPUT_SPAN_LOG_PROBS: _ClassVar[Input]
 
 class Output(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -58,6 +63,11 @@ INPUT_SAMPLING_RATIOS: Input
 INPUT_SEQUENCE_SAMPLING_RATIOS: Input
 INPUT_TEACHER_TOP_IDS: Input
 INPUT_TEACHER_TOP_LOG_PROBS: Input
+INPUT_CLASSES: Input
+INPUT_TEACHER_CLASSES: Input
+INPUT_SPAN_POSITIONS: Input
+INPUT_SPAN_WEIGHTS: Input
+INPUT_SPAN_LOG_PROBS: Input
 OUTPUT_UNSPECIFIED: Output
 OUTPUT_GRAD_INPUT: Output
 OUTPUT_GRAD_WEIGHT: Output
