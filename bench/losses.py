@@ -62,7 +62,7 @@ def _errors(actual: plain.Gradients, expected: plain.Gradients) -> dict[str, flo
     return errors
 
 
-def _kernel_times(step: Callable[[], object]) -> dict[str, float]:
+def kernel_times(step: Callable[[], object]) -> dict[str, float]:
     """The GPU's time in each kernel, the longest first."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
@@ -71,16 +71,21 @@ def _kernel_times(step: Callable[[], object]) -> dict[str, float]:
     return {f"{it.count} x {it.key}": it.self_device_time_total / 1000 for it in events[:10]}
 
 
+def peak_bytes(step: Callable[[], object]) -> int:
+    """Of the GPU's memory, beyond what is held before."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
 def _time(bench: Bench, tensors: Tensors, loss: peers.Loss, expected: plain.Gradients) -> Figures:
     step = functools.partial(peers.step, tensors, loss)
     figures: Figures = {"ms": bench.median_ms(step)}
     if bench.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        figures["peak_bytes"] = torch.cuda.max_memory_allocated() - before
+        figures["peak_bytes"] = peak_bytes(step)
     if bench.kernels:
-        figures["kernels_ms"] = _kernel_times(step)
+        figures["kernels_ms"] = kernel_times(step)
     return figures | {"error": _errors(step(), expected)}
 
 

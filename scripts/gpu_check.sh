@@ -43,7 +43,7 @@ for part in "${parts[@]}"; do
     soak) python -m tests.faults.soak --device cuda --seconds 40 || failed=1 ;;
     bench)
       python -m bench "$@" || failed=1
-      for other in step curve teacher teacher_states shares operators operators.served; do
+      for other in across step curve teacher teacher_states shares operators operators.served; do
         python -m bench.$other || failed=1
       done
       ;;
