@@ -1,6 +1,7 @@
 """A head's gradients on all the servers that its ranks use, from step to step."""
 
 import hashlib
+import re
 import socket
 import uuid
 from concurrent import futures
@@ -17,12 +18,17 @@ from lossd.torch._server_sum import Counts, ServerSum
 # A sum that is not dropped expires, so neither a step nor Ctrl-C waits long for a frozen server.
 _DROP_SECONDS = 0.5
 
+# A Unix socket, or a loopback or unspecified host, perhaps after one of gRPC's schemes.
+_ON_THIS_MACHINE = re.compile(
+    r"unix(-abstract)?:|(dns:///|dns:|ipv[46]:)?(127\.|localhost:|0\.0\.0\.0:|\[::1?\]:)",
+    re.IGNORECASE,
+)
+
 
 def _server_key(client: Client) -> str:
-    """The same in ranks that use one server by one address. Loopback means one on each machine."""
+    """The same in ranks that use one server by one address. A local one is each machine's own."""
     server = client.server
-    loopback = server.startswith(("127.", "localhost:", "[::1]:"))
-    place = f"{socket.gethostname() if loopback else ''}/{server}"
+    place = f"{socket.gethostname() if _ON_THIS_MACHINE.match(server) else ''}/{server}"
     return hashlib.sha256(place.encode()).hexdigest()[:16]
 
 
