@@ -36,7 +36,7 @@ class GradientLayout:
 
 
 class GradientRoom:
-    """Where those arrive."""
+    """Memory for a head's gradients, into which the C++ client writes what a server sends."""
 
     def __init__(self, layout: GradientLayout, dtype: object) -> None:
         head, kind = layout.head, layout.kind
@@ -49,11 +49,13 @@ class GradientRoom:
         self.weight, self.bias = map(tensor_of, self._parts)
 
     def begin(self, aside: bool = False) -> "GradientRoom":
+        """Call it before the transfer. With `aside`, copies to a GPU go on a side stream."""
         for part in filter(None, self._parts):
             part.begin(aside)
         return self
 
     def end(self) -> HeadGradient:
+        """Call it after the transfer. It waits for those copies."""
         return HeadGradient(*(part and part.end() for part in self._parts))
 
 
@@ -119,7 +121,7 @@ class Accumulator:
 
     @contextlib.contextmanager
     def contributing(self, layout: GradientLayout) -> Iterator[None]:
-        """Reads will have that layout, unless the server refuses the call that is made inside."""
+        """Around a call that adds to it. Reads take that layout, unless the server refuses it."""
         if self._closed:
             raise FailedPrecondition(
                 "this gradient comes too late: its accumulator has been flushed or closed"

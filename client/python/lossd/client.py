@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 DEFAULT_ADDRESS = _core.DEFAULT_ADDRESS
 
-_REPLAY = "4GiB"
+_DEFAULT_REPLAY = "4GiB"
 
 
 def address_or_default(address: str | None) -> str:
@@ -56,10 +56,17 @@ def replicas(address: str) -> list[str]:
 
 
 def parse_bytes(name: str, size: int | str) -> int:
+    """A size above 0, such as "512MiB", in bytes. "auto" gives 0."""
     try:
         return _core.parse_bytes(str(size))
     except InvalidArgument as error:
         raise InvalidArgument(f"{name} is {size!r}; {error}") from None
+
+
+def _replay_bytes(replay: int | str) -> int:
+    if replay == 0:
+        return 0
+    return parse_bytes("replay", replay) or parse_bytes("replay", _DEFAULT_REPLAY)
 
 
 class Client:
@@ -96,7 +103,7 @@ class Client:
         connect_timeout: float = 2.0,
         credentials: Credentials | None = None,
         rank: int | None = None,
-        replay: int | str = _REPLAY,
+        replay: int | str = _DEFAULT_REPLAY,
     ) -> None:
         self.address = address_or_default(address)
         self.credentials = credentials or Credentials()
@@ -107,10 +114,10 @@ class Client:
             connect_timeout,
             self.credentials.with_authorities().native(),
             rank,
-            0 if replay == 0 else parse_bytes("replay", replay) or parse_bytes("replay", _REPLAY),
+            _replay_bytes(replay),
         )
         self.versions = Versions(self.native)
-        """Of the heads that lossd.torch and lossd.jax upload."""
+        """Tracks the heads that lossd.torch and lossd.jax upload."""
 
     @property
     def server(self) -> str:
@@ -276,7 +283,7 @@ class Client:
     @takes_request
     def submit(self, request: Request) -> Future[Result]:
         """compute(), in the background. Leave hidden states in host memory alone until it ends."""
-        return Call(request, outlives=True).submit(self.native)
+        return Call(request, snapshot=True).submit(self.native)
 
     @takes_request
     def forward(self, request: Request) -> OpenCall:

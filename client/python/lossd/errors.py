@@ -78,9 +78,9 @@ _BY_STATUS: dict[str, type[Error]] = {
 }
 
 
-def of_status(code: str, message: str, may_pass: bool) -> Error:
-    """For a status from the binding, by the name of its code."""
-    if may_pass:
+def of_status(code: str, message: str, is_busy: bool) -> Error:
+    """For a status from the binding. `is_busy` says that the server has asked for a retry."""
+    if is_busy:
         return Busy(message)
     return _BY_STATUS[code](message) if code in _BY_STATUS else Error(f"{code}: {message}")
 

@@ -35,26 +35,23 @@ class Norm:
     alpha: float | None = None
     """Required by dyt."""
 
-    def to_proto(self, hidden: int) -> head_pb2.PutHeadHeader:
-        """The norm's part of an upload."""
-        if self.kind not in _KINDS:
-            raise InvalidArgument(f"the norm's kind is {self.kind!r}, but must be one of {_KINDS}")
-        spec = head_pb2.NormSpec(
-            kind=f"NORM_KIND_{self.kind.upper()}",
-            eps=None if self.eps is None else float(self.eps),
-            alpha=None if self.alpha is None else float(self.alpha),
-        )
-        return head_pb2.PutHeadHeader(
-            spec=head_pb2.HeadSpec(norm=spec),
-            norm_weight=_vector("weight", self.weight, hidden),
-            norm_bias=None if self.bias is None else _vector("bias", self.bias, hidden),
-        )
-
 
 def norm_to_proto(norm: Norm, hidden: int) -> head_pb2.PutHeadHeader:
+    """Checks the norm, and returns its part of an upload."""
     if not isinstance(norm, Norm):
         raise InvalidArgument(f"norm is a {type(norm).__name__}, but must be a lossd.Norm")
-    return norm.to_proto(hidden)
+    if norm.kind not in _KINDS:
+        raise InvalidArgument(f"the norm's kind is {norm.kind!r}, but must be one of {_KINDS}")
+    spec = head_pb2.NormSpec(
+        kind=f"NORM_KIND_{norm.kind.upper()}",
+        eps=None if norm.eps is None else float(norm.eps),
+        alpha=None if norm.alpha is None else float(norm.alpha),
+    )
+    return head_pb2.PutHeadHeader(
+        spec=head_pb2.HeadSpec(norm=spec),
+        norm_weight=_vector("weight", norm.weight, hidden),
+        norm_bias=None if norm.bias is None else _vector("bias", norm.bias, hidden),
+    )
 
 
 def _vector(name: str, array: Array, hidden: int) -> bytes:
@@ -67,7 +64,7 @@ def _vector(name: str, array: Array, hidden: int) -> bytes:
 
 
 def norm_settings(norm: head_pb2.NormSpec) -> Settings:
-    """As the engine takes them."""
+    """The norm's part of a call's spec. The engine numbers the kinds from 0, and not from 1."""
     given = {field.name: value for field, value in norm.ListFields()}
     return ("norm", given.pop("kind") - 1), *given.items()
 
@@ -164,7 +161,7 @@ class BorrowedHead:
         return {prefix + name: array for name, array in named.items() if array is not None}
 
     def settings(self, prefix: str = "") -> dict[str, object]:
-        """What the engine must know of it besides."""
+        """Its part of a call's spec: all but its arrays."""
         softcap = None if self.softcap is None else float(self.softcap)
         own = (("logit_scale", float(self.logit_scale)), ("softcap", softcap), *self.norm_settings)
         frozen = () if self.base is None else (("frozen_columns", int(self.base.shape[-1])),)

@@ -16,7 +16,7 @@ _DEFAULT_ENGINE = Engine()
 
 
 def uses_a_server(client: Route | None, arguments: Iterable[object] = ()) -> bool:
-    """For the loss, or only for one of its arguments."""
+    """Whether the loss runs on a server, or any of its arguments is a head or teacher by name."""
     if any(isinstance(argument, _ON_A_SERVER) for argument in arguments):
         return True
     return bool(os.environ.get("LOSSD_ADDRESS")) if client is None else isinstance(client, Client)

@@ -48,7 +48,7 @@ def _checksum_of_text(text: str) -> str:
 
 @contextlib.contextmanager
 def writing(folder: Path) -> Iterator[None]:
-    """Says what is wrong with the disk."""
+    """Turns an OSError into the lossd error that says what is wrong with the disk."""
     try:
         yield
     except OSError as error:

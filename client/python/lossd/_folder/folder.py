@@ -46,7 +46,7 @@ def _open_head(folder: Path) -> File:
 
 
 def name_in(folder: Path) -> str:
-    """That of its teacher."""
+    """The name of the teacher whose states it holds."""
     return str(_open_head(folder).fields["name"])
 
 
@@ -140,7 +140,7 @@ class Folder:
         self._indexed.add(name)
 
     def add(self, sequences: Sequence[tuple[TeacherQuery, Host]]) -> None:
-        """As one shard."""
+        """Writes their states as one new shard."""
         path = shards.write(self.path, self.spec.version, sequences)
         with self._lock:
             self._take_in(path.name)
@@ -174,7 +174,7 @@ class Folder:
     def _holders(
         self, query: TeacherQuery, faults: list[str]
     ) -> Iterator[tuple[File, shards.Entry, TeacherQuery]]:
-        """Adds to `faults` why others with its tokens are of no use."""
+        """The stored sequences that have the query's states. `faults` gets why others do not."""
         for shard, entry in self._index.find(query.tokens):
             try:
                 stored = shards.read_query(shard, entry)
@@ -221,7 +221,7 @@ class Folder:
         return False
 
     def _remove_abandoned(self) -> None:
-        """What processes were writing when they were killed."""
+        """Deletes the unfinished files of processes that were killed."""
         for path in self.path.glob(f"{files.UNFINISHED}*"):
             try:
                 if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
@@ -231,7 +231,7 @@ class Folder:
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
-    """Makes the directory."""
+    """Makes the directory if need be, and raises unless a file can be written in it."""
     with files.writing(Path(path)):
         os.makedirs(path, exist_ok=True)
         tempfile.TemporaryFile(dir=path, prefix=files.UNFINISHED).close()

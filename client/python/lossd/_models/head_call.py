@@ -12,16 +12,17 @@ import torch
 
 from lossd._models.linear import active_copy, is_lora
 from lossd._models.parts import forward_place, replaced, without_runtime
-from lossd._models.stand_in import is_runtimes
+from lossd._models.stand_in import is_runtime_hook
 from lossd._models.transform import Transform
 from lossd.errors import InvalidArgument
 from lossd.torch._shards import is_sharded, whole
 
-_COLUMNS = 16  # An adapter's are padded to a multiple of this, which the fastest kernels need.
+_COLUMN_MULTIPLE = 16  # Adapters' columns are padded to this, which the fastest kernels need.
 
 Tensors: TypeAlias = tuple[torch.Tensor, ...]
 Score: TypeAlias = Callable[[dict[str, Any]], Tensors]
-"""From the keywords of lossd.torch.fused_loss that describe the student, all that needs a graph."""
+"""Takes the keywords of lossd.torch.fused_loss that describe the student, and computes the loss.
+It must return every result that will be differentiated."""
 
 
 class _Adapter(NamedTuple):
@@ -32,7 +33,7 @@ class _Adapter(NamedTuple):
     bias: torch.Tensor | None
 
 
-def _called(
+def _call_with_forward(
     layer: Any, forward: Callable[[torch.Tensor], Tensors], hidden: torch.Tensor
 ) -> Tensors:
     module = without_runtime(layer)
@@ -51,7 +52,7 @@ def _keywords(
         bias = own if bias is None else whole(bias) + own
     weight, bias = transform.apply(weight, bias)
     if adapters:
-        padding = (0, -sum(it.hidden.shape[-1] for it in adapters) % _COLUMNS)
+        padding = (0, -sum(it.hidden.shape[-1] for it in adapters) % _COLUMN_MULTIPLE)
         states = [hidden, *(it.hidden.to(hidden.dtype) for it in adapters)]
         hidden = torch.nn.functional.pad(torch.cat(states, -1), padding)
         added = torch.cat([whole(it.weight)[: transform.vocab] for it in adapters], 1)
@@ -70,14 +71,14 @@ def _keywords(
     )
 
 
-def _through(
+def _score_through(
     layer: Any, hidden: torch.Tensor, adapters: list[_Adapter], transform: Transform, score: Score
 ) -> Tensors:
     module = without_runtime(layer)
 
     def adapted(hidden: torch.Tensor, names: list[str], found: list[_Adapter]) -> Tensors:
         if not names:
-            return _through(module.base_layer, hidden, found, transform, score)
+            return _score_through(module.base_layer, hidden, found, transform, score)
         name, scaling = names[0], module.scaling[names[0]]
         down, up = module.lora_A[name], module.lora_B[name]
 
@@ -86,13 +87,13 @@ def _through(
             return adapted(hidden, names[1:], [*found, _Adapter(low * scaling, up.weight, bias)])
 
         given = module._cast_input_dtype(hidden, down.weight.dtype)
-        return _called(up, forward, down(module.lora_dropout[name](given)))
+        return _call_with_forward(up, forward, down(module.lora_dropout[name](given)))
 
     def forward(hidden: torch.Tensor, adapter_names: object = None) -> Tensors:
         if adapter_names is not None:
             raise InvalidArgument("adapter_names cannot be used with labels and an adapted head")
         if (copy := active_copy(module)) is not module:
-            return _through(copy, hidden, adapters, transform, score)
+            return _score_through(copy, hidden, adapters, transform, score)
         if not is_lora(module):
             return score(_keywords(module, hidden, adapters, transform))
         if module.disable_adapters and module.merged:
@@ -101,7 +102,7 @@ def _through(
         names = [] if idle else [it for it in module.active_adapters if it in module.lora_A]
         return adapted(hidden, names, [])
 
-    return _called(layer, forward, hidden)
+    return _call_with_forward(layer, forward, hidden)
 
 
 def call_head(
@@ -109,10 +110,11 @@ def call_head(
 ) -> Tensors:
     """The layer must have passed check_trainable_head.
 
-    Its other hooks are shown `logits`, and what they make of them is dropped: the transform has it.
+    Hooks other than a runtime's are shown `logits`. What they return is dropped, because the
+    transform already includes its effect.
     """
 
-    def blind(hook: Callable[..., Any]) -> Callable[..., None]:
+    def on_dummy_logits(hook: Callable[..., Any]) -> Callable[..., None]:
         def call(*arguments: Any) -> None:
             hook(*arguments[:-1], logits.clone())
 
@@ -120,7 +122,8 @@ def call_head(
 
     own = vars(without_runtime(layer))
     hooks = (
-        (key, it if is_runtimes(it) else blind(it)) for key, it in own["_forward_hooks"].items()
+        (key, it if is_runtime_hook(it) else on_dummy_logits(it))
+        for key, it in own["_forward_hooks"].items()
     )
     with replaced(own, _forward_hooks=OrderedDict(hooks)):
-        return _through(layer, hidden, [], transform, score)
+        return _score_through(layer, hidden, [], transform, score)

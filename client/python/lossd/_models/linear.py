@@ -13,7 +13,7 @@ from lossd._models.parts import (
     unwrapped,
     without_runtime,
 )
-from lossd._models.stand_in import hollow
+from lossd._models.stand_in import copy_without_tensors
 from lossd.errors import InvalidArgument
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -46,7 +46,7 @@ def _is_linear(layer: Any) -> bool:
     generator = torch.Generator().manual_seed(0)
     states, weight = torch.randn(2, 8, 8, generator=generator, device="cpu")
     states, bias = states * 4.0 ** torch.arange(8, device="cpu")[:, None], weight[0]
-    small = hollow(layer)
+    small = copy_without_tensors(layer)
     vars(small).update(weight=weight.clone(), bias=None if layer.bias is None else bias)
     with contextlib.suppress(Exception), torch.no_grad(), torch.autocast("cpu", enabled=False):
         expected = torch.nn.functional.linear(states, weight, small.bias)

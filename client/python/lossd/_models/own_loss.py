@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from lossd._models.stand_in import Irreproducible, Trace, trace
-from lossd._models.transform import SHAPE, Transform, head_shape, refusing
+from lossd._models.transform import BATCH_SHAPE, Transform, head_shape, proving
 
 IGNORED = -100
-_MARK = 12.5
+_SENTINEL_LOSS = 12.5
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,11 @@ def _shifts(seen: Trace, labels: torch.Tensor) -> bool:
 def _learn(model: Any, transform: Transform, forward: Callable[..., Any] | None) -> OwnLoss:
     generator, (vocab, width) = torch.Generator().manual_seed(0), head_shape(model)
     hidden, projected = (
-        torch.randn(*SHAPE, size, generator=generator, device="cpu") for size in (width, vocab)
+        torch.randn(*BATCH_SHAPE, size, generator=generator, device="cpu")
+        for size in (width, vocab)
     )
     tokens = sorted(set(range(transform.vocab or vocab)).difference(transform.masked))
-    labels = torch.tensor(tokens, device="cpu")[-hidden[..., 0].numel() :].view(SHAPE)
+    labels = torch.tensor(tokens, device="cpu")[-hidden[..., 0].numel() :].view(BATCH_SHAPE)
     labels[0, 1] = IGNORED
     projected *= 4 / transform.logit_scale
     logits = trace(model, hidden, projected, from_head=True).logits  # Those of the Transform.
@@ -59,8 +60,10 @@ def _learn(model: Any, transform: Transform, forward: Callable[..., Any] | None)
 
     one_row = projected[:, :1]
     with contextlib.suppress(Exception):  # It reads its logits itself.
-        marked = run(one_row, labels=labels, loss_function=lambda *_, **__: torch.tensor(_MARK))
-        if marked.loss == _MARK:
+        marked = run(
+            one_row, labels=labels, loss_function=lambda *_, **__: torch.tensor(_SENTINEL_LOSS)
+        )
+        if marked.loss == _SENTINEL_LOSS:
             return OwnLoss(shifts, replaceable=True)
     run(one_row)
     return OwnLoss(shifts, replaceable=False)
@@ -71,5 +74,5 @@ def own_loss_of(model: Any, transform: Transform, forward: Callable[..., Any] | 
 
     `forward` is the one that was set on the instance, if any.
     """
-    with refusing(model, "loss"):
+    with proving(model, "loss"):
         return _learn(model, transform, forward)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-# What batches have for each token. That of KTO's baseline has these with a prefix.
+# The keys of a batch that have an entry for each token. KTO's baseline has them with a prefix.
 _PER_TOKEN = (
     "input_ids",
     "attention_mask",
@@ -40,9 +40,9 @@ def padded_right(batch: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def put_back(values: torch.Tensor, mask: torch.Tensor, last: int) -> torch.Tensor:
-    """Of a batch with this mask, what its `last` columns would have had before they were moved.
+    """Undoes `padded_right` for the `last` columns of a batch that had this mask.
 
-    `values` is [batch, length - 1, ...]: what each token gives for the next, when padded right.
+    `values` is [batch, length - 1, ...], from the moved batch: each token's result for the next.
     """
     places = (_order(mask).argsort(1)[:, -last:] - 1).clamp(min=0).to(values.device)
     return values[torch.arange(len(values), device=values.device)[:, None], places]

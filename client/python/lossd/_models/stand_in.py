@@ -42,14 +42,15 @@ class Trace:
     loss: torch.Tensor | None
 
 
-def is_runtimes(hook: Any) -> bool:
+def is_runtime_hook(hook: Any) -> bool:
+    """Whether PyTorch, accelerate or DeepSpeed has registered it."""
     while isinstance(hook, functools.partial):
         hook = hook.func
     return str(getattr(hook, "__module__", "")).partition(".")[0] in _RUNTIMES
 
 
-def hollow(module: Any) -> Any:
-    """Its class and its plain attributes, in evaluation mode.
+def copy_without_tensors(module: Any) -> Any:
+    """With its class and plain attributes, but no tensors or children, in evaluation mode.
 
     A `forward` that was set on the instance is left out, since it is bound to the real module.
     """
@@ -61,14 +62,16 @@ def hollow(module: Any) -> Any:
         if name != "forward" and not isinstance(value, torch.Tensor | torch.nn.Module)
     }
     for name in _HOOKS:
-        own[name].update({key: hook for key, hook in kept[name].items() if not is_runtimes(hook)})
+        own[name].update(
+            {key: hook for key, hook in kept[name].items() if not is_runtime_hook(hook)}
+        )
     for name in _HOOK_OPTIONS:
         own[name].update(kept[name])
     vars(copy).update(kept | own)
     return copy
 
 
-def _as_module(forward: Callable[..., Any], copy: Any, *, hooks: bool = False) -> None:
+def _set_forward(forward: Callable[..., Any], copy: Any, *, hooks: bool = False) -> None:
     vars(copy)["forward"] = forward
     for name in () if hooks else _HOOKS:
         vars(copy)[name].clear()
@@ -103,7 +106,7 @@ class _Pass:
         if forward is None:
             output = self._model(**inputs)
         else:
-            _as_module(forward, self._model, hooks=True)
+            _set_forward(forward, self._model, hooks=True)
             with (
                 replaced(vars(self._real), **attributes, _modules=self._model._modules),
                 torch.compiler.set_stance("force_eager"),
@@ -117,7 +120,7 @@ class _Pass:
     def _copy(self, module: Any, name: str) -> tuple[Any, bool, bool]:
         """The copy, and whether it holds the head and the embedding."""
         module = without_runtime(module)
-        copy = hollow(module)
+        copy = copy_without_tensors(module)
         if module is self._head:
             return self._as_head(copy), True, False
         has_head, has_embedding = False, module is self._embedding
@@ -128,11 +131,11 @@ class _Pass:
             copy._modules[key] = child
 
         if module is self._embedding:
-            _as_module(self._embed, copy)
+            _set_forward(self._embed, copy)
         elif has_embedding and not has_head:
-            _as_module(functools.partial(self._run_backbone, name), copy)
+            _set_forward(functools.partial(self._run_backbone, name), copy)
         elif not has_head and any(each is not None for each in module._parameters.values()):
-            _as_module(functools.partial(self._run_layer, name), copy)
+            _set_forward(functools.partial(self._run_layer, name), copy)
         return copy, has_head, has_embedding
 
     def _as_head(self, copy: Any) -> Any:
@@ -142,7 +145,7 @@ class _Pass:
         vars(head).update(out_features=shape[0], in_features=shape[1])
         head.weight = torch.nn.Parameter(self._hidden.new_full((), torch.nan).expand(shape), False)
         vars(head).update({name: vars(copy)[name] for name in (*_HOOKS, *_HOOK_OPTIONS)})
-        _as_module(self._project, head, hooks=True)
+        _set_forward(self._project, head, hooks=True)
         return head
 
     def _project(self, states: torch.Tensor) -> torch.Tensor:

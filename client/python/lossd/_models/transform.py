@@ -14,8 +14,9 @@ from lossd._models.stand_in import Irreproducible, Trace, trace
 from lossd.errors import InvalidArgument
 from lossd.torch._shards import whole
 
-SHAPE = (2, 3)  # Of the batch. Its first two rows teach, and the others only test.
-_SMALL, _LARGE = 2.0**-24, 2.0**48  # No softcap bends the first, and any holds the second.
+# Of the made-up batch. Two tokens give the scale and the softcap, and the others check them.
+BATCH_SHAPE = (2, 3)
+_SMALL, _LARGE = 2.0**-24, 2.0**48  # No softcap changes the first, and any caps the second.
 _MASKED_BELOW = -1e4
 
 
@@ -40,7 +41,7 @@ class Transform:
     def apply(
         self, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """With the cut and the mask in them. Each is the tensor given, if neither bears on it."""
+        """Cuts the head to `vocab`, and masks by its bias. What needs neither stays as it is."""
         if self.vocab is not None:
             weight = whole(weight)[: self.vocab]
             bias = None if bias is None else whole(bias)[: self.vocab]
@@ -61,7 +62,7 @@ def _roundoff(seen: Trace) -> float:
     return 8 * max(torch.finfo(dtype).eps for dtype in dtypes)
 
 
-def _plainest(value: float, roundoff: float) -> float:
+def _simplest_near(value: float, roundoff: float) -> float:
     """The number near it that has the fewest digits, or whose inverse has.
 
     Machines that round differently thereby agree on a head's version.
@@ -79,11 +80,13 @@ def _close(actual: torch.Tensor, expected: torch.Tensor, roundoff: float) -> boo
 
 def _probe(width: int, generator: torch.Generator) -> torch.Tensor:
     """Of either sign, and of every size from 2^-10 to 2^14."""
-    draws = torch.rand(2, *SHAPE, width, generator=generator, dtype=torch.float64, device="cpu")
+    draws = torch.rand(
+        2, *BATCH_SHAPE, width, generator=generator, dtype=torch.float64, device="cpu"
+    )
     return (24 * draws[0] - 10).exp2() * (draws[1] - 0.5).sign()
 
 
-def _scale_before(hidden: torch.Tensor, seen: Trace) -> float:
+def _scale_before_head(hidden: torch.Tensor, seen: Trace) -> float:
     given = seen.head_input.double()
     scale = float(given.flatten()[0] / hidden.flatten()[0])
     if not _close(given, scale * hidden, _roundoff(seen)):
@@ -91,10 +94,12 @@ def _scale_before(hidden: torch.Tensor, seen: Trace) -> float:
     return scale
 
 
-def _after(projected: torch.Tensor, seen: Trace) -> tuple[float, float | None, torch.Tensor]:
+def _transform_after_head(
+    projected: torch.Tensor, seen: Trace
+) -> tuple[float, float | None, torch.Tensor]:
     """The scale, the softcap, and which columns are masked."""
     logits = seen.logits.double()
-    if logits.shape[:-1] != SHAPE or logits.shape[-1] > projected.shape[-1]:
+    if logits.shape[:-1] != BATCH_SHAPE or logits.shape[-1] > projected.shape[-1]:
         raise Irreproducible("its logits do not have the shape of its head's output")
     masked = (logits <= _MASKED_BELOW).all(0).all(0)
     logits, projected = logits[..., ~masked], projected[..., : len(masked)][..., ~masked]
@@ -135,21 +140,21 @@ def _learn(model: Any, from_head: bool) -> Transform:
     roundoff = _roundoff(seen)
     if from_head and seen.head_input.shape != hidden.shape:
         raise Irreproducible("its head's input does not have a row for each token")
-    before = 1.0 if from_head else _scale_before(hidden, seen)
-    after, softcap, masked = _after(projected, seen)
+    before = 1.0 if from_head else _scale_before_head(hidden, seen)
+    after, softcap, masked = _transform_after_head(projected, seen)
     if not before > 0 or (before != 1 and _linear_in(output_layer(model)).bias is not None):
         raise Irreproducible("it scales its hidden states, but not its head's bias")
     return Transform(
         backbone=seen.backbone,
-        logit_scale=_plainest(before * after, roundoff),
-        softcap=softcap and _plainest(softcap, roundoff),
+        logit_scale=_simplest_near(before * after, roundoff),
+        softcap=softcap and _simplest_near(softcap, roundoff),
         masked=tuple(masked.nonzero().flatten().tolist()),
         vocab=len(masked) if len(masked) < vocab else None,
     )
 
 
 @contextlib.contextmanager
-def refusing(model: Any, what: str) -> Iterator[None]:
+def proving(model: Any, what: str) -> Iterator[None]:
     """Around a proof. Any failure of it becomes an InvalidArgument that names the model."""
     refusal = f"lossd cannot reproduce the {what} of {type(model).__name__}"
     try:
@@ -170,5 +175,5 @@ def transform_of(model: Any, *, from_head: bool = False) -> Transform:
     """
     model = unwrapped(model)
     output_layer(model)
-    with refusing(model, "logits"):
+    with proving(model, "logits"):
         return _learn(model, from_head)

@@ -11,7 +11,7 @@ import torch
 from lossd._models.head_call import Score, Tensors, call_head
 from lossd._models.linear import check_trainable_head
 from lossd._models.parts import module_name, output_layer, replaced, without_runtime
-from lossd._models.stand_in import is_runtimes
+from lossd._models.stand_in import is_runtime_hook
 from lossd._models.transform import Transform, head_shape, transform_of
 from lossd.errors import InvalidArgument
 
@@ -30,7 +30,7 @@ def _premises(model: Any) -> list[object]:
     return [
         head_shape(model),
         vars(model).get("_loss_function"),
-        [key for key, hook in layer._forward_hooks.items() if not is_runtimes(hook)],
+        [key for key, hook in layer._forward_hooks.items() if not is_runtime_hook(hook)],
         *({n: it for n, it in vars(each).items() if isinstance(it, float)} for each in owners),
     ]
 
@@ -59,8 +59,8 @@ class ProvedHead:
 class WithoutLogits:
     """Stands where the model's head is, for the length of a block and for this thread.
 
-    The model gets one row of zeros for each sequence, and `scored` what `score` has returned. With
-    `as_loss`, the model's loss_function returns the first of those.
+    In place of logits the model gets one row of zeros for each sequence. `scored` holds what
+    `score` has returned. With `as_loss`, the model's loss_function returns the first of those.
     """
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

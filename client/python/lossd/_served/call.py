@@ -27,9 +27,9 @@ from lossd.v1 import compute_pb2
 _NO_GRADIENT = HeadGradient(None, None)
 
 
-def unpack(described: Any, kind: Kind, rows: Shape) -> Result:
-    """What the binding returns, with one copy to the device. It has no gradients."""
-    flat, names, sums, timings = described
+def unpack(answer: Any, kind: Kind, rows: Shape) -> Result:
+    """The binding's answer as a Result without gradients. It makes one copy to the device."""
+    flat, names, sums, timings = answer
     on_device = kind.from_host(np.frombuffer(flat, np.float32))
     names = spec.ReportNames(*map(tuple, names))
     times = compute_pb2.Timings.FromString(timings)
@@ -46,7 +46,7 @@ def _head(name: str, head: object) -> Head:
     return head
 
 
-def _rows_for(
+def _outgoing_rows(
     name: str, hidden: Array, head: Head, shape: Shape, snapshot: bool
 ) -> _core.HostTensor:
     own = float_dtype(name, hidden.dtype)
@@ -56,10 +56,13 @@ def _rows_for(
 
 
 class Call:
-    """Its constructor queues all the reading of the caller's device memory."""
+    """A request as the C++ client takes it, with memory for the gradients that will come back.
 
-    def __init__(self, request: Request, outlives: bool = False) -> None:
-        """One that `outlives` the caller's statement copies the host's rows, which may change."""
+    The constructor queues every copy from the caller's device.
+    """
+
+    def __init__(self, request: Request, snapshot: bool = False) -> None:
+        """With `snapshot` it copies rows that are on the host, so the caller may change them."""
         head, hidden = _head("head", request.head), adopted(request.hidden, request.dtype)
         kind, inputs = kind_of(hidden), {n: adopted(it) for n, it in request.inputs().items()}
         check_inputs(hidden.shape, head.info.vocab, inputs)
@@ -74,7 +77,7 @@ class Call:
         )
         fetched = Fetched.of(kind, inputs)  # First, or it would wait for the rows.
 
-        tensors = {"hidden": _rows_for("hidden", hidden, head, shape, outlives)}
+        tensors = {"hidden": _outgoing_rows("hidden", hidden, head, shape, snapshot)}
         teacher, positions = request.teacher_hidden, None
         if isinstance(teacher, TeacherStates):
             check_rows("teacher_hidden", teacher.shape, self.rows, has_width=True)
@@ -82,12 +85,10 @@ class Call:
         elif teacher is not None:
             teacher = adopted(teacher, request.dtype)
             check_rows("teacher_hidden", teacher.shape, self.rows, has_width=True)
-            of_teacher, flat = (
-                _head("teacher_head", request.teacher_head),
-                (count, teacher.shape[-1]),
-            )
-            tensors["teacher_hidden"] = _rows_for(
-                "teacher_hidden", teacher, of_teacher, flat, outlives
+            teacher_head = _head("teacher_head", request.teacher_head)
+            flat = (count, teacher.shape[-1])
+            tensors["teacher_hidden"] = _outgoing_rows(
+                "teacher_hidden", teacher, teacher_head, flat, snapshot
             )
 
         self._grad_input = Incoming(kind, shape, wanted.input) if wanted.input else None
@@ -95,12 +96,14 @@ class Call:
         if not isinstance(self._accumulator, Accumulator | None):
             raise InvalidArgument("accumulator must be what Client.accumulator returned")
         self.layout = GradientLayout(head.info, kind, bool(wanted.weight), bool(wanted.bias))
-        returned = self.layout if self._accumulator is None else _nothing_of(self.layout)
-        self.of_head = GradientRoom(returned, wanted.weight or wanted.bias)
+        returned = self.layout
+        if self._accumulator is not None:
+            returned = dataclasses.replace(returned, weight=False, bias=False)
+        self.gradient_room = GradientRoom(returned, wanted.weight or wanted.bias)
         outputs = {
             "grad_input": tensor_of(self._grad_input),
-            "grad_weight": self.of_head.weight,
-            "grad_bias": self.of_head.bias,
+            "grad_weight": self.gradient_room.weight,
+            "grad_bias": self.gradient_room.bias,
         }
         tensors |= {name: tensor for name, tensor in outputs.items() if tensor is not None}
         if self._grad_input is not None:
@@ -112,7 +115,7 @@ class Call:
         if isinstance(teacher, TeacherStates):
             self.native.teacher_tokens = teacher.for_a_server()
         elif teacher is not None:
-            self.native.teacher_head = of_teacher.native
+            self.native.teacher_head = teacher_head.native
         if self._accumulator is not None:
             self.native.accumulator = self._accumulator.native
 
@@ -121,34 +124,30 @@ class Call:
             return contextlib.nullcontext()
         return self._accumulator.contributing(self.layout)
 
-    def result(self, described: Any, of_head: HeadGradient = _NO_GRADIENT) -> Result:
+    def result(self, answer: Any, head_gradient: HeadGradient = _NO_GRADIENT) -> Result:
         arrived = self._grad_input
         return dataclasses.replace(
-            unpack(described, self._kind, self.rows),
+            unpack(answer, self._kind, self.rows),
             grad_input=arrived and arrived.end().reshape(self._shape),
-            **of_head._asdict(),
+            **head_gradient._asdict(),
         )
 
     def compute(self, client: _core.Client) -> Result:
         with self.contributing():
-            self.of_head.begin()
-            return self.result(client.compute(self.native), self.of_head.end())
+            self.gradient_room.begin()
+            return self.result(client.compute(self.native), self.gradient_room.end())
 
     def submit(self, client: _core.Client) -> Future[Result]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.contributing())
-            self.of_head.begin()
+            self.gradient_room.begin()
             submitted, contributing = client.submit(self.native), stack.pop_all()
 
         def wait() -> Result:
             with contributing:
-                return self.result(submitted.wait(), self.of_head.end())
+                return self.result(submitted.wait(), self.gradient_room.end())
 
         return spawn(wait)
-
-
-def _nothing_of(layout: GradientLayout) -> GradientLayout:
-    return dataclasses.replace(layout, weight=False, bias=False)
 
 
 class OpenCall:
@@ -159,7 +158,7 @@ class OpenCall:
     """
 
     def __init__(self, client: _core.Client, request: Request) -> None:
-        call = Call(request, outlives=True)
+        call = Call(request, snapshot=True)
         self._call: Call | None = call
         self._on_sequences = request.objective.on_sequences
         self._native = client.forward(call.native)
@@ -192,9 +191,9 @@ class OpenCall:
             check_rows("row_scales", host.shape, call.rows)
             scales = outgoing(host.reshape(-1))
         with contextlib.closing(self), call.contributing():
-            call.of_head.begin()
+            call.gradient_room.begin()
             self._native.backward(float(scale), scales)
-            return call.of_head.end()
+            return call.gradient_room.end()
 
 
 def score_teacher(

@@ -39,7 +39,7 @@ def put(
 def _snapshots(
     states: Iterable[tuple[Array, Array]], head: Head
 ) -> Iterator[tuple[Host, _core.HostTensor, int]]:
-    """With their sizes. They are copies, since the caller may reuse its arrays."""
+    """Each one's ids, states and size in bytes. It copies, as the caller may reuse its arrays."""
     for number, pair in enumerate(states):
         with reading_arguments():
             ids, hidden = pair

@@ -23,10 +23,10 @@ class Reader(Protocol):
     def read_head(self, kind: Kind) -> BorrowedHead: ...
 
     def read_states(self, queries: Sequence[TeacherQuery], room: Host) -> None:
-        """Their scored tokens', end to end."""
+        """Writes the states of their scored tokens to `room`, end to end."""
 
     def has_changed(self) -> bool:
-        """Whether states that were read before the last such question may no longer be its own."""
+        """Whether the teacher may have been replaced, with other states, since the last call."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class TeacherCopy:
         with self._lock:
             wanted = {each.key: each for each in queries if each.key not in self._parts}
             room = _MOST_BYTES_AHEAD // self._row_bytes - sum(it.rows for it in wanted.values())
-            if self._rows_held() > room:  # Those that were passed over will hardly be used now.
+            if self._rows_held() > room:  # Drop prefetches older than the last one that was used.
                 reached = max((part.order for part in self._last_used.values()), default=-1)
                 self._parts = {key: it for key, it in self._parts.items() if it.order > reached}
             if self._rows_held() <= room:
@@ -77,7 +77,7 @@ class TeacherCopy:
             if changed:
                 self._parts, self._last_used = {}, {}
             begun = [self._parts.get(key) or self._last_used.get(key) for key in keys]
-        # What went wrong ahead of need may have passed.
+        # A prefetch that failed is tried again, since its cause may have gone.
         good = {
             k: it for k, it in zip(keys, begun, strict=True) if it and not it.download.exception()
         }

@@ -21,17 +21,19 @@ from lossd._base.travel import Digest, digests, outgoing
 from lossd._served import upload
 from lossd.head import BorrowedHead, Head
 
-_MOST_OF_OTHER_SHAPES = 3
-"""Of the versions without an owner. Each holds a snapshot."""
+_MAX_SPARE_VERSIONS = 3
+"""How many versions without an owner are kept under names other than the one in use. Each holds a
+snapshot in host memory."""
 
 _Key = tuple[Digest, upload.Options, bytes | None]
-"""The last is the version of the base."""
+"""What decides a version: the weight's digest, the options, and the version of the base."""
 
 
 class Lent(NamedTuple):
     """A head as a trainer has it now."""
 
     role: str
+    """Such as "student". With the weight's shape, it makes the head's name on the server."""
     head: BorrowedHead
     dtype: object
     """To cast the weight to, if anything."""
@@ -57,12 +59,13 @@ class Versions:
 
     def __init__(self, client: _core.Client) -> None:
         self._client = client
-        self._named: dict[str, dict[_Key, _Version]] = {}  # Both in the order of their last use.
+        # Names, and each one's versions, are in the order of their last use.
+        self._named: dict[str, dict[_Key, _Version]] = {}
         self.forget_threads()
         _all.add(self)
 
     def forget_threads(self) -> None:
-        """Those of a forked child's parent, and of a program that is exiting, never finish."""
+        """Stops waiting for other threads. After a fork, or at exit, they would never finish."""
         self._lock = threading.Lock()
         self._ahead: futures.Future[Head] | None = None
 
@@ -83,20 +86,20 @@ class Versions:
     def send_ahead(self, lent: Lent) -> None:
         """Begins the upload that `current` would make later, without waiting for the device.
 
-        Its version is that of the snapshot. So if the weight changes meanwhile, it is only unused.
+        The version is hashed from the snapshot, so a later change to the weight only wastes it.
         """
         self.settle()
         weight, options = upload.describe(lent.head, lent.dtype)
         kind = kind_of(weight)
         held = [kind.dense(weight)]
         snapshot = outgoing(held[0], snapshot=True, stream=kind.side_stream())
+        without_arrays = lent._replace(head=BorrowedHead(None))
 
         def send() -> Head:
             snapshot.settle()
             held.clear()
             return self._use(without_arrays, (snapshot.digest(), options, None), lambda: snapshot)
 
-        without_arrays = lent._replace(head=BorrowedHead(None))
         self._ahead = spawn(send)
 
     def settle(self) -> None:
@@ -114,19 +117,16 @@ class Versions:
         with self._lock:
             versions = self._named[name] = self._named.pop(name, {})
             version = versions.pop(key, None)
-            left = [(name, it) for it in _leave(versions, lent.owner, sweep=version is None)]
+            stale = [(name, it) for it in _unneeded(versions, lent.owner, sweep=version is None)]
             if version is None:
-                left += self._orphans_besides(name)[:-_MOST_OF_OTHER_SHAPES]
-            for its_name, its_key in left:
+                stale += self._unowned_besides(name)[:-_MAX_SPARE_VERSIONS]
+            for its_name, its_key in stale:
                 self._client.drop_head(its_name, self._named[its_name][its_key].head.info.version)
                 del self._named[its_name][its_key]
             self._named = {it: held for it, held in self._named.items() if held or it == name}
             if version is None:
-                version = _Version(
-                    Head(
-                        upload.put(self._client, name, snapshot(), options, digest, base=lent.base)
-                    )
-                )
+                sent = upload.put(self._client, name, snapshot(), options, digest, base=lent.base)
+                version = _Version(Head(sent))
             versions[key] = version
             version.trained |= lent.trained
             _disown(version, lent.owner)
@@ -134,7 +134,7 @@ class Versions:
                 version.owners.append(weakref.ref(lent.owner))
             return version.head
 
-    def _orphans_besides(self, name: str) -> list[tuple[str, _Key]]:
+    def _unowned_besides(self, name: str) -> list[tuple[str, _Key]]:
         return [
             (other, key)
             for other, versions in self._named.items()
@@ -162,18 +162,18 @@ def _disown(version: _Version, owner: object) -> bool:
     return was_one
 
 
-def _leave(versions: dict[_Key, _Version], owner: object, sweep: bool) -> list[_Key]:
+def _unneeded(versions: dict[_Key, _Version], owner: object, sweep: bool) -> list[_Key]:
     """Takes the owner off the versions, and returns those that no other weight needs.
 
     A weight that is cast or gathered for each call dies at once, so a version without an owner may
     still be in use. Those go only in a `sweep`, which spares the last that was never trained, such
     as a reference's.
     """
-    left: list[_Key] = []
-    orphans: list[_Key] = []
+    stale: list[_Key] = []
+    unowned: list[_Key] = []
     for key, version in versions.items():
         was_owner = _disown(version, owner)
         if not version.owners:
-            (left if was_owner else orphans).append(key)
-    spared = [key for key in orphans if not versions[key].trained][-1:]
-    return left + [key for key in orphans if sweep and key not in spared]
+            (stale if was_owner else unowned).append(key)
+    spared = [key for key in unowned if not versions[key].trained][-1:]
+    return stale + [key for key in unowned if sweep and key not in spared]

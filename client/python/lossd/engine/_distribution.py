@@ -3,9 +3,13 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from lossd import _core
-from lossd._base.arrays import Array, float_dtype, kind_of
+from lossd._base import spec as _spec
+from lossd._base.arrays import Array, float_dtype, kind_of, to_hosts
 from lossd._base.fetched import Fetched
+from lossd.distribution import CrossEntropy, Request, Result
 
 
 class Scored(NamedTuple):
@@ -54,3 +58,30 @@ def score(
     series = {"loss": per_row[:, 0], "z_loss": per_row[:, 1], "prediction": as_integers[:, 2]}
     series = {name: values.reshape(shape[:-1]) for name, values in series.items()}
     return Scored(kind.cast(totals[0, ...], "float32"), series, grad, terms)
+
+
+def compute(request: Request) -> Result:
+    kind, scale = kind_of(request.student), request.upstream_scale
+    fetched = Fetched.of(kind, request.inputs)
+    scored = score(
+        _spec.describe(request.objective, request.settings()),
+        request.student,
+        request.teacher,
+        fetched,
+        grad_dtype=request.grad_dtype,
+        upstream=None if scale is None else kind.from_host(np.array(scale, np.float32)),
+        elements=request.elements,
+    )
+
+    per_row, totals = {"loss": scored.per_row["loss"]}, {}
+    live_rows = math.prod(request.student.shape[:-1])
+    if "labels" in request.inputs:
+        labels = fetched.values[: fetched.sizes[0]]
+        live = labels != request.ignore_index
+        live_rows = int(live.sum())
+    if isinstance(request.objective, CrossEntropy):
+        per_row = scored.per_row | {"prediction": kind.cast(scored.per_row["prediction"], "int64")}
+        predicted, z_loss = to_hosts(kind, [per_row["prediction"], per_row["z_loss"]])
+        totals["accuracy"] = (float((live & (predicted == labels)).sum()), float(live_rows))
+        totals["z_loss"] = (float(z_loss.sum(dtype=np.float64)), float(live_rows))
+    return Result(scored.loss, scored.grad, scored.elements, per_row, totals, live_rows)

@@ -11,7 +11,7 @@ import numpy as np
 from lossd import _core, distribution
 from lossd._base import report as _report
 from lossd._base import spec as _spec
-from lossd._base.arrays import Array, adopted, float_dtype, kind_of, to_host, to_hosts
+from lossd._base.arrays import Array, adopted, float_dtype, kind_of, to_host
 from lossd._base.checks import check_base, check_head
 from lossd._base.fetched import Fetched
 from lossd.client import Client, default_client, parse_bytes
@@ -210,31 +210,4 @@ class Engine:
     ) -> distribution.Result:
         """As Client.compute_distribution."""
         request = distribution.Request(objective, student, teacher, keywords)
-        student, inputs, ignore_index = request.student, request.inputs, request.ignore_index
-        kind, scale = kind_of(student), request.upstream_scale
-        fetched = Fetched.of(kind, inputs)
-        scored = _distribution.score(
-            _spec.describe(objective, request.settings()),
-            student,
-            request.teacher,
-            fetched,
-            grad_dtype=request.grad_dtype,
-            upstream=None if scale is None else kind.from_host(np.array(scale, np.float32)),
-            elements=request.elements,
-        )
-
-        per_row, totals = {"loss": scored.per_row["loss"]}, {}
-        live_rows = int(np.prod(student.shape[:-1]))
-        if "labels" in inputs:
-            labels = fetched.values[: fetched.sizes[0]]
-            live_rows = int((live := labels != ignore_index).sum())
-        if isinstance(objective, distribution.CrossEntropy):
-            per_row = scored.per_row | {
-                "prediction": kind.cast(scored.per_row["prediction"], "int64")
-            }
-            predicted, z_loss = to_hosts(kind, [per_row["prediction"], per_row["z_loss"]])
-            totals["accuracy"] = (float((live & (predicted == labels)).sum()), float(live_rows))
-            totals["z_loss"] = (float(z_loss.sum(dtype=np.float64)), float(live_rows))
-        return distribution.Result(
-            scored.loss, scored.grad, scored.elements, per_row, totals, live_rows
-        )
+        return _distribution.compute(request)

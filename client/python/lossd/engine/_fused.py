@@ -18,7 +18,7 @@ class Gradients(NamedTuple):
 
 
 def _prefixes(arrays: Mapping[str, Array]) -> list[str]:
-    """The student's is empty."""
+    """What each head's arrays are named with: "" for the student's, "teacher_" and so on."""
     return [name.removesuffix("weight") for name in arrays if name.endswith("weight")]
 
 
@@ -47,6 +47,11 @@ def operand_dtypes(arrays: Mapping[str, Array], cast: str | None) -> dict[str, s
     return dtypes
 
 
+def base_of(arrays: Mapping[str, Array], name: str) -> Array | None:
+    """The frozen columns that go before that array's, if it is a weight that has any."""
+    return arrays.get(name.replace("weight", "base")) if name.endswith("weight") else None
+
+
 def _side_by_side(base: Array, weight: Array, dtype: str) -> Array:
     kind, (vocab, columns) = kind_of(weight), base.shape
     whole = kind.empty((vocab, columns + weight.shape[1]), dtype)
@@ -67,13 +72,11 @@ class FusedLoss:
         self._settings = _spec.read(spec)
         self._shape = tuple(arrays["hidden"].shape)
         self._kind = kind_of(arrays["hidden"])
-        self.begun: Gradients | None = None
-        """Those that the forward pass has borrowed, until a backward pass takes them."""
         self._weight_shape = tuple(arrays["weight"].shape)
         self._arrays, exported, self._has_copies = {}, {}, False
         for name, dtype in operand_dtypes(arrays, self._settings.get("cast")).items():
-            kind = kind_of(array := arrays[name])
-            base = arrays.get(name.replace("weight", "base")) if name.endswith("weight") else None
+            array, base = arrays[name], base_of(arrays, name)
+            kind = kind_of(array)
             cast = kind.cast(array, dtype) if base is None else _side_by_side(base, array, dtype)
             own = self._arrays[name] = kind.as_rows(cast) if cast.ndim > 1 else kind.dense(cast)
             self._has_copies |= own is not array and kind.address(own) != kind.address(array)
@@ -89,16 +92,23 @@ class FusedLoss:
 
     @property
     def borrows(self) -> bool:
-        """Whether the forward pass needs the gradients, and each backward pass a forward pass."""
+        """Whether the passes work in the gradients' memory.
+
+        The gradients must then be set before the forward pass, and a backward pass uses up what
+        that has saved.
+        """
         return self._call.borrows
 
-    def let_go(self) -> bool:
-        """Leaves the arrays for the caller to keep. False, and of no more use, if it has copies."""
+    def release_arrays(self) -> bool:
+        """Stops holding the arrays, which the caller must then keep alive.
+
+        Returns whether it can still run a pass. It cannot if it has been reading copies of them.
+        """
         self._arrays.clear()
         return not self._has_copies
 
     def allocate_gradients(self, sums: Sequence[Array | None] = (None, None)) -> Gradients:
-        """Where the passes put them. If the spec has the head's added, `sums` has those."""
+        """And sets them. If the spec says `adds`, the weight's and the bias's go to `sums`."""
         settings, empty = self._settings, self._kind.empty
         weight, bias = sums
         shape = self._weight_shape
@@ -106,9 +116,9 @@ class FusedLoss:
             weight = empty(shape, settings["grad_weight"]) if "grad_weight" in settings else None
             bias = empty(shape[:1], "float32") if settings.get("grad_bias") else None
         of_input = empty(self._shape, settings["grad_input"]) if "grad_input" in settings else None
-        return self.use(Gradients(of_input, weight, bias))
+        return self.set_gradients(Gradients(of_input, weight, bias))
 
-    def use(self, gradients: Gradients) -> Gradients:
+    def set_gradients(self, gradients: Gradients) -> Gradients:
         rows = None if gradients.input is None else self._kind.as_rows(gradients.input)
         self._call.set_gradients(*map(self._export, (rows, *gradients[1:])))
         return gradients

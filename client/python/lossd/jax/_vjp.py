@@ -13,7 +13,7 @@ from lossd.jax import _in_process, _served
 from lossd.jax._call import Call, Outputs
 
 Arrays = dict[str, Any]
-_values: Callable[[Arrays], Arrays] = custom_vjp_primal_tree_values
+_primal_values: Callable[[Arrays], Arrays] = custom_vjp_primal_tree_values
 
 
 @jax.tree_util.register_static
@@ -52,7 +52,7 @@ def loss(call: Call, leaves: Arrays, constants: Arrays) -> Any:
 
     def forward(leaves: Arrays, constants: Arrays) -> Any:
         wanted = _Wanted.of(leaves)
-        outputs = _run(call, _values(leaves | constants), wanted.names)
+        outputs = _run(call, _primal_values(leaves | constants), wanted.names)
         return outputs[:2], (wanted, outputs.gradients)
 
     def backward(saved: tuple[_Wanted, Arrays], upstream: Any) -> tuple[Arrays, None]:
@@ -83,7 +83,7 @@ def rows(call: Call, series: str, leaves: Arrays, constants: Arrays) -> Any:
         return values(leaves | constants)
 
     def forward(leaves: Arrays, constants: Arrays) -> Any:
-        arrays = _values(leaves | constants)
+        arrays = _primal_values(leaves | constants)
         return values(arrays), (_Wanted.of(leaves), arrays)
 
     def backward(saved: tuple[_Wanted, Arrays], upstream: Any) -> tuple[Arrays, None]:

@@ -16,7 +16,7 @@ from lossd.errors import InvalidArgument
 
 
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """once_differentiable would give gradients without a graph, whose derivative counts as 0."""
+    """Refuses create_graph=True, which under once_differentiable could silently give zeros."""
 
     @functools.wraps(backward)
     def checked(*arguments: Any) -> Any:
@@ -53,7 +53,7 @@ class _WithGradients(torch.autograd.Function):
 
 
 def with_gradients(value: Tensor, *known: tuple[Tensor, Any]) -> Tensor:
-    """Ties a loss, or its terms, to each of these tensors by the gradient that is beside it."""
+    """Makes a loss or its terms differentiable, given pairs of a tensor and its gradient."""
     pairs = [each for pair in known for each in pair]
     tied: Tensor = _WithGradients.apply(value, *pairs)  # type: ignore[no-untyped-call]
     return tied
@@ -62,7 +62,8 @@ def with_gradients(value: Tensor, *known: tuple[Tensor, Any]) -> Tensor:
 def savable(tensor: Tensor | None, copy: bool = True) -> Tensor | None:
     """A teacher often runs in inference mode, and autograd refuses to save such tensors.
 
-    It could not tell if one were overwritten, so all but a weight must be copied.
+    This gives one that it will save. Autograd cannot tell if the original is then overwritten, so
+    only a weight should go without a `copy`.
     """
     if tensor is None or not tensor.is_inference():
         return tensor

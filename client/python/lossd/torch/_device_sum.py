@@ -17,7 +17,8 @@ _open: "weakref.WeakValueDictionary[int, DeviceSum]" = weakref.WeakValueDictiona
 
 
 class DeviceSum:
-    """Operators reach it by its ticket, since a compiler would save or copy the sums themselves.
+    """Operators find it by its ticket, a tensor that holds its number. torch.compile would save
+    or copy the sums if they were arguments themselves.
 
     The ticket requires a gradient, so that no compiler drops the operator that adds to them.
     """

@@ -16,7 +16,8 @@ from lossd._base.fetched import Fetched
 from lossd.engine._distribution import score
 from lossd.torch._autograd import first_order, savable
 
-Four = tuple[Tensor, Tensor, Tensor, Tensor]
+Outputs = tuple[Tensor, Tensor, Tensor, Tensor]
+"""The loss or its terms, each row's z-loss and prediction, and the small inputs on the host."""
 
 
 def _is_unreduced(spec: str) -> bool:
@@ -33,8 +34,7 @@ def _has_elements(spec: str) -> bool:
 @torch.library.custom_op("lossd::distribution_loss", mutates_args=())
 def distribution_loss(
     spec: str, student: Tensor, teacher: Tensor | None, inputs: list[Tensor]
-) -> Four:
-    """The loss or its terms, each row's z-loss and prediction, and the inputs on the host."""
+) -> Outputs:
     named = dict(zip(_spec.listed(spec, "inputs"), inputs, strict=True))
     check_distributions(student, teacher, named.get("labels"))
     fetched, unreduced = Fetched.of(kind_of(student), named), _is_unreduced(spec)
@@ -51,7 +51,7 @@ def distribution_loss(
 
 
 @distribution_loss.register_fake
-def _(spec: str, student: Tensor, teacher: Tensor | None, inputs: list[Tensor]) -> Four:
+def _(spec: str, student: Tensor, teacher: Tensor | None, inputs: list[Tensor]) -> Outputs:
     rows = student.shape[:-1]
     shape = student.shape if _has_elements(spec) else rows if _is_unreduced(spec) else ()
     return (
@@ -79,7 +79,7 @@ def _(
     return student.new_empty(student.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Four) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
     ctx.spec, student, teacher, given = inputs
     ctx.no_gradients = [None] * len(given)
     ctx.mark_non_differentiable(output[1], output[3])

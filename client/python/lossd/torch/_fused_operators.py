@@ -21,9 +21,12 @@ from lossd.torch._device_sum import DeviceSum
 _TENSORS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor[] frozen"
 _SAVED = f"str spec, {_TENSORS}, Tensor? saved, Tensor record, Tensor? upstream, Tensor? of_entropy"
 
-Five = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
-Three = tuple[Tensor, Tensor, Tensor]
+Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+"""The loss or a per-row series; the entropy; the report; and for the backward pass, `saved` on the
+device and `record` on the host, which holds the schedule and the small inputs."""
 
+GradientTensors = tuple[Tensor, Tensor, Tensor]
+"""grad_input, grad_weight and grad_bias. One that is not wanted is empty."""
 
 library = torch.library.Library("lossd", "FRAGMENT")
 
@@ -63,32 +66,29 @@ def _values(spec: str, report: Tensor, rows: tuple[int, ...]) -> tuple[Tensor, T
     return of(series), of("entropy") if settings["with_entropy"] else report.new_empty(0)
 
 
-def forward(spec: str, *arguments: Any) -> tuple[Five, FusedLoss]:
-    """_values, the report, and what the backward pass needs on the device and on the host.
+def forward(spec: str, *arguments: Any) -> tuple[Outputs, FusedLoss, Gradients | None]:
+    """The operator's outputs, the call that made them, and the gradients if it has borrowed them.
 
-    The ticket, a DeviceSum's, is only passed on to that.
+    Among the arguments, a DeviceSum's ticket is only for the backward pass.
     """
     *tensors, _, given = arguments
-    arrays, inputs = (
-        _named(spec, tensors),
-        dict(zip(_spec.listed(spec, "inputs"), given, strict=True)),
-    )
+    arrays = _named(spec, tensors)
+    inputs = dict(zip(_spec.listed(spec, "inputs"), given, strict=True))
     check(arrays, inputs)
     hidden = arrays["hidden"]
     rows, fetched = tuple(hidden.shape[:-1]), Fetched.of(kind_of(hidden), inputs)
     call = FusedLoss(spec, arrays, fetched)
     size = _report.report_size(_spec.report_names(spec), rows, inputs)
     report = hidden.new_empty(size, dtype=torch.float32)
-    if call.borrows:
-        call.begun = call.allocate_gradients()
+    borrowed = call.allocate_gradients() if call.borrows else None
     saved = call.forward(report)
     if not any(wanted(spec)):
         saved = saved.new_empty(0)
     record = torch.from_numpy(fetched.joined(call.schedule))
-    return (*_values(spec, report, rows), report, saved, record), call
+    return (*_values(spec, report, rows), report, saved, record), call, borrowed
 
 
-def _fake_forward(spec: str, hidden: Tensor, *arguments: Any) -> Five:
+def _fake_forward(spec: str, hidden: Tensor, *arguments: Any) -> Outputs:
     inputs = dict(zip(_spec.listed(spec, "inputs"), arguments[-1], strict=True))
     rows = tuple(hidden.shape[:-1])
     size = _report.report_size(_spec.report_names(spec), rows, inputs)
@@ -115,16 +115,16 @@ def _gradients(
     arguments: Sequence[Any],
     sums: Sequence[Any],
     call: FusedLoss | None,
-    begun: Gradients | None = None,
+    borrowed: Gradients | None = None,
 ) -> Gradients:
-    """`call` is the forward pass's, if that is still of use, and `begun` what that borrowed."""
+    """`call` and `borrowed` are as `forward` returned them, or None if they were not kept."""
     *tensors, saved, record, upstream, of_entropy = arguments
     if of_entropy is None:
         if call is None:
             schedule, fetched = _read_record(spec, record)
             call = FusedLoss(spec, _named(spec, tensors), fetched, schedule)
-        gradients = call.use(begun) if begun else call.allocate_gradients(sums)
-        if call.borrows and not begun:
+        gradients = call.set_gradients(borrowed) if borrowed else call.allocate_gradients(sums)
+        if call.borrows and not borrowed:
             saved = call.forward(None)
         call.backward(saved, upstream.float().contiguous())
         return gradients
@@ -137,7 +137,7 @@ def _gradients(
     return gradients
 
 
-def _empty_gradients(spec: str, hidden: Tensor, weight: Tensor, *_: Any) -> Three:
+def _empty_gradients(spec: str, hidden: Tensor, weight: Tensor, *_: Any) -> GradientTensors:
     settings = _spec.read(spec)
 
     def like(name: str, shape: Sequence[int]) -> Tensor:
@@ -155,10 +155,9 @@ def _empty_gradients(spec: str, hidden: Tensor, weight: Tensor, *_: Any) -> Thre
 
 
 def backward(
-    spec: str, *arguments: Any, call: FusedLoss | None = None, begun: Gradients | None = None
-) -> Three:
-    """grad_input, grad_weight and grad_bias. One that is not wanted is empty."""
-    gradients = _gradients(spec, arguments, (None, None), call, begun)
+    spec: str, *arguments: Any, call: FusedLoss | None = None, borrowed: Gradients | None = None
+) -> GradientTensors:
+    gradients = _gradients(spec, arguments, (None, None), call, borrowed)
     a, b, c = (arguments[0].new_empty(0) if it is None else it for it in gradients)
     return a, b, c
 

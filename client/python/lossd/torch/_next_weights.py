@@ -31,7 +31,7 @@ class _Use(NamedTuple):
 
 
 class NextWeights:
-    """They then travel behind the next forward pass. The loss still checks what it is given."""
+    """The upload overlaps the next forward pass. The loss still hashes the weight it is given."""
 
     def __init__(self) -> None:
         self._use: _Use | None = None
@@ -61,7 +61,7 @@ class NextWeights:
         self._unhook = register_optimizer_step_post_hook(hook).remove
 
     def close(self) -> None:
-        """Until the next use."""
+        """Sends nothing more, until `note` and `expect` are called again."""
         self._unhook()
         self._use = self._awaited = None
 

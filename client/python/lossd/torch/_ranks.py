@@ -6,7 +6,12 @@ from typing import Any
 import torch.distributed as dist
 
 from lossd.errors import Error
-from lossd.torch._shards import is_distributed
+
+
+def world_size(group: Any = None) -> int:
+    """1 without torch.distributed."""
+    is_distributed = dist.is_available() and dist.is_initialized()  # Some builds lack the second.
+    return dist.get_world_size(group) if is_distributed else 1
 
 
 class Ranks:
@@ -14,7 +19,7 @@ class Ranks:
 
     def __init__(self, group: Any) -> None:
         self.group = group
-        self.count = dist.get_world_size(group) if is_distributed() else 1
+        self.count = world_size(group)
         self.own = dist.get_rank(group) if self.count > 1 else 0
 
     def gather(self, value: Any) -> list[Any]:

@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 from lossd._base.checks import check_integers
 from lossd.errors import InvalidArgument
-from lossd.torch._shards import is_distributed
+from lossd.torch._ranks import world_size
 
 MASKED = -100
 
@@ -34,7 +34,7 @@ def _(token_ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
 
 def tokens_per_rank(mask: torch.Tensor, total: torch.Tensor | float | None) -> torch.Tensor | float:
     """The mean over ranks, so that averaging their gradients gives the mean over all tokens."""
-    ranks = dist.get_world_size() if is_distributed() else 1
+    ranks = world_size()
     if total is None:
         total = mask.count_nonzero()
         if ranks > 1:

@@ -17,20 +17,21 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.05
 
 
 def lend(role: str, head: BorrowedHead, dtype: object) -> Lent:
-    """A collective, if the head is sharded."""
+    """The whole head, for Versions to upload. A collective, if the head is sharded."""
     whole = BorrowedHead(gathered(head.weight), gathered(head.bias), head.logit_scale, head.softcap)
     return Lent(role, whole, dtype, head.weight.requires_grad, owner=head.weight)
 
 
 class Counts(NamedTuple):
-    """Of a step's contributions."""
+    """How many contributions a step has."""
 
     own: int
     of_all_ranks: int
 
 
 class ServerSum:
-    """It is read ahead, behind the backbone's last backward pass, if the step is as was guessed.
+    """Its download starts once it has the guessed number of contributions, and so overlaps the
+    backbone's last backward pass.
 
     The server gives such a read only a sum with exactly that many contributions. So a wrong guess
     costs at most a download.
@@ -41,7 +42,7 @@ class ServerSum:
         self.accumulator = accumulator
         self._dtype, self._guess = dtype, guess
         self._ahead: Future[HeadGradient] | None = None
-        self._enough = threading.Event()
+        self._given_up = threading.Event()
 
     def added(self) -> None:
         """After each of this rank's contributions."""
@@ -62,7 +63,7 @@ class ServerSum:
         return self.accumulator.peek(self._dtype, expected=counts.of_all_ranks)
 
     def give_up_guess(self) -> None:
-        self._enough.set()
+        self._given_up.set()
         self._guess = self._ahead = None
 
     def _read_ahead(self, room: GradientRoom, expected: int) -> HeadGradient:
@@ -71,7 +72,7 @@ class ServerSum:
             try:
                 self.accumulator.native.peek(room.weight, room.bias, expected)
             except StepLost:  # Other ranks are still adding theirs.
-                if self._enough.wait(pause):
+                if self._given_up.wait(pause):
                     raise
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             else:

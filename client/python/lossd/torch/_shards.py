@@ -1,13 +1,8 @@
-"""Ranks, and weights that FSDP2 has sharded, which are DTensors. Other tensors are passed on."""
+"""Weights that FSDP2 has sharded, which are DTensors. Other tensors are passed on as they are."""
 
 from typing import Any
 
 import torch
-import torch.distributed as dist
-
-
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()  # Some builds lack the second function.
 
 
 def is_sharded(tensor: torch.Tensor | None) -> bool:
@@ -17,6 +12,13 @@ def is_sharded(tensor: torch.Tensor | None) -> bool:
 def gathered(tensor: Any) -> Any:
     """The whole tensor. A collective over its mesh."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
+
+
+def operand_dtype(hidden: torch.Tensor, weight: torch.Tensor) -> torch.dtype:
+    """What a projection is computed in. FSDP2 keeps float32 shards, and casts as it gathers."""
+    if torch.is_autocast_enabled(hidden.device.type):
+        return torch.get_autocast_dtype(hidden.device.type)
+    return hidden.dtype if is_sharded(weight) else weight.dtype
 
 
 def divisor(parameter: torch.Tensor, ranks: int) -> float:
@@ -33,20 +35,6 @@ def divisor(parameter: torch.Tensor, ranks: int) -> float:
     return ranks
 
 
-def is_taken_in_backward(parameter: torch.Tensor) -> bool:
-    """Whether something reduces or applies its gradient during the backward pass, from autograd.
-
-    So do DeepSpeed, Megatron, FSDP version 1 and optimizers that step in a hook.
-    """
-    marks = ("_hp_mapping", "ds_id", "main_grad", "_fsdp_flattened")
-    return any(hasattr(parameter, mark) for mark in marks) or _is_hooked(parameter)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_hooked(parameter: torch.Tensor) -> bool:
-    return bool(parameter._post_accumulate_grad_hooks)
-
-
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: torch.Tensor) -> Any:
@@ -60,7 +48,7 @@ class _Gather(torch.autograd.Function):
 
 
 def whole(tensor: torch.Tensor | None) -> Any:
-    """As gathered, and its gradient goes back as averaged."""
+    """Like `gathered`, but differentiable: the gradient goes back through `averaged`."""
     return _Gather.apply(tensor) if is_sharded(tensor) else tensor  # type: ignore[no-untyped-call]
 
 

@@ -18,9 +18,10 @@ from lossd.torch._next_weights import NextWeights, steps_any
 from lossd.torch._ranks import Ranks
 from lossd.torch._server_sum import ServerSum
 from lossd.torch._server_sums import ServerSums
-from lossd.torch._shards import divisor, is_sharded, is_taken_in_backward, own_shard
+from lossd.torch._shards import divisor, is_sharded, own_shard
 
-_open: list[weakref.ref["HeadAccumulator"]] = []  # A compiler would guard a dictionary's keys.
+# A list, because torch.compile would compile again whenever a dictionary's keys changed.
+_open: list[weakref.ref["HeadAccumulator"]] = []
 
 
 def _add_to_grad(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
@@ -32,9 +33,26 @@ def _add_to_grad(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
     parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
 
 
-def _is_own(own: torch.Tensor | None, given: torch.Tensor) -> bool:
-    """A compiler guards ids, and not `is`. But a tensor that its graph makes has no id."""
+def _is_same(own: torch.Tensor | None, given: torch.Tensor) -> bool:
+    """`own is given`, in a form that torch.compile checks again when it reuses a graph.
+
+    It guards on ids, but cannot take the id of a tensor that the graph itself makes.
+    """
     return (own is given or isinstance(given, torch.nn.Parameter)) and id(own) == id(given)
+
+
+def _is_taken_in_backward(parameter: torch.Tensor) -> bool:
+    """Whether something reduces or applies its gradient during the backward pass, from autograd.
+
+    So do DeepSpeed, Megatron, FSDP version 1 and optimizers that step in a hook.
+    """
+    marks = ("_hp_mapping", "ds_id", "main_grad", "_fsdp_flattened")
+    return any(hasattr(parameter, mark) for mark in marks) or _is_hooked(parameter)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_hooked(parameter: torch.Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
 
 
 def _check_layer(layer: Any) -> None:
@@ -57,7 +75,7 @@ def _before_step(
         )
 
 
-def _end(unhook: Callable[[], object], next_weights: NextWeights) -> None:
+def _remove_hooks(unhook: Callable[[], object], next_weights: NextWeights) -> None:
     unhook()
     next_weights.close()
 
@@ -101,7 +119,7 @@ class HeadAccumulator:
                 raise InvalidArgument("HeadAccumulator takes a layer's bias from the layer")
             _check_layer(weight)
             self._layer = weight
-            weight, bias = self._of_layer()
+            weight, bias = self._layer_parameters()
         self._parameters = (weight, bias)
         self._ranks = Ranks(group)
         self._on_servers = ServerSums(self._ranks)
@@ -110,9 +128,9 @@ class HeadAccumulator:
         self._on_device = DeviceSum()
         hook = torch.compiler.disable(functools.partial(_before_step, weakref.ref(self)))
         unhook = register_optimizer_step_pre_hook(hook).remove
-        self._unhook = weakref.finalize(self, _end, unhook, self._next_weights)
-        if (earlier := self._of(weight, None)) is not None:
-            earlier._leave()
+        self._unhook = weakref.finalize(self, _remove_hooks, unhook, self._next_weights)
+        if (earlier := self._open_for(weight, None)) is not None:
+            earlier._unregister()
         _open[:] = [*(each for each in _open if each() is not None), weakref.ref(self)]
 
     def __enter__(self) -> "HeadAccumulator":
@@ -122,16 +140,18 @@ class HeadAccumulator:
         self.close()
 
     @staticmethod
-    def _of(weight: torch.Tensor, bias: torch.Tensor | None) -> "HeadAccumulator | None":
+    def _open_for(weight: torch.Tensor, bias: torch.Tensor | None) -> "HeadAccumulator | None":
         for reference in _open:
             if (self := reference()) is None:
                 continue
-            own_weight, own_bias = self._parameters if self._layer is None else self._of_layer()
-            if not _is_own(own_weight, weight):
+            own_weight, own_bias = (
+                self._parameters if self._layer is None else self._layer_parameters()
+            )
+            if not _is_same(own_weight, weight):
                 continue
-            if is_taken_in_backward(weight) or (self._layer is not None and not weight.is_leaf):
+            if _is_taken_in_backward(weight) or (self._layer is not None and not weight.is_leaf):
                 return None
-            if bias is not None and bias.requires_grad and not _is_own(own_bias, bias):
+            if bias is not None and bias.requires_grad and not _is_same(own_bias, bias):
                 raise InvalidArgument(
                     "this head has a trainable bias; give it to HeadAccumulator too"
                 )
@@ -140,16 +160,20 @@ class HeadAccumulator:
 
     @staticmethod
     def find_ticket(weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
-        """Of the sum that a loss in process adds this head's gradient to; None for autograd."""
-        self = HeadAccumulator._of(weight, bias)
-        return None if self is None else self._taking()._on_device.ticket
+        """The ticket of the DeviceSum for this head's gradient; None if autograd is to take it."""
+        self = HeadAccumulator._open_for(weight, bias)
+        if self is None:
+            return None
+        self._check_not_flushing()
+        return self._on_device.ticket
 
     @staticmethod
     def find(head: BorrowedHead, dtype: str, client: Client) -> ServerSum | None:
-        """Likewise, for a loss on that server, which has the head in that dtype."""
-        if (self := HeadAccumulator._of(head.weight, head.bias)) is None:
+        """Likewise the sum on that client's server, which holds the head in that dtype."""
+        if (self := HeadAccumulator._open_for(head.weight, head.bias)) is None:
             return None
-        self._taking()._next_weights.note(client, head, dtype)
+        self._check_not_flushing()
+        self._next_weights.note(client, head, dtype)
         return self._on_servers.on(client, self._parameters[0].dtype)
 
     def flush(self) -> None:
@@ -168,9 +192,11 @@ class HeadAccumulator:
         parts.append(HeadGradient(*self._end_step(was_read=True)))
 
         has = [any(part[i] is not None for part in parts) for i in range(2)]
-        present = self._ranks.gather([*has, self._next_weights.is_used])
+        ranks_have, used_a_server = zip(
+            *self._ranks.gather((has, self._next_weights.is_used)), strict=True
+        )
         for index, parameter in enumerate(self._parameters):
-            if parameter is None or not any(of_rank[index] for of_rank in present):
+            if parameter is None or not any(of_rank[index] for of_rank in ranks_have):
                 continue
             # The ranks' parts of a sum that was lost are rounded together, as that would have been.
             dtype = torch.float32 if replayed else parameter.dtype
@@ -182,7 +208,7 @@ class HeadAccumulator:
             if self._ranks.count > 1:
                 dist.all_reduce(gradient, group=self._ranks.group)
             _add_to_grad(parameter, own_shard(gradient.to(parameter.dtype), parameter))
-        if all(of_rank[-1] for of_rank in present):
+        if all(used_a_server):
             self._next_weights.expect(self._parameters)
         else:
             self._next_weights.close()
@@ -194,16 +220,16 @@ class HeadAccumulator:
 
     def close(self) -> None:
         """Forgets the sum, and lets the gradient go through autograd again."""
-        self._leave()
+        self._unregister()
         self._end_step(was_read=False)
 
-    def _leave(self) -> None:
+    def _unregister(self) -> None:
         _open[:] = [each for each in _open if each() is not self]
         self._unhook()
 
     def _follow_layer(self) -> None:
         if self._layer is not None and is_sharded(self._layer.weight):
-            self._parameters = self._of_layer()  # Those that the optimizer has.
+            self._parameters = self._layer_parameters()  # Those that the optimizer has.
 
     def _is_missed_by(self, optimizer: torch.optim.Optimizer) -> bool:
         if self._on_servers.is_empty and self._on_device.is_empty:
@@ -211,14 +237,13 @@ class HeadAccumulator:
         self._follow_layer()
         return steps_any(optimizer, self._parameters)
 
-    def _taking(self) -> "HeadAccumulator":
+    def _check_not_flushing(self) -> None:
         if self._flushing:
             raise FailedPrecondition(
                 "the last flush() has failed; repeat it, or discard() the step, before a new loss"
             )
-        return self
 
-    def _of_layer(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def _layer_parameters(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         return self._layer.weight, getattr(self._layer, "bias", None)
 
     def _end_step(self, was_read: bool) -> list[torch.Tensor | None]:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from lossd import BorrowedHead, TeacherStates
 from lossd.errors import InvalidArgument
-from lossd.head import Head
+from lossd.head import BorrowedHead, Head
 from lossd.objectives import KTO
 from lossd.routes import Route
+from lossd.teacher import TeacherStates
 from lossd.torch._module import (
     Extras,
     LossModule,
@@ -84,11 +84,10 @@ class FusedLinearKTOLoss(LossModule):
             kl_baseline=kl,
             **reference(self.use_ref_model, extras, ref_input, ref_weight, ref_bias),
         )
-        sums = (
+        log_probs, logits, rewards = (
             totals(out, f"desirable_{name}", f"undesirable_{name}")
             for name in ("log_prob", "logit", "reward")
         )
-        log_probs, logits, rewards = sums
         # The metric adds up each row's mean logit.
         vocab = min([len(lin_weight), *_vocabularies(ref_input, ref_weight)])
         return out.loss, (*log_probs, vocab * logits[0], vocab * logits[1], *rewards)

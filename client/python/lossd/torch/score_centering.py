@@ -12,7 +12,7 @@ from lossd.routes import Route
 from lossd.torch._module import LossModule
 from lossd.torch._picked import picked_logits
 from lossd.torch._sampled import masked_labels, tokens_per_rank
-from lossd.torch._shards import is_sharded, whole
+from lossd.torch._shards import operand_dtype, whole
 from lossd.torch.functional import token_logprobs
 
 _DUAL_CLIP = 3.0
@@ -105,18 +105,18 @@ class FusedLinearScoreCenteringLoss(LossModule):
         top = sampled + (logits[..., 1:] - logits[..., :1])
         gain = advantages.detach().float().reshape(len(live), -1, 1).where(live, 0)
 
-        with torch.no_grad():
-            rewarded, own_top = gain >= 0, sampler_topk_logps.float()
+        with torch.no_grad():  # q is the sampler, and the rest are the tokens outside its top.
+            rewarded, q_top = gain >= 0, sampler_topk_logps.float()
             log_ratio = sampled - sampler_token_logps.float()[..., None]
             log_ratio = log_ratio.clamp(-_MOST_LOG_RATIO, _MOST_LOG_RATIO)
-            one = torch.zeros_like(log_ratio)
-            weight = _weighted(self.correction, log_ratio, one, rewarded).where(live, 0)
-            own_rest = 1 - own_top.exp().sum(-1, True)
-            rest_ratio = own_rest.clamp(min=0) / (1 - top.exp().sum(-1, True)).clamp(min=self.eps)
-            of_rest = _weighted(self.correction, one, rest_ratio.log(), rewarded).where(live, 0)
-            of_top = _weighted(self.correction, top, own_top, rewarded) - of_rest * top.exp()
-            terms = (own_top.exp() * (own_top - top)).where(own_top > -math.inf, 0)
-            kl = terms.sum(-1, True) + own_rest * rest_ratio.clamp(min=1e-9).log()
+            log_one = torch.zeros_like(log_ratio)
+            weight = _weighted(self.correction, log_ratio, log_one, rewarded).where(live, 0)
+            q_rest = 1 - q_top.exp().sum(-1, True)
+            rest_ratio = q_rest.clamp(min=0) / (1 - top.exp().sum(-1, True)).clamp(min=self.eps)
+            of_rest = _weighted(self.correction, log_one, rest_ratio.log(), rewarded).where(live, 0)
+            of_top = _weighted(self.correction, top, q_top, rewarded) - of_rest * top.exp()
+            terms = (q_top.exp() * (q_top - top)).where(q_top > -math.inf, 0)
+            kl = terms.sum(-1, True) + q_rest * rest_ratio.clamp(min=1e-9).log()
             series = {"entropy": entropy, "kl_head": kl, "frac_masked": (weight == 0).float()}
             count = live.sum().clamp(min=1)
             metrics = {name: it.where(live, 0).sum() / count for name, it in series.items()}
@@ -144,12 +144,8 @@ def _check(live: Tensor, advantages: Tensor, sampled: Tensor, ids: Tensor, top: 
 
 
 def _logits_of(ids: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """From the same numbers as the engine's."""
-    dtype = hidden.dtype if is_sharded(weight) else weight.dtype
-    if torch.is_autocast_enabled(hidden.device.type):
-        dtype = torch.get_autocast_dtype(hidden.device.type)
-    rows = hidden.flatten(0, -2).to(dtype)
-    logits: Tensor = picked_logits(rows, whole(weight).to(dtype), ids.flatten(0, -2)).view(
-        ids.shape
-    )
+    """Those tokens' logits, from operands that are rounded as the engine's are."""
+    dtype = operand_dtype(hidden, weight)
+    rows, weight = hidden.flatten(0, -2).to(dtype), whole(weight).to(dtype)
+    logits: Tensor = picked_logits(rows, weight, ids.flatten(0, -2)).view(ids.shape)
     return logits if bias is None else logits + whole(bias).float()[ids]

@@ -17,20 +17,20 @@ from lossd.errors import InvalidArgument
 from lossd.routes import Route, choose_route
 from lossd.torch._autograd import with_gradients
 from lossd.torch._module import LossModule
-from lossd.torch._shards import is_sharded, whole
+from lossd.torch._shards import operand_dtype, whole
 
 _CHUNK_LOGITS, _LEAST_CHUNK_ROWS = 1 << 27, 256
-_LIFT = 2.0**10  # Keeps the logits' gradient from underflowing in float16.
-_WIDENS_ITSELF = "dtype" in torch.ops.aten.mm.overloads()  # On CUDA, from PyTorch 2.8.
+_GRAD_SCALE = 2.0**10  # Keeps the logits' gradient from underflowing in float16.
+_MM_HAS_OUT_DTYPE = "dtype" in torch.ops.aten.mm.overloads()  # On CUDA, from PyTorch 2.8.
 
-Three = tuple[Tensor, Tensor, Tensor]
+LossAndGradients = tuple[Tensor, Tensor, Tensor]
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     return a @ b if a.dtype == torch.float32 else torch.mm(a, b, out_dtype=torch.float32)
 
 
-def _summed(
+def _summed_loss(
     route: Route,
     hidden: Tensor,
     weight: Tensor,
@@ -39,18 +39,18 @@ def _summed(
     temperature: float,
     eps: float,
     wanted: list[bool],
-) -> Three:
+) -> LossAndGradients:
     """The rows' summed loss and its gradients, in float32. One that is not wanted is empty."""
-    if not (hidden.is_cuda and _WIDENS_ITSELF):
+    if not (hidden.is_cuda and _MM_HAS_OUT_DTYPE):
         hidden, weight = hidden.float(), weight.float()
-    hidden, marks = hidden.where(live[:, None], 0), live.long().cpu()
+    hidden, labels = hidden.where(live[:, None], 0), live.long().cpu()
     loss = hidden.new_zeros((), dtype=torch.float32)
     grad_input, grad_weight = (
         loss.new_zeros(like.shape if is_ else 0)
         for like, is_ in zip((hidden, weight), wanted, strict=True)
     )
     objective = distribution.KL(logits=True, eps=eps, reduction="sum")
-    asked: dict[str, Any] = {"grad_dtype": weight.dtype, "upstream_scale": _LIFT}
+    asked: dict[str, Any] = {"grad_dtype": weight.dtype, "upstream_scale": _GRAD_SCALE}
     mean_row = weight.mean(0, dtype=torch.float32)
     step = max(_CHUNK_LOGITS // len(weight), _LEAST_CHUNK_ROWS)
     with torch.autocast(hidden.device.type, enabled=False):
@@ -59,7 +59,7 @@ def _summed(
                 objective,
                 _product(hidden[rows], weight.T).div_(temperature),
                 target[rows],
-                labels=marks[rows],
+                labels=labels[rows],
                 ignore_index=0,
                 **(asked if any(wanted) else {"grad": False}),
             )
@@ -67,11 +67,15 @@ def _summed(
             if wanted[0]:
                 # Each row's gradient adds up to 0, but for its rounding. What the weight's rows
                 # have in common would multiply that.
-                left = scored.grad.sum(1, keepdim=True, dtype=torch.float32)
-                grad_input[rows] = _product(scored.grad, weight) - left * mean_row
+                residue = scored.grad.sum(1, keepdim=True, dtype=torch.float32)
+                grad_input[rows] = _product(scored.grad, weight) - residue * mean_row
             if wanted[1]:
                 grad_weight += _product(scored.grad.T, hidden[rows])
-    return loss, grad_input.div_(_LIFT * temperature), grad_weight.div_(_LIFT * temperature)
+    return (
+        loss,
+        grad_input.div_(_GRAD_SCALE * temperature),
+        grad_weight.div_(_GRAD_SCALE * temperature),
+    )
 
 
 @torch.library.custom_op("lossd::soft_label_loss", mutates_args=())
@@ -83,12 +87,12 @@ def _in_process(
     temperature: float,
     eps: float,
     wanted: list[bool],
-) -> Three:
-    return _summed(Engine(), hidden, weight, target, live, temperature, eps, wanted)
+) -> LossAndGradients:
+    return _summed_loss(Engine(), hidden, weight, target, live, temperature, eps, wanted)
 
 
 @_in_process.register_fake
-def _(hidden: Tensor, weight: Tensor, *others: Any) -> Three:
+def _(hidden: Tensor, weight: Tensor, *others: Any) -> LossAndGradients:
     shapes = ((), hidden.shape if others[-1][0] else 0, weight.shape if others[-1][1] else 0)
     a, b, c = (hidden.new_empty(shape, dtype=torch.float32) for shape in shapes)
     return a, b, c
@@ -126,10 +130,7 @@ class FusedLinearKLDivLoss(LossModule):
     ) -> Tensor:
         """`target` is [rows..., vocab] probabilities. The labels only leave rows out."""
         self._check(student_input, student_weight, target, shift_labels)
-        device = student_input.device
-        dtype = student_input.dtype if is_sharded(student_weight) else student_weight.dtype
-        if torch.is_autocast_enabled(device.type):
-            dtype = torch.get_autocast_dtype(device.type)
+        device, dtype = student_input.device, operand_dtype(student_input, student_weight)
         tensors = (student_input.flatten(0, -2), whole(student_weight))
         live = torch.ones(len(tensors[0]), dtype=torch.bool, device=device)
         if shift_labels is not None:
@@ -140,7 +141,9 @@ class FusedLinearKLDivLoss(LossModule):
         arguments = (hidden, weight, target.detach().flatten(0, -2), live, *options)
         route = choose_route(self.client)
         loss, *gradients = (
-            _in_process(*arguments) if isinstance(route, Engine) else _summed(route, *arguments)
+            _in_process(*arguments)
+            if isinstance(route, Engine)
+            else _summed_loss(route, *arguments)
         )
         known = zip(tensors, gradients, wanted, strict=True)
         loss = with_gradients(loss, *[(tensor, it) for tensor, it, is_ in known if is_])
