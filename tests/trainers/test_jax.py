@@ -227,3 +227,27 @@ def test_bad_arguments_are_named(client):
     with pytest.raises(Exception, match="labels has 1000") as caught:
         loss(labels=jnp.full_like(arrays["labels"], 1000))
     assert "wrong type" not in str(caught.value)
+
+
+@pytest.mark.parametrize("adapted", ["weight", "teacher_weight"])
+def test_a_head_with_a_base_is_the_two_side_by_side(client, adapted):
+    objective = lossd.JSD()
+    call = random_call(objective, torch.float32)
+    expected = oracle.evaluate(objective, **call)
+    leaves, arrays, options = split(call)
+    given = leaves | arrays | options
+    prefix = adapted.removesuffix("weight")
+    whole = np.asarray(given[adapted])
+    head_options = {
+        name: given.pop(prefix + name)
+        for name in ("bias", "logit_scale", "softcap")
+        if prefix + name in given
+    }
+    base = client.put_head("base", whole[:, :-4])
+    given[adapted] = client.put_head("adapted", whole[:, -4:], **head_options, base=base)
+
+    def loss(hidden):
+        return lj.fused_loss(objective, **given | {"hidden": hidden}, client=client).loss
+
+    gradient = jax.jit(jax.grad(loss))(given["hidden"])
+    assert_gradients({"hidden": gradient}, expected, torch.float32)

@@ -17,14 +17,14 @@ from lossd.jax.states import TracedStates
 
 
 @functools.cache
-def _target() -> str:
+def _registered_target() -> str:
     name = "lossd_fused_loss"
     for platform, handler in _core.XLA_HANDLERS.items():
         jax.ffi.register_ffi_target(name, handler, platform=platform)
     return name
 
 
-def _word(array: jax.Array) -> jax.Array:
+def _in_32_bits(array: jax.Array) -> jax.Array:
     """In int32 or float32. A label past int32 stays out of range, and does not wrap into it."""
     if not jnp.issubdtype(array.dtype, jnp.integer):
         return array.astype(jnp.float32)
@@ -33,7 +33,7 @@ def _word(array: jax.Array) -> jax.Array:
     return array.clip(*ends).astype(jnp.int32)
 
 
-def _by_name(states: TracedStates) -> _teachers.Teachers:
+def _traced_teachers(states: TracedStates) -> _teachers.Teachers:
     """Their heads become constants, and their states come through a callback."""
 
     def read(states: TracedStates) -> Any:
@@ -49,6 +49,15 @@ def _by_name(states: TracedStates) -> _teachers.Teachers:
     )
 
 
+def _operands(arrays: dict[str, Any]) -> dict[str, Any]:
+    """In the dtypes that the engine computes in, and with each weight joined to its base."""
+    operands = {}
+    for name, dtype in _fused.operand_dtypes(arrays, None).items():
+        own, base = arrays[name].astype(dtype), _fused.base_of(arrays, name)
+        operands[name] = own if base is None else jnp.concatenate([base.astype(dtype), own], 1)
+    return operands
+
+
 @reading_arguments()
 def _prepare(
     engine: Engine, call: Call, given: dict[str, Any], layout: Outputs
@@ -56,7 +65,7 @@ def _prepare(
     """The spec, the arrays, the small inputs, and the gradients' shapes."""
     if isinstance(states := given.get("teacher_hidden"), TracedStates):
         request = call.request({name: it for name, it in given.items() if it is not states})
-        teachers = _by_name(states)
+        teachers = _traced_teachers(states)
     else:
         request = call.request(given)
         teachers = _teachers.teachers_of(request, request.hidden)
@@ -66,9 +75,7 @@ def _prepare(
     inputs = {name: jnp.asarray(it) for name, it in (request.inputs() | teachers.inputs).items()}
     settings = engine.settings() | head.settings() | teachers.settings | request.settings()
     _fused.check(arrays, inputs)
-    arrays = {
-        name: arrays[name].astype(it) for name, it in _fused.operand_dtypes(arrays, None).items()
-    }
+    arrays = _operands(arrays)
 
     wanted = {name: layout.gradients[name] for name in GRADIENTS if name in layout.gradients}
     for name, setting in (("hidden", "grad_input"), ("weight", "grad_weight")):
@@ -88,8 +95,8 @@ def run(engine: Engine, call: Call, given: dict[str, Any], layout: Outputs) -> O
     spec, arrays, inputs, wanted = _prepare(engine, call, given, layout)
     names, rows = _spec.report_names(spec), arrays["hidden"].shape[:-1]
     results = [like((_report.report_size(names, rows, inputs),), jnp.float32), *wanted.values()]
-    report, *gradients = jax.ffi.ffi_call(_target(), results, vmap_method="sequential")(
-        *arrays.values(), *map(_word, inputs.values()), spec=spec
+    report, *gradients = jax.ffi.ffi_call(_registered_target(), results, vmap_method="sequential")(
+        *arrays.values(), *map(_in_32_bits, inputs.values()), spec=spec
     )
 
     result = _report.unpack(report, names, rows, lambda ids: ids.astype(jnp.int32))
