@@ -44,3 +44,24 @@ def teachers(served):
             stack.enter_context(Worker(name, model, models.tokenizer(), address=served.address))
             served.teacher(name, None, wait=30)
         yield built
+
+
+@pytest.fixture(scope="session")
+def served_families(served):
+    """Likewise, each with its own tokenizer."""
+    from lossd.worker import Worker
+    from tests.trainers import across
+
+    built = {name: across.build(name) for name in across.TEACHERS}
+    with contextlib.ExitStack() as stack:
+        for name, model in built.items():
+            stack.enter_context(Worker(name, model, across.tokenizer(name), address=served.address))
+            served.teacher(name, None, wait=30)
+        yield built
+
+
+@pytest.fixture
+def families(server, served_families, monkeypatch):
+    """An Engine finds their names too."""
+    monkeypatch.setenv("LOSSD_ADDRESS", server.address)
+    return served_families

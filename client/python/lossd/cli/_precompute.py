@@ -29,6 +29,9 @@ It needs no server. A sample has `input_ids`, with or without `labels`; `text`;
 the flags must say what the trainer's `SFTConfig` does. Their defaults are the
 same. For a `Trainer` that cuts nothing, pass `--max-length none`.
 
+For a student of another family, name it with `--tokenizer`. The folder then has
+the states that its trainer asks for when it is given `teacher_tokenizer=`.
+
 Processes on any machines may share the folder. Each claims a shard's worth of
 samples by a lock on a file, and ends once all are done. If the file system has
 no locks between machines, start them with torchrun or Slurm, whose ranks begin
@@ -76,7 +79,7 @@ def add_commands(commands: Any) -> None:
     data.add_argument(
         "--tokenizer",
         metavar="MODEL",
-        help="the student, if its chat template or end token is another (default: MODEL)",
+        help="the student, if its tokens, chat template or end token differ (default: MODEL)",
     )
     data.add_argument(
         "--max-length",
@@ -138,15 +141,17 @@ def _samples(args: argparse.Namespace, own: Any) -> Any:
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # It logs what it then raises.
-    tokenizer = own
+    tokenizer, pair = own, None
     if args.tokenizer is not None:
         load = _common.import_worker().load_tokenizer
         if (tokenizer := load(args.tokenizer, trust_remote_code=args.trust_remote_code)) is None:
             raise lossd.NotFound(f"found no tokenizer in {args.tokenizer}")
         if own is not None and len(set(map(lossd.tokenizer_fingerprint, (tokenizer, own)))) > 1:
-            raise lossd.InvalidArgument(
-                f"{args.tokenizer} has other tokens than {args.model}, so equal ids may not be "
-                "equal tokens"
+            pair = lossd.TokenizerPair(tokenizer, own)
+            _engines.log.info(
+                "%s has other tokens than the teacher, so give its trainer teacher_tokenizer=%r",
+                args.tokenizer,
+                args.model,
             )
     how = _samples.Preparation(
         max_length=args.max_length,
@@ -156,6 +161,7 @@ def _samples(args: argparse.Namespace, own: Any) -> Any:
         teacher_prompt=args.teacher_prompt,
         all_tokens=args.all_tokens,
         processes=args.dataset_num_proc,
+        pair=pair,
     )
     dataset = _samples.load(args.dataset, args.dataset_config, args.split)
     samples = _samples.Samples(dataset, tokenizer, how)

@@ -58,7 +58,8 @@ def in_folder(path: os.PathLike[str], tokenizer: Any, version: str | bytes | Non
         raise InvalidArgument(
             f"the teacher in {folder.path} has {'another' if folder.spec.tokenizer else 'no'} "
             "tokenizer, so equal ids may not be equal tokens; use the teacher's, or name none if "
-            "you know that the ids agree"
+            "you know that the ids agree. To distil across tokenizers, give a trainer "
+            "teacher_tokenizer=, or use a lossd.TokenizerPair"
         )
     return Teacher(_core.Teacher(folder.info.SerializeToString()), None, folder)
 

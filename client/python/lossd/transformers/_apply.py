@@ -12,11 +12,13 @@ from lossd.errors import InvalidArgument
 from lossd.objectives import Objective
 from lossd.routes import Route
 from lossd.teacher import Teacher
+from lossd.tokenizers import TokenizerPair
+from lossd.transformers._across import check_teachers, find_paired, loaded, teachers_own
 from lossd.transformers._forward import Forward, applied_to
 from lossd.transformers._loss import TokenLoss
 from lossd.transformers._prompts import TeacherPrompt
 from lossd.transformers._steps import saves_its_place, started_ahead
-from lossd.transformers._teachers import AnyTeacher, check_teacher, choose_client, find_teacher
+from lossd.transformers._teachers import AnyTeacher, choose_client
 
 _Model = TypeVar("_Model")
 _Batch = TypeVar("_Batch")
@@ -36,10 +38,17 @@ def _own_tokenizer(model: Any) -> Any:
     )
 
 
+def _applied(model: Any) -> Forward:
+    if (forward := applied_to(model)) is None:
+        raise InvalidArgument("call lossd.transformers.apply on the model first")
+    return forward
+
+
 def apply(
     model: _Model,
     *,
     teacher: AnyTeacher | None = None,
+    teacher_tokenizer: Any = None,
     teacher_prompt: str | Callable[[list[int]], Any] | None = None,
     objective: Objective | None = None,
     tokenizer: Any = None,
@@ -85,17 +94,24 @@ def apply(
         model: a causal transformers model, with or without PEFT.
         teacher: a name, a lossd.Teacher, or the pathlib.Path of a folder of states. The rows that
             have a label are then distilled.
+        teacher_tokenizer: the teacher's, if it is not the model's: a transformers tokenizer, a name
+            or folder to load one from, or a lossd.TokenizerPair, which also sets `span_weight`.
+            The teacher then reads the same text in its own tokens and chat template. A Trainer
+            logs `scored_share`. A batch in which no row can be scored gives a warning, and a run
+            that begins with eight of those is refused.
         teacher_prompt: what the teacher reads in place of the tokens before a sequence's first
             label. It is a function of those token ids, or the key under which each batch has its
             prompts, for which a Trainer needs a PromptCollator. A prompt is token ids, text or
-            messages. The function may be called twice, and must answer alike.
+            messages, and is in the teacher's tokens. The function may be called twice, and must
+            answer alike.
         objective: by default lossd.CrossEntropy(), or lossd.KL() with a teacher. A divergence with
             no teacher takes teacher_top_ids and teacher_top_log_probs from each batch.
-        tokenizer: the model's, which must be the teacher's too. By default it is loaded from where
-            the model was.
+        tokenizer: the model's, which without `teacher_tokenizer` must be the teacher's too. By
+            default it is a TokenizerPair's, or is loaded from where the model was.
         client: by default a lossd.Teacher's, or $LOSSD_ADDRESS's, or a lossd.Engine. With an
             Engine, a name is one of the server at $LOSSD_ADDRESS.
-        cut_vocab: cuts vocabularies of different sizes to their shared prefix.
+        cut_vocab: cuts vocabularies of different sizes to their shared prefix. Across tokenizers
+            nothing is cut.
         precision: by default "exact"; or "fast" for GEMMs in 8 bits.
     """
     inner = unwrapped(model)
@@ -103,17 +119,26 @@ def apply(
         raise InvalidArgument(
             f"the model is a {type(inner).__name__}, but must be a causal transformers model"
         )
-    route, found = choose_client(client, teacher), None
+    route, found, pair = choose_client(client, teacher), None, None
     if isinstance(route, Client):
         route.server_info()  # Fails now if there is none, and not in the first step.
+    check_teachers(teacher, teacher_tokenizer)
+    teacher_tokenizer = loaded(teacher_tokenizer)
+    if isinstance(teacher_tokenizer, TokenizerPair) and tokenizer is None:
+        tokenizer = teacher_tokenizer.student
     if teacher is not None:
-        check_teacher("teacher", teacher)
-        if not isinstance(teacher, Teacher) or teacher.info.tokenizer:
+        if (
+            isinstance(teacher, Teacher)
+            and not teacher.info.tokenizer
+            and teacher_tokenizer is None
+        ):
+            found = teacher
+        else:
             tokenizer = _own_tokenizer(inner) if tokenizer is None else tokenizer
-            teacher = find_teacher(route, teacher, tokenizer)
-        found = teacher
-    prompt = None if teacher_prompt is None else TeacherPrompt(teacher_prompt, tokenizer)
-    loss = TokenLoss(objective, found, route, precision, cut_vocab, prompt)
+            found, pair = find_paired(route, teacher, tokenizer, teacher_tokenizer)
+    reader = teachers_own(teacher_tokenizer, tokenizer)
+    prompt = None if teacher_prompt is None else TeacherPrompt(teacher_prompt, reader)
+    loss = TokenLoss(objective, found, route, precision, cut_vocab, prompt, pair)
     if (forward := applied_to(inner)) is None:
         Forward(inner, loss)
     else:
@@ -127,6 +152,13 @@ def ahead(model: Any, batches: Iterable[_Batch], count: int = 4) -> Iterator[_Ba
     Each is a mapping of the keywords that the model will be called with. A loader that saves its
     own place is not read ahead, since it would count those batches as done.
     """
-    if (forward := applied_to(model)) is None:
-        raise InvalidArgument("call lossd.transformers.apply on the model first")
-    return started_ahead(batches, forward.start, 0 if saves_its_place(batches) else count)
+    return started_ahead(batches, _applied(model).start, 0 if saves_its_place(batches) else count)
+
+
+def scored_share(model: Any) -> float | None:
+    """The share of labelled rows that a teacher with another tokenizer has scored.
+
+    It is of this process's batches since the last such call, in the model's present mode, which is
+    training or evaluation. It is None if there were none. A Trainer takes it for each log.
+    """
+    return _applied(model).share.take(unwrapped(model).training)

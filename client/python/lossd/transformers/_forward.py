@@ -13,8 +13,9 @@ from lossd.errors import InvalidArgument
 from lossd.torch.functional import loss_alone
 from lossd.transformers._loss import TokenLoss
 from lossd.transformers._placement import PlacedForward, instances_forward, placed_in
+from lossd.transformers._share import ScoredShare
 from lossd.transformers._steps import HeadGradient
-from lossd.transformers._trainer import Caller, calling_trainer, join
+from lossd.transformers._trainer import Caller, calling_trainer, join, log_share
 
 _FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch", "ignore_index", *TOP_K)
 
@@ -39,7 +40,7 @@ class Forward(PlacedForward):
     def use(self, loss: TokenLoss) -> None:
         self.head_gradient.close()
         self.loss, self.is_as_its_own = loss, loss.is_plain
-        self.added_keywords = loss.keywords
+        self.added_keywords, self.share = loss.keywords, ScoredShare()
 
     def start(self, batch: Any) -> None:
         self.loss.start(batch, self._own_loss.shifts)
@@ -85,6 +86,8 @@ class Forward(PlacedForward):
         if self._replicas_caller is not None:
             return self._replicas_caller
         caller = calling_trainer()
+        if caller is not None and self.loss.pair is not None:
+            log_share(caller.trainer, applied_to)
         is_new = caller is None or (caller.trains and join(caller.trainer, applied_to))
         if is_new and torch.is_grad_enabled():
             self.head_gradient.close()  # That of a Trainer that was interrupted.
@@ -102,6 +105,7 @@ class Forward(PlacedForward):
                 self._prove(self._model)
         loss, replaceable = self.loss, self._own_loss.replaceable
         given, targets = loss.prepare(inputs, self._own_loss.shifts)
+        self.share.count([targets], self._model.training)
         targets["denominator"] = inputs.get("num_items_in_batch")
 
         def score(student: dict[str, Any]) -> Tensors:

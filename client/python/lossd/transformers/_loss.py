@@ -13,9 +13,11 @@ from lossd._models.padding import padded_right
 from lossd.client import Client
 from lossd.engine import Engine
 from lossd.errors import InvalidArgument
-from lossd.objectives import KL, CrossEntropy, Divergence, Objective
+from lossd.objectives import KL, Cosine, CrossEntropy, Divergence, Objective
 from lossd.routes import Route
 from lossd.teacher import Teacher
+from lossd.tokenizers import TokenizerPair
+from lossd.transformers._across import start_across
 from lossd.transformers._prompts import TeacherPrompt, check_has_prompts
 from lossd.transformers._teachers import check_readable, start_teacher
 
@@ -41,7 +43,9 @@ class TokenLoss:
         precision: str | None,
         cut_vocab: bool,
         prompt: TeacherPrompt | None = None,
+        pair: TokenizerPair | None = None,
     ) -> None:
+        """`pair` is for a teacher with another tokenizer."""
         if objective is None:
             objective = CrossEntropy() if teacher is None else KL()
         is_mean = isinstance(objective, CrossEntropy) and objective.reduction == "mean"
@@ -52,7 +56,12 @@ class TokenLoss:
             )
         if prompt is not None and teacher is None:
             raise InvalidArgument("teacher_prompt needs teacher=")
-        self.objective, self.teacher, self.route = objective, teacher, route
+        if pair is not None and isinstance(objective, Cosine):
+            raise InvalidArgument(
+                "Cosine compares two models' logits, and so needs one tokenizer; with "
+                "teacher_tokenizer, use lossd.KL(), JSD() or TVD()"
+            )
+        self.objective, self.teacher, self.route, self.pair = objective, teacher, route, pair
         self.precision, self.cut_vocab, self.prompt = precision, cut_vocab, prompt
 
     def __deepcopy__(self, memo: object) -> "TokenLoss":
@@ -107,14 +116,15 @@ class TokenLoss:
             with contextlib.suppress(InvalidArgument):
                 if batch.get("labels") is not None or batch.get("shift_labels") is not None:
                     self.prepare(read, shifts)
-                elif self.prompt is None:  # A loop that makes its labels later may score any token.
+                elif self.prompt is None and self.pair is None:
+                    # A loop that makes its labels later may score any token.
                     check_readable(read)
                     start_teacher(self.teacher, padded_right(read))
 
     def prepare(self, inputs: dict[str, Any], shifts: bool = True) -> Batch:
         """From the keywords of a model's forward, with labels. It sets the teacher going."""
         targets = {name: inputs[name] for name in TOP_K if name in inputs}
-        prompts = self.prompt and self.prompt.of_batch(inputs)
+        prompts = self.prompt and self.prompt.of_batch(inputs, across=self.pair is not None)
         inputs = {name: it for name, it in inputs.items() if name not in (*TOP_K, *self.keywords)}
         if self.distils and self.teacher is None and not targets:
             raise InvalidArgument(
@@ -135,13 +145,16 @@ class TokenLoss:
         if self.teacher is not None:
             if (mask := inputs.get("attention_mask")) is not None:
                 labels = labels.where(mask.to(labels.device) != 0, ignored)
-            targets["teacher_hidden"] = start_teacher(
-                self.teacher, inputs, labels != ignored, prompts
-            )
+            if self.pair is None:
+                scored = labels != ignored
+                targets["teacher_hidden"] = start_teacher(self.teacher, inputs, scored, prompts)
+            else:
+                targets |= start_across(self.teacher, self.pair, inputs, labels, prompts, ignored)
         targets |= {"labels": labels, "ignore_index": ignored, "client": self.route}
         # It changes only gradients.
         targets |= {"precision": self.precision if torch.is_grad_enabled() else None}
-        return Batch(inputs, targets | {"cut_vocab": self.cut_vocab or None})
+        cuts = self.cut_vocab and self.pair is None
+        return Batch(inputs, targets | {"cut_vocab": cuts or None})
 
 
 _READ = (

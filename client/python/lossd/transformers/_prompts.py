@@ -12,6 +12,9 @@ from lossd.errors import InvalidArgument
 PROMPT_IDS = "teacher_prompt_ids"
 """The column in which lossd.trl and `lossd precompute` keep them."""
 
+# Padding, which says that the student's tokenizer has made a batch's prompts.
+_BY_THE_STUDENT = IGNORED - 1
+
 
 def prompt_ids(prompt: Any, tokenizer: Any, sample: Mapping[str, Any] | None = None) -> list[int]:
     """Of text, messages or token ids. None has none, and so keeps the student's prompt."""
@@ -37,6 +40,12 @@ def prompt_ids(prompt: Any, tokenizer: Any, sample: Mapping[str, Any] | None = N
         )
     is_rendered = is_chat or bool(tokenizer.bos_token and prompt.startswith(tokenizer.bos_token))
     return list(tokenizer(prompt, add_special_tokens=not is_rendered)["input_ids"])
+
+
+def _is_text(prompt: Any) -> bool:
+    """Or messages."""
+    is_filled = isinstance(prompt, str | list | tuple) and len(prompt) > 0
+    return is_filled and isinstance(prompt[0], str | Mapping)
 
 
 def sample_prompt(
@@ -87,14 +96,19 @@ class TeacherPrompt:
     def key(self) -> str | None:
         return self.source if isinstance(self.source, str) else None
 
-    def of_batch(self, batch: Mapping[str, Any]) -> Any:
-        """As a lossd.Teacher takes them."""
+    def of_batch(self, batch: Mapping[str, Any], across: bool = False) -> Any:
+        """As a lossd.Teacher takes them. `across` is for a teacher with another tokenizer."""
         if callable(source := self.source):
             return lambda own: prompt_ids(source(own), self.tokenizer)
         if (given := batch.get(source)) is None:
             raise InvalidArgument(
                 f"the batch lacks {source!r}, which is to have the teacher's prompts; under a "
                 "Trainer, wrap its collator in lossd.transformers.PromptCollator"
+            )
+        if across and isinstance(given, torch.Tensor) and (given == _BY_THE_STUDENT).any():
+            raise InvalidArgument(
+                "PromptCollator has tokenised the teacher's prompts with the student's tokenizer; "
+                "with teacher_tokenizer, give it the teacher's as tokenizer="
             )
         if isinstance(given, torch.Tensor | Mapping):
             return given
@@ -105,7 +119,8 @@ class TeacherPrompt:
 class PromptCollator:
     """A collator that also batches a column of the teacher's prompts, which others cannot pad.
 
-    `tokenizer` is for prompts that are text or messages. Default: the collator's.
+    `tokenizer` is the teacher's, for prompts that are text or messages. By default it is the
+    collator's, which a teacher with another tokenizer refuses.
     """
 
     collator: Callable[[list[Any]], Any]
@@ -116,5 +131,8 @@ class PromptCollator:
         own = self.tokenizer
         tokenizer = getattr(self.collator, "tokenizer", None) if own is None else own
         batch = self.collator([{k: v for k, v in it.items() if k != self.column} for it in samples])
-        batch[self.column] = padded([sample_prompt(it, self.column, tokenizer) for it in samples])
+        rows = padded([sample_prompt(it, self.column, tokenizer) for it in samples])
+        if own is None and any(_is_text(it[self.column]) for it in samples):
+            rows = torch.nn.functional.pad(rows, (0, 1), value=_BY_THE_STUDENT)
+        batch[self.column] = rows
         return batch

@@ -42,16 +42,26 @@ def check_teacher(name: str, teacher: object) -> None:
         )
 
 
-def find_teacher(route: Route, teacher: AnyTeacher, tokenizer: Any) -> Teacher:
+def find_teacher(
+    route: Route,
+    teacher: AnyTeacher,
+    tokenizer: Any,
+    whose: str = "the trainer",
+    remedy: str = "give the trainer the teacher's",
+) -> Teacher:
     """Refuses one with another tokenizer. A lossd.Teacher that has none is taken on trust."""
-    if not isinstance(teacher, Teacher):
-        return route.teacher(teacher, tokenizer)
-    if teacher.info.tokenizer not in (b"", tokenizer_fingerprint(tokenizer)):
+    found = teacher if isinstance(teacher, Teacher) else route.teacher(teacher, None)
+    if found.info.tokenizer not in (b"", tokenizer_fingerprint(tokenizer)):
         raise InvalidArgument(
-            f"the teacher {teacher.info.name!r} has another tokenizer than the trainer, so equal "
-            "ids may not be equal tokens; give the trainer the teacher's"
+            f"the teacher {found.info.name!r} has another tokenizer than {whose}, so equal ids may "
+            f"not be equal tokens; {remedy}"
         )
-    return teacher
+    if not found.info.tokenizer and found is not teacher:
+        raise InvalidArgument(
+            f"the teacher {found.info.name!r} has no tokenizer to compare with; if you know that "
+            "the ids agree, find it with tokenizer=None and pass that lossd.Teacher"
+        )
+    return found
 
 
 def refuse_images(inputs: dict[str, Any]) -> None:
@@ -81,7 +91,7 @@ def check_readable(batch: dict[str, Any]) -> None:
             )
 
 
-def _packed_offsets(batch: dict[str, Any]) -> Host | None:
+def packed_offsets(batch: dict[str, Any]) -> Host | None:
     """Where positions start again, in the rows end to end."""
     shape = tuple(batch["input_ids"].shape)
     if batch.get("position_ids") is None:
@@ -109,7 +119,7 @@ def start_teacher(
     return teacher(
         batch["input_ids"],
         batch.get("attention_mask"),
-        sequence_offsets=_packed_offsets(batch),
+        sequence_offsets=packed_offsets(batch),
         scored=scored,
         prompts=prompts,
     )

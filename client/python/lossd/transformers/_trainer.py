@@ -14,6 +14,7 @@ import transformers
 from lossd._models.without_logits import ProvedHead
 from lossd.client import Client
 from lossd.transformers._loss import TokenLoss
+from lossd.transformers._share import ScoredShare
 from lossd.transformers._steps import HeadGradient, Lookahead
 
 
@@ -23,6 +24,7 @@ class Applied(Protocol):
     loss: TokenLoss
     head: ProvedHead
     head_gradient: HeadGradient
+    share: ScoredShare
 
     def start(self, batch: Any) -> None:
         """Sets the teacher going on a batch that is to come."""
@@ -75,6 +77,22 @@ class _Link(transformers.TrainerCallback):
             applied.head_gradient.close()
 
     on_train_begin = on_train_end
+
+
+class _LogWithShare:
+    def __init__(self, trainer: Any, applied_to: Callable[[Any], Applied | None]) -> None:
+        self._trainer, self._applied_to, self._log = trainer, applied_to, trainer.log
+
+    def __call__(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> Any:
+        if (applied := self._applied_to(self._trainer.model)) is not None:
+            applied.share.add_to(logs)
+        return self._log(logs, *arguments, **keywords)
+
+
+def log_share(trainer: Any, applied_to: Callable[[Any], Applied | None]) -> None:
+    """From now on its logs have the share of rows that were scored across tokenizers."""
+    if not isinstance(trainer.log, _LogWithShare):
+        trainer.log = _LogWithShare(trainer, applied_to)
 
 
 def join(trainer: Any, applied_to: Callable[[Any], Applied | None]) -> bool:

@@ -2,8 +2,9 @@
 
 They rest on TRL's internals, so importing this module refuses a release that it has not been tested
 with. Every trainer takes `client=` and `precision=`. With "fast", the first step fails unless the
-device and the trained model's head allow it. A teacher or reference by name must have the trainer's
-tokenizer, and starts before the student's forward pass.
+device and the trained model's head allow it. A teacher or reference by name starts before the
+student's forward pass. It must have the trainer's tokenizer, unless SFTTrainer or
+DistillationTrainer is given `teacher_tokenizer=`. They then log `scored_share`.
 
 These results differ from TRL's:
 
@@ -17,10 +18,9 @@ optimizer that steps in the backward pass, it comes with each micro-batch. `loss
 the trainer. DPO's `use_weighting` and GRPO's entropy bonus each compute the logits a second time.
 
 A `teacher_prompt` replaces all the tokens before the first that has a label, so a sample with a
-label on its first token is refused. A prompt of None keeps the student's. Messages get the
-trainer's chat template; for the teacher's, return token ids from its `apply_chat_template(...,
-add_generation_prompt=True)`. `max_length` does not cut the teacher's prompt. It works with
-`padding_free`, but not with `packing`.
+label on its first token is refused. A prompt of None keeps the student's. Text and messages get
+the tokens and chat template of `teacher_tokenizer`, or without it the trainer's. `max_length` does
+not cut the teacher's prompt. It works with `padding_free`, but not with `packing`.
 
 These are refused:
 

@@ -18,6 +18,7 @@ from lossd.objectives import LogProbs
 from lossd.result import Result
 from lossd.torch.functional import fused_loss, token_values
 from lossd.transformers._loss import TokenLoss
+from lossd.transformers._share import ScoredShare
 
 _FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch", "router_aux_loss_coef")
 
@@ -34,6 +35,7 @@ class Scoring:
     summed: bool = False
     """Only the sum of log_probs is used, so they are one number: minus the loss's. Its gradient is
     then formed with one projection, however many rows there are."""
+    share: ScoredShare | None = None
 
 
 def _auxiliary_loss(config: Any, output: Any, mask: torch.Tensor | None) -> torch.Tensor:
@@ -69,6 +71,8 @@ class FusedHead:
             if inputs.pop(name, None) is not None:
                 raise InvalidArgument(f"lossd scores labels over the whole vocabulary: no {name}")
         given, targets = self._scoring.loss.prepare(inputs)
+        if self._scoring.share is not None:
+            self._scoring.share.count([targets], self._model.training)
         details: list[Result] = []
 
         def score(student: dict[str, Any]) -> Tensors:

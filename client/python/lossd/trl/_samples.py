@@ -15,12 +15,14 @@ from trl.chat_template_utils import get_training_chat_template
 from trl.trainer.sft_config import SFTConfig
 from trl.trainer.sft_trainer import SFTTrainer
 
+from lossd._base.arrays import Host
 from lossd._base.query import TeacherQuery
 from lossd._models.failures import summary
 from lossd._models.own_loss import IGNORED
 from lossd._served.prompts import with_prompt
-from lossd._served.tokens import integers
+from lossd._served.tokens import Layout, integers
 from lossd.errors import Error, InvalidArgument, NotFound
+from lossd.tokenizers import TokenizerPair
 from lossd.transformers._prompts import PROMPT_IDS
 from lossd.trl._prompts import with_prompts
 
@@ -72,6 +74,8 @@ class Preparation:
     all_tokens: bool
     """Whether states are kept for the tokens that the trainer would not score."""
     processes: int | None
+    pair: TokenizerPair | None = None
+    """For a student whose tokenizer is not the teacher's."""
 
 
 class Samples:
@@ -106,14 +110,23 @@ class Samples:
             )
         ends = itertools.accumulate(sample.get("seq_lengths") or [len(ids)])
         for begin, end in itertools.pairwise([0, *ends]):
-            scored = np.append(labels[begin + 1 : end] != IGNORED, False)
-            if not scored.any():
+            shifted = np.append(labels[begin + 1 : end], IGNORED)
+            if not (own := self._as_read(ids[begin:end], shifted, prompt[prompt >= 0])).rows:
                 continue
-            own = with_prompt(TeacherQuery(ids[begin:end], scored), prompt[prompt >= 0])
             tokens = own.tokens.clip(-1, np.iinfo(np.int32).max).astype(np.int32)
             # With the last token too, so that a caller may also ask for the whole sequence.
             whole = self._how.all_tokens or own.scored[:-1].all()
             yield TeacherQuery.of(tokens) if whole else TeacherQuery(tokens, own.scored)
+
+    def _as_read(self, ids: Host, shifted_labels: Host, prompt: Host) -> TeacherQuery:
+        """One sequence, as the teacher reads it."""
+        if (pair := self._how.pair) is None or not len(ids):
+            return with_prompt(TeacherQuery(ids, shifted_labels != IGNORED), prompt)
+        read = pair.align(
+            ids[None], shifted_labels[None], prompts=[prompt] if len(prompt) else None
+        )
+        (query,) = Layout.of(read.input_ids, read.attention_mask, None, read.scored).queries()
+        return query
 
 
 def _check_columns(dataset: Any, tokenizer: Any, how: Preparation) -> None:
@@ -169,4 +182,5 @@ def _prepare(dataset: Any, tokenizer: Any, how: Preparation) -> Any:
 
     if how.teacher_prompt is None:
         return prepare(dataset)
-    return with_prompts(prepare, dataset, how.teacher_prompt, tokenizer, args.packing)
+    reader = tokenizer if how.pair is None else how.pair.teacher
+    return with_prompts(prepare, dataset, how.teacher_prompt, reader, args.packing)

@@ -13,6 +13,7 @@ from lossd._models.parts import replaced, unwrapped
 from lossd._models.without_logits import ProvedHead
 from lossd.routes import Route
 from lossd.transformers._loss import TokenLoss
+from lossd.transformers._share import ScoredShare
 from lossd.transformers._steps import HeadGradient
 from lossd.trl._fused_head import FusedHead, Scoring
 
@@ -35,7 +36,7 @@ class RemoteHead(Base):  # type: ignore[misc]
         self, client: Route, precision: str | None, *arguments: Any, **keywords: Any
     ) -> None:
         self.lossd_client, self.lossd_precision = client, precision
-        self._head_gradient = HeadGradient()
+        self._head_gradient, self._share = HeadGradient(), ScoredShare()
         self._heads: weakref.WeakKeyDictionary[torch.nn.Module, ProvedHead]
         self._heads = weakref.WeakKeyDictionary()
         if isinstance(client, Client):
@@ -75,6 +76,10 @@ class RemoteHead(Base):  # type: ignore[misc]
     def _inner_training_loop(self, *arguments: Any, **keywords: Any) -> Any:
         with contextlib.closing(self._head_gradient):
             return super()._inner_training_loop(*arguments, **keywords)
+
+    def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
+        self._share.add_to(logs)
+        super().log(logs, *arguments, **keywords)
 
     def training_step(self, model: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
         with self._head_gradient.training_step(self, self._head_of(model).transform):

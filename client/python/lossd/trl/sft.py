@@ -7,11 +7,12 @@ from trl.trainer import sft_trainer
 
 from lossd import InvalidArgument, Objective
 from lossd.routes import Route
+from lossd.transformers._across import check_teachers, find_paired, loaded, teachers_own
 from lossd.transformers._forward import applied_to
 from lossd.transformers._loss import TokenLoss
 from lossd.transformers._prompts import PROMPT_IDS, PromptCollator, TeacherPrompt, check_source
 from lossd.transformers._steps import Lookahead
-from lossd.transformers._teachers import AnyTeacher, check_teacher, choose_client, find_teacher
+from lossd.transformers._teachers import AnyTeacher, choose_client
 from lossd.trl._fused_head import Scoring
 from lossd.trl._prompts import with_prompts
 from lossd.trl._trainer import RemoteHead, refuse_options
@@ -21,7 +22,7 @@ class SFTTrainer(RemoteHead, sft_trainer.SFTTrainer):
     """trl.SFTTrainer, with these keywords of lossd.transformers.apply.
 
     `teacher`, `objective`, `client`, `cut_vocab` and `precision` default to what `apply` has given
-    the model, if anything.
+    the model, if anything. `teacher_tokenizer` does so when `teacher` does.
 
     `teacher_prompt` is a column of the data, or a function of a sample, that gives what the teacher
     reads in place of the student's prompt: text, messages or token ids.
@@ -39,6 +40,7 @@ class SFTTrainer(RemoteHead, sft_trainer.SFTTrainer):
         model: Any,
         *arguments: Any,
         teacher: AnyTeacher | None = None,
+        teacher_tokenizer: Any = None,
         teacher_prompt: str | Callable[[dict[str, Any]], Any] | None = None,
         objective: Objective | None = None,
         client: Route | None = None,
@@ -50,22 +52,26 @@ class SFTTrainer(RemoteHead, sft_trainer.SFTTrainer):
         if not isinstance(model, str) and (applied := applied_to(model)) is not None:
             own = applied.loss
             objective = objective or (own.objective if own.distils or teacher is None else None)
+            if teacher is None and teacher_tokenizer is None:
+                teacher_tokenizer = own.pair
             teacher, client = teacher or own.teacher, client or own.route
             cut_vocab, precision = cut_vocab or own.cut_vocab, precision or own.precision
             if own.prompt is not None and teacher_prompt is None:
                 teacher_prompt, prompt = own.prompt.key, own.prompt
         check_source(teacher_prompt)
         self._teacher_prompt = teacher_prompt
-        if teacher is not None:
-            check_teacher("teacher", teacher)
+        check_teachers(teacher, teacher_tokenizer)
+        self._teacher_tokenizer = loaded(teacher_tokenizer)
         client = choose_client(client, teacher)
         super().__init__(client, precision, model, *arguments, **keywords)
-        found = None if teacher is None else find_teacher(client, teacher, self._tokenizer)
+        found, pair = None, None
+        if teacher is not None:
+            found, pair = find_paired(client, teacher, self._tokenizer, self._teacher_tokenizer)
         if teacher_prompt is not None:
-            key = self._prompt_column()
-            self.data_collator = PromptCollator(self.data_collator, key, self._tokenizer)
-            prompt = TeacherPrompt(key, self._tokenizer)
-        self._loss = TokenLoss(objective, found, client, precision, cut_vocab, prompt)
+            key, reader = self._prompt_column(), self._prompt_tokenizer()
+            self.data_collator = PromptCollator(self.data_collator, key, reader)
+            prompt = TeacherPrompt(key, reader)
+        self._loss = TokenLoss(objective, found, client, precision, cut_vocab, prompt, pair)
         self._lookahead = Lookahead()
         if not self._loss.is_plain:
             reason = "TRL would make a loss of its own, in place of the objective"
@@ -73,6 +79,9 @@ class SFTTrainer(RemoteHead, sft_trainer.SFTTrainer):
             refuse_options(self, reason, "compute_loss_func")
             if self.args.loss_type == "dft":
                 raise InvalidArgument(f"loss_type='dft' cannot be used: {reason}")
+
+    def _prompt_tokenizer(self) -> Any:
+        return teachers_own(self._teacher_tokenizer, self._tokenizer)
 
     def _prompt_column(self) -> str:
         """Where a sample has its teacher's prompt once it reaches the collator."""
@@ -92,7 +101,9 @@ class SFTTrainer(RemoteHead, sft_trainer.SFTTrainer):
 
         if self._teacher_prompt is None:
             return prepare(dataset)
-        return with_prompts(prepare, dataset, self._teacher_prompt, self._tokenizer, packing)
+        return with_prompts(
+            prepare, dataset, self._teacher_prompt, self._prompt_tokenizer(), packing
+        )
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()  # type: ignore[no-untyped-call]
@@ -100,7 +111,7 @@ class SFTTrainer(RemoteHead, sft_trainer.SFTTrainer):
             self._signature_columns = [*{*self._signature_columns, self._prompt_column()}]
 
     def _scoring(self) -> Scoring:
-        return Scoring(self._loss, summed=self.args.loss_type != "dft")
+        return Scoring(self._loss, summed=self.args.loss_type != "dft", share=self._share)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
