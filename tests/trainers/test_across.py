@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 
 import pytest
 import torch
@@ -96,8 +97,8 @@ def test_a_teacher_may_be_given_and_its_tokenizer_loaded(served, families, tmp_p
 
 
 def test_a_batch_that_was_started_ahead_is_not_run_again(server, served, families, monkeypatch):
-    # An earlier Trainer may have stopped at its loader's end, beyond which nothing is read ahead.
-    monkeypatch.setattr(GradientState, "active_dataloader", None)
+    of_an_earlier_trainer = types.SimpleNamespace(end_of_dataloader=True)
+    monkeypatch.setattr(GradientState, "dataloader_references", [None, of_an_earlier_trainer])
     model = applied(served, "bytes")
     batches = [across.collate([it], "left") for it in across.samples(12)[9:]]
     before = server.metric("teacher_cache_misses_total")

@@ -25,11 +25,15 @@ def started_ahead(
 ) -> Iterator[_Batch]:
     """The same batches. When one is given, `start` has had it and the `count` after it."""
     waiting: collections.deque[_Batch] = collections.deque()
+    state = GradientState()
+    # An earlier Trainer leaves its loader active, at its end. One that starts is added after it.
+    is_spent = getattr(state.active_dataloader, "end_of_dataloader", False)
+    earlier = len(state.dataloader_references) if is_spent else None
     for batch in batches:
         start(batch)
         waiting.append(batch)
-        loader = GradientState().active_dataloader
-        if getattr(loader, "end_of_dataloader", False):
+        loader = None if len(state.dataloader_references) == earlier else state.active_dataloader
+        if loader is not None and getattr(loader, "end_of_dataloader", False):
             # accelerate ends a step, and cuts what it gathers, at the batch that has this mark.
             while waiting:
                 loader.end_of_dataloader = len(waiting) == 1
