@@ -114,8 +114,9 @@ absl::StatusOr<Teacher> Client::GetTeacher(std::string_view name,
   if (const std::string& own = info.spec().tokenizer(); tokenizer && *tokenizer != own) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "the teacher \"%s\" has another tokenizer (%s) than this one (%s), so the same ids may "
-        "mean "
-        "other tokens; if you know that they agree, pass tokenizer=None, or std::nullopt in C++",
+        "mean other tokens; to distil across tokenizers, name the teacher's own; if you know that "
+        "they "
+        "agree, pass tokenizer=None, or std::nullopt in C++",
         name, own.empty() ? "none was given" : absl::BytesToHexString(own),
         absl::BytesToHexString(*tokenizer)));
   }

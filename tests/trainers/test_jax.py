@@ -12,6 +12,7 @@ import torch
 import lossd
 import lossd.jax as lj
 from tests import bounds, calls, oracle
+from tests.across_calls import across
 from tests.calls import label, random_call
 from tests.client.python.torch_calls import keywords, record_uploads
 from tests.trainers import models
@@ -251,3 +252,18 @@ def test_a_head_with_a_base_is_the_two_side_by_side(client, adapted):
 
     gradient = jax.jit(jax.grad(loss))(given["hidden"])
     assert_gradients({"hidden": gradient}, expected, torch.float32)
+
+
+def test_across_tokenizers(client):
+    call = across()
+    leaves, arrays, options = split(call)
+
+    def loss(leaves, arrays):
+        return lj.fused_loss(lossd.JSD(), **leaves, **arrays, **options, client=client).loss
+
+    value, gradients = jax.jit(jax.value_and_grad(loss))(leaves, arrays)
+    expected = oracle.evaluate(lossd.JSD(), **call)
+    bounds.assert_loss(to_torch(value), expected.loss)
+    assert_gradients(gradients, expected, torch.float32)
+    with pytest.raises(lossd.InvalidArgument, match="share a term"):
+        lj.token_divergence(**leaves, **arrays, **options, client=client)
