@@ -22,7 +22,7 @@ import numpy as np
 
 import lossd
 from lossd._base.threads import spawn
-from lossd._base.travel import outgoing
+from lossd._base.transfers import outgoing
 from lossd.v1 import teacher_pb2
 
 TOKENS = {name: f"{name}-0123456789abcdef" for name in ("lone", "greedy")}

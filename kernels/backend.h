@@ -40,9 +40,6 @@ class Backend {
   // The memory that was there for the taking when the back end started.
   virtual int64_t memory_bytes() const = 0;
 
-  // The most that has been allocated at once.
-  virtual int64_t peak_bytes() const = 0;
-
   // Not OK once the device has failed for good, which only a new process mends.
   virtual absl::Status health() const = 0;
 

@@ -116,12 +116,12 @@ struct GatherArgs {
 // out = about the mean of in's rows, from a few that are evenly spread. Its error is a sixteenth of
 // their spread, which is nothing beside what CombineArgs is left with in any case.
 struct MeanRowArgs {
-  static constexpr int64_t kMostRows = 256;
+  static constexpr int64_t kMaxRows = 256;
 
   Matrix in;
   float* out = nullptr;
 
-  constexpr int64_t rows() const { return in.rows < kMostRows ? in.rows : kMostRows; }
+  constexpr int64_t rows() const { return in.rows < kMaxRows ? in.rows : kMaxRows; }
   constexpr int64_t Row(int64_t index) const { return index * in.rows / rows(); }
 };
 

@@ -15,10 +15,10 @@ namespace lossd::kernels {
 
 // With fewer rows, rounding the heads takes longer than it saves. With fewer columns, a large share
 // of them would be projected exactly in any case.
-inline constexpr int64_t kLeastRoughRows = 512;
-inline constexpr int64_t kLeastRoughVocab = 8192;
-inline constexpr int64_t kMostRoughHidden = 16384;
-inline constexpr int64_t kMostRoughSliceRows = 2048;
+inline constexpr int64_t kMinRoughRows = 512;
+inline constexpr int64_t kMinRoughVocab = 8192;
+inline constexpr int64_t kMaxRoughHidden = 16384;
+inline constexpr int64_t kMaxRoughSliceRows = 2048;
 
 // The estimate of the errors holds for gradients that are smooth in the probabilities, and has been
 // checked up to a temperature of 2.
@@ -30,14 +30,14 @@ inline bool ToleratesRoughLogits(const RowFunction& function) {
 
 // Of the rows or the weight.
 inline bool CanRound(const Matrix& operand) {
-  return CanFuse(operand) && operand.cols % 16 == 0 && operand.cols <= kMostRoughHidden;
+  return CanFuse(operand) && operand.cols % 16 == 0 && operand.cols <= kMaxRoughHidden;
 }
 
 // The RoughMemory of a call is this much for each of its heads.
 constexpr int64_t RoughBytes(int64_t vocab, int64_t hidden) {
   const int64_t tiles = TilesOf(vocab);
-  return (tiles * kTileColumns + kMostRoughSliceRows) * (hidden + 8) +
-         kMostRoughSliceRows * (tiles * 16 + 32) + 6 * hidden + 4096;
+  return (tiles * kTileColumns + kMaxRoughSliceRows) * (hidden + 8) +
+         kMaxRoughSliceRows * (tiles * 16 + 32) + 6 * hidden + 4096;
 }
 
 }  // namespace lossd::kernels

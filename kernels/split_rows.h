@@ -21,7 +21,7 @@ enum class Precision : uint8_t { kExact, kFast };
 
 inline constexpr float kLargestFp8 = 448;
 inline constexpr int kNormOverThreshold = 32;
-inline constexpr int kMostLargeEntries = kNormOverThreshold * kNormOverThreshold;
+inline constexpr int kMaxLargeEntries = kNormOverThreshold * kNormOverThreshold;
 // What fp8 GEMMs ask of each of their sizes.
 inline constexpr int64_t kFp8Multiple = 16;
 
@@ -39,7 +39,7 @@ struct SplitRows {
   int64_t stride = 0;  // A multiple of 64.
 
   constexpr int capacity() const {
-    return static_cast<int>(stride < kMostLargeEntries ? stride : kMostLargeEntries);
+    return static_cast<int>(stride < kMaxLargeEntries ? stride : kMaxLargeEntries);
   }
   constexpr int64_t row_bytes() const {
     return RoundUp(stride + capacity() * int64_t{sizeof(LargeEntry)}, kCountBytes) + kCountBytes;
@@ -88,7 +88,7 @@ struct LargeByColumn {
   // Those that start as zeros: a total, each column's count and start, and the marks.
   constexpr int64_t zeroed_bytes() const { return RoundUp(8 + columns * (2 + words()) * 4, 8); }
   constexpr int64_t bytes() const {
-    return zeroed_bytes() + rows * std::min<int64_t>(columns, kMostLargeEntries) * 8;
+    return zeroed_bytes() + rows * std::min<int64_t>(columns, kMaxLargeEntries) * 8;
   }
 };
 

@@ -38,7 +38,7 @@ Numbers ToNumbers(const kernels::Schedule& it) {
 }
 
 kernels::Schedule FromNumbers(const Numbers& it) {
-  return {static_cast<kernels::Route>(it[0]),
+  return {static_cast<kernels::HeadRoute>(it[0]),
           it[1] != 0,
           {it[2], it[3]},
           it[4],

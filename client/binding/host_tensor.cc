@@ -21,8 +21,8 @@ namespace {
 using kernels::GpuStream;
 
 // Each part of a copy from a GPU can be sent as soon as it is there.
-constexpr int64_t kLeastPartBytes = 4 << 20;
-constexpr int64_t kMostParts = 32;
+constexpr int64_t kMinPartBytes = 4 << 20;
+constexpr int64_t kMaxParts = 32;
 
 GpuStream StreamOf(const Array& array, uintptr_t stream) {
   Place place(stream);
@@ -53,7 +53,7 @@ class HostTensor::Memory final : public client::Storage {
   absl::Status CopyFrom(std::span<const std::byte> source, const GpuStream& gpu) {
     ABSL_RETURN_IF_ERROR(CheckSize(source));
     const int64_t size = std::ssize(bytes_);
-    part_bytes_ = std::max(kLeastPartBytes, size / kMostParts);
+    part_bytes_ = std::max(kMinPartBytes, size / kMaxParts);
     for (int64_t at = 0; at < size; at += part_bytes_) {
       ABSL_RETURN_IF_ERROR(gpu.Copy(&bytes_[at], &source[at], std::min(part_bytes_, size - at)));
       ABSL_ASSIGN_OR_RETURN(parts_.emplace_back([] { return absl::OkStatus(); }), gpu.MakeMark());

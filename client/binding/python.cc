@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "lossd/client/transport/retry.h"
+#include "lossd/kernels/api/protocol.h"
 
 namespace lossd::binding {
 namespace {
@@ -38,7 +39,7 @@ void Check(const absl::Status& status) {
                                  .attr("decode")("utf-8", "replace");
   const nb::object error =
       errors.attr("of_status")(absl::StatusCodeToString(status.code()).c_str(), message,
-                               status.GetPayload(client::internal::kRetryAfter).has_value());
+                               status.GetPayload(kRetryAfterMs).has_value());
   PyErr_SetObject(error.type().ptr(), error.ptr());
   throw nb::python_error();
 }

@@ -18,7 +18,7 @@ namespace lossd::binding {
 
 // The part of a call that is not arrays. It comes as text, which a compiled graph can hold and
 // cache: words of the form NAME=VALUE, where the value begins with f, i or s for its type, and a
-// string is percent-encoded. lossd/engine/_spec.py writes it.
+// string is percent-encoded. lossd/_base/spec.py writes it.
 class Spec {
  public:
   static absl::StatusOr<Spec> Parse(std::string_view text);

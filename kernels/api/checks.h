@@ -11,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_format.h"
+#include "lossd/kernels/api/batch.h"
 
 namespace lossd::kernels {
 
@@ -50,6 +51,15 @@ inline absl::Status CheckOffsets(std::span<const int64_t> offsets, int64_t count
   return absl::InvalidArgumentError(absl::StrFormat(
       "sequence_offsets must start at 0, never fall, and end at the number of %s, %d", unit,
       count));
+}
+
+// Row scales need each row's term to have a gradient of its own.
+inline absl::Status CheckTakesRowScales(const Batch& batch) {
+  if (batch.inputs.contains("sequence_offsets")) {
+    return absl::InvalidArgumentError("row_scales has no meaning for a loss on sequences");
+  }
+  if (!batch.inputs.contains("span_weights")) return absl::OkStatus();
+  return absl::InvalidArgumentError("row_scales has no meaning where a span's rows share a term");
 }
 
 // For a row that is not ignored, and whose teacher by name did not read its token.

@@ -11,7 +11,6 @@
 #include "absl/strings/str_format.h"
 #include "lossd/kernels/api/host_limits.h"
 #include "lossd/kernels/cpu/cpu_queue.h"
-#include "lossd/kernels/usage.h"
 
 namespace lossd::kernels {
 namespace {
@@ -24,7 +23,6 @@ class CpuBackend final : public Backend {
 
   // Half, since the host's memory is shared with the rest of the machine.
   int64_t memory_bytes() const override { return HostMemoryBytes() / 2; }
-  int64_t peak_bytes() const override { return usage_.peak(); }
   absl::Status health() const override { return absl::OkStatus(); }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
@@ -32,11 +30,7 @@ class CpuBackend final : public Backend {
     if (memory == nullptr) {
       return absl::ResourceExhaustedError(absl::StrFormat("no memory for %d bytes", bytes));
     }
-    usage_.Add(bytes);
-    return Buffer(static_cast<std::byte*>(memory), [this, bytes](std::byte* data) {
-      std::free(data);
-      usage_.Add(-bytes);
-    });
+    return Buffer(static_cast<std::byte*>(memory), [](std::byte* data) { std::free(data); });
   }
 
   absl::Status Write(void* device, const absl::Cord& bytes) override {
@@ -68,7 +62,6 @@ class CpuBackend final : public Backend {
 
  private:
   const std::unique_ptr<Queue> queue_;
-  Usage usage_;
 };
 
 }  // namespace

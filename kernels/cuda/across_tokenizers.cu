@@ -23,7 +23,7 @@ __global__ void ShortListsKernel(const __grid_constant__ ClassArgs args) {
 
 // One warp for each list.
 __global__ void LongListsKernel(const __grid_constant__ ClassArgs args) {
-  static_assert(ClassLists::kMostInShort >= kWarpSize);  // So that each lane has a token.
+  static_assert(ClassLists::kMaxInShort >= kWarpSize);  // So that each lane has a token.
   const int list = args.lists.short_count + (blockIdx.x * kThreads + threadIdx.x) / kWarpSize;
   if (list >= args.lists.count) return;
   args.Run(blockIdx.y, list, threadIdx.x % kWarpSize, kWarpSize, [](const ExpSum<float>& sum) {

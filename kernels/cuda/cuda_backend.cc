@@ -13,7 +13,6 @@
 #include "lossd/kernels/cuda/open.h"
 #include "lossd/kernels/cuda/transfers.h"
 #include "lossd/kernels/serial_queue.h"
-#include "lossd/kernels/usage.h"
 
 namespace lossd::kernels {
 namespace {
@@ -45,7 +44,6 @@ class CudaBackend final : public Backend {
 
   Queue& queue() const override { return *queue_; }
   int64_t memory_bytes() const override { return static_cast<int64_t>(free_bytes_); }
-  int64_t peak_bytes() const override { return usage_.peak(); }
 
   absl::Status health() const override {
     const absl::MutexLock lock(mu_);
@@ -59,11 +57,9 @@ class CudaBackend final : public Backend {
                                                 memory_stream_.get());
     if (error == cudaSuccess) error = cudaStreamSynchronize(memory_stream_.get());
     ABSL_RETURN_IF_ERROR(Watch(ToStatus(error, absl::StrFormat("allocating %d bytes", bytes))));
-    usage_.Add(bytes);
-    return Buffer(static_cast<std::byte*>(memory), [this, bytes](std::byte* data) {
+    return Buffer(static_cast<std::byte*>(memory), [this](std::byte* data) {
       const DeviceGuard guard(index_);
       cudaFreeAsync(data, memory_stream_.get());
-      usage_.Add(-bytes);
     });
   }
 
@@ -133,7 +129,6 @@ class CudaBackend final : public Backend {
 
   int index_;
   size_t free_bytes_ = 0;
-  Usage usage_;
   Stream stream_;
   std::unique_ptr<Queue> queue_;
   Stream memory_stream_;  // Never has work, so allocation waits for nothing.

@@ -14,7 +14,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / 32;
 constexpr int kLoads = kDigestBlockBytes / (32 * sizeof(uint4));
-constexpr int64_t kMostThreadBlocks = 1024;
+constexpr int64_t kMaxThreadBlocks = 1024;
 
 // For the last block, and for memory that is not aligned.
 __device__ __noinline__ uint4 LoadBytes(const uint8_t* data, int64_t at, int64_t bytes) {
@@ -84,7 +84,7 @@ absl::Status GpuStream::Hash(std::span<const std::byte> bytes, Digest* out) cons
   ABSL_RETURN_IF_ERROR(ToStatus(cudaMemsetAsync(out, 0, sizeof(Digest), stream), "hashing"));
   // A warp takes several blocks, or making its keys would be most of its work.
   const int64_t blocks =
-      std::clamp<int64_t>(bytes.size() / (16 * kWarps * kDigestBlockBytes), 1, kMostThreadBlocks);
+      std::clamp<int64_t>(bytes.size() / (16 * kWarps * kDigestBlockBytes), 1, kMaxThreadBlocks);
   DigestKernel<<<blocks, kThreads, 0, stream>>>(reinterpret_cast<const uint8_t*>(bytes.data()),
                                                 bytes.size(), out);
   return ToStatus(cudaGetLastError(), "hashing");

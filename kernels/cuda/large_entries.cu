@@ -15,7 +15,7 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads)
     GatherLargeKernel(SplitRows grad, const T* b, int64_t pitch, int64_t cols, const float* alpha,
                       float* out) {
-  __shared__ LargeEntry sorted[kMostLargeEntries];
+  __shared__ LargeEntry sorted[kMaxLargeEntries];
   const int64_t row = blockIdx.x;
   const int count = min(*grad.count(row), grad.capacity());
   const LargeEntry* const large = grad.large(row);

@@ -56,7 +56,7 @@ Gate ProjectRoughly(std::span<const Side> sides, const int32_t* labels, const Ro
   static_assert(sizeof(Doubt) <= 32 && sizeof(ExpSum<float>) == 16);
   Parts parts(memory.data);
   auto* const exact = parts.Take<int32_t>(1);
-  auto* const doubts = parts.Take<Doubt>(kMostRoughSliceRows);
+  auto* const doubts = parts.Take<Doubt>(kMaxRoughSliceRows);
   const Gate roughly = {exact, 0};
   if (!memory.filled) cudaMemsetAsync(exact, 0, sizeof(*exact), stream);
 
@@ -68,9 +68,9 @@ Gate ProjectRoughly(std::span<const Side> sides, const int32_t* labels, const Ro
     const auto vector = [&] { return parts.Take<__nv_bfloat16>(hidden); };
     const Frame frame = {vector(), vector(), vector()};
     const Int8Rows of_head = parts.TakeRows(tiles * kTileColumns, hidden);
-    const Int8Rows of_rows = parts.TakeRows(kMostRoughSliceRows, hidden);
+    const Int8Rows of_rows = parts.TakeRows(kMaxRoughSliceRows, hidden);
     // The repair reads both sides' sums at once.
-    side.keep.sums = parts.Take<ExpSum<float>>(kMostRoughSliceRows * tiles);
+    side.keep.sums = parts.Take<ExpSum<float>>(kMaxRoughSliceRows * tiles);
     if (!memory.filled) {
       FindFrame(side.projection, frame, stream);
       RoundHead(weight, frame, of_head, stream);

@@ -19,14 +19,14 @@ using Team = BlockTeam<kThreads>;
 // A side's logits are repaired if they are above all but this many of its tiles' maxima. Real
 // vocabularies put likely tokens close together, so that makes about 40 of them.
 constexpr int kRepairedTiles = 16;
-constexpr int kMostRepaired = 1024;  // A row with more has the call project exactly.
+constexpr int kMaxRepaired = 1024;  // A row with more has the call project exactly.
 
 // Similar tokens round alike, which the estimates leave out. On GPT-2 and SmolLM2 the true errors
 // were up to twice the gradient's estimate and half the value's, and a token's log-probability was
 // off by up to a third of the noise's deviation. These limits keep all three within their bounds.
-constexpr float kMostGradientError = 4e-3f;
-constexpr float kMostValueError = 1.5e-3f;
-constexpr float kMostNoise = 0.05f;
+constexpr float kMaxGradientError = 4e-3f;
+constexpr float kMaxValueError = 1.5e-3f;
+constexpr float kMaxNoise = 0.05f;
 
 // In every thread. The tiles are taken in as many groups as there are threads.
 __device__ float BarOf(const ExpSum<float>* sums, int tiles) {
@@ -141,20 +141,20 @@ __device__ std::array<float, kSides> Repair(const std::array<Side, kSides>& side
                                             const Row<kSides>& row) {
   // The list has no fixed order, so the squares are summed as integers.
   constexpr float kUnitsInOne = 0x1p32f;
-  __shared__ int columns[kMostRepaired];
+  __shared__ int columns[kMaxRepaired];
   __shared__ int count;
   __shared__ unsigned long long squares[kSides];
   if (threadIdx.x == 0) count = 0;
   if (threadIdx.x < kSides) squares[threadIdx.x] = 0;
   __syncthreads();  // They are zero.
   const auto list = [&](int column, const std::array<float, kSides>&, bool matters) {
-    const int place = matters ? atomicAdd(&count, 1) : kMostRepaired;
-    if (place < kMostRepaired) columns[place] = column;
+    const int place = matters ? atomicAdd(&count, 1) : kMaxRepaired;
+    if (place < kMaxRepaired) columns[place] = column;
   };
   row.Walk([](int, const ExpSum<float>&) {}, list);
   __syncthreads();  // The list is whole, and the rough logits have been read.
 
-  const int listed = count <= kMostRepaired ? count : 0;
+  const int listed = count <= kMaxRepaired ? count : 0;
 #pragma unroll 1
   for (int i = threadIdx.x / kWarpSize; i < listed * kSides; i += Team::kWarps) {
     const int side = i % kSides, column = columns[i / kSides];
@@ -237,10 +237,9 @@ __global__ void JudgeKernel(const Doubt* doubts, int64_t rows, int32_t* exact) {
   Doubt sum;
   for (int row = threadIdx.x; row < rows; row += kThreads) sum.Merge(doubts[row]);
   sum = Team(of_warps).Merge(sum);
-  const bool passes =
-      sum.noise <= kMostNoise * kMostNoise * rows &&
-      sum.gradient_error <= kMostGradientError * kMostGradientError * sum.gradient &&
-      sum.value_error <= kMostValueError * sum.value;
+  const bool passes = sum.noise <= kMaxNoise * kMaxNoise * rows &&
+                      sum.gradient_error <= kMaxGradientError * kMaxGradientError * sum.gradient &&
+                      sum.value_error <= kMaxValueError * sum.value;
   if (threadIdx.x == 0 && !passes) *exact = 1;
 }
 

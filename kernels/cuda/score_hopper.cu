@@ -16,12 +16,12 @@ namespace lossd::kernels {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMostBlocks = 16;
+constexpr int kMaxBlocks = 16;
 constexpr int kWarps = kThreads / kWarpSize;
 // With this, three blocks fit a multiprocessor. It is just enough for two rows of 152,064 logits.
 constexpr int kSharedBytesOfThree = 76'672;
-constexpr int kPartials = kWarps + 2 * kMostBlocks;
-constexpr int kMostSharedBytes = 226 << 10;
+constexpr int kPartials = kWarps + 2 * kMaxBlocks;
+constexpr int kMaxSharedBytes = 226 << 10;
 
 // The columns that each of a row's blocks takes.
 int ColumnsPerBlock(const ScoreArgs& args, int blocks) {
@@ -95,7 +95,7 @@ class ClusterTeam {
     // Merges take turns with two sets of these. A block can send for merge n + 2 only once it has
     // every block's partial of merge n + 1, which each sends after it has read merge n.
     const auto of_block = [&](int block) -> Accumulator& {
-      return of_warp(kWarps + merges_ % 2 * kMostBlocks + block);
+      return of_warp(kWarps + merges_ % 2 * kMaxBlocks + block);
     };
     Arrival& arrival = exchange_.arrivals[merges_ % 2];
 
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 template <typename Function>
 void WithClusters(int64_t rows, int blocks, int shared_bytes, cudaStream_t stream, auto use) {
   const auto kernel = ScoreHopperKernel<Function>;
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes);
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
   cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
   cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension,
                                  .val = {.clusterDim = {static_cast<unsigned>(blocks), 1, 1}}};
@@ -196,20 +196,20 @@ void WithClusters(int64_t rows, int blocks, int shared_bytes, cudaStream_t strea
 }  // namespace
 
 int LargestCluster() {
-  for (int blocks = kMostBlocks; blocks > 0; blocks /= 2) {
+  for (int blocks = kMaxBlocks; blocks > 0; blocks /= 2) {
     // With the most shared memory a block fills a multiprocessor, whatever its function.
     int clusters = 0;
     const auto ask = [&](auto kernel, const cudaLaunchConfig_t& config) {
       cudaOccupancyMaxActiveClusters(&clusters, kernel, &config);
     };
-    WithClusters<LogProbRow>(1, blocks, kMostSharedBytes, nullptr, ask);
+    WithClusters<LogProbRow>(1, blocks, kMaxSharedBytes, nullptr, ask);
     if (cudaGetLastError() == cudaSuccess && clusters > 0) return blocks;
   }
   return 0;
 }
 
 bool FitsCluster(const ScoreArgs& args, const Hopper& device) {
-  return SharedBytes(args, device.cluster_blocks) <= kMostSharedBytes;
+  return SharedBytes(args, device.cluster_blocks) <= kMaxSharedBytes;
 }
 
 cudaError_t ScoreHopper(const RowFunction& function, const ScoreArgs& args, const Hopper& device,

@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   const Softmax softmax(SumOf(in.student_softmax, function.sharpness));
   const float log_prob = softmax.LabelLogProb(in);
   const MinusOneHot minus_one_hot(in.label, log_prob);
-  const float unit = (kLeastThreshold - Expm1(log_prob) / kNormOverThreshold) / kLargestFp8;
+  const float unit = (kMinThreshold - Expm1(log_prob) / kNormOverThreshold) / kLargestFp8;
 
   Sums<float, 2> sums = {};
   const auto miss = [&, scale = 1 / unit](const Column<float>& column) {

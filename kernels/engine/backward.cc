@@ -31,14 +31,14 @@ class BackwardPass {
     if (schedule_.early_input) ABSL_RETURN_IF_ERROR(FinishInput(out.input));
     if (working_.stats != nullptr) weights_.stats = working_.stats;
     const bool whole_rows =
-        schedule_.route == Route::kKeep || schedule_.route == Route::kAgainByRows;
+        schedule_.route == HeadRoute::kKeep || schedule_.route == HeadRoute::kAgainByRows;
     if (!shapes_.wanted.head()) return ByRows(out.input, nullptr);
     if (whole_rows) {
       return steps_.ThroughSum(working_.sum, out.head,
                                [&](HeadSum& sum) { return ByRows(out.input, &sum); });
     }
     ABSL_RETURN_IF_ERROR(ByRows(out.input, nullptr));
-    if (schedule_.route == Route::kEarly) return FinishSum(out.head);
+    if (schedule_.route == HeadRoute::kEarly) return FinishSum(out.head);
     return AddByColumns(job_, schedule_, queue_, saved_, working_, weights_.upstream, out.head);
   }
 
@@ -67,7 +67,7 @@ class BackwardPass {
   absl::Status ByRows(const Matrix& grad_input, HeadSum* sum) {
     const bool multiplies = shapes_.wanted.grad_input && !schedule_.early_input;
     if (!multiplies && sum == nullptr) return absl::OkStatus();
-    const bool kept = schedule_.route == Route::kKeep;
+    const bool kept = schedule_.route == HeadRoute::kKeep;
     const Tiling& tiling = schedule_.tiling;
     Steps::Fp8Head fp8_head = {working_.fp8_head};
     const auto grad_of = [&](Range rows) {

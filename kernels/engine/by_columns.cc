@@ -15,7 +15,7 @@ namespace lossd::kernels {
 namespace {
 
 constexpr int64_t kGroupColumns = int64_t{kSwizzledTiles} * kTileColumns;
-constexpr int64_t kMostBorrowedGroups = 16;
+constexpr int64_t kMaxBorrowedGroups = 16;
 
 // Where a part of G is made again.
 struct Room {
@@ -82,7 +82,7 @@ class ColumnPass {
   // For all the rows of as many columns as leave room for their own gradient, before `weighted`.
   std::optional<Room> Unwritten(std::span<std::byte> weighted) const {
     auto* const start = static_cast<std::byte*>(out_.weight.data);
-    for (int64_t groups = kMostBorrowedGroups; groups > 0; --groups) {
+    for (int64_t groups = kMaxBorrowedGroups; groups > 0; --groups) {
       const int64_t columns = groups * kGroupColumns;
       const int64_t of_grad =
           RoundUp(shapes_.rows * columns * SizeOf(shapes_.head.dtype), kAlignment);

@@ -9,7 +9,7 @@
 
 namespace lossd::kernels {
 
-// The backward pass's part for the head, with Route::kAgainByColumns.
+// The backward pass's part for the head, with HeadRoute::kAgainByColumns.
 absl::Status AddByColumns(const Job& job, const Schedule& schedule, Queue& queue,
                           const Schedule::Saved& saved, const Schedule::Working& working,
                           Upstream upstream, HeadSum& out);

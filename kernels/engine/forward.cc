@@ -112,7 +112,7 @@ absl::Status Forward(Job& job, const Schedule& schedule, Queue& queue, const For
       ABSL_RETURN_IF_ERROR(steps.Multiply(job, rows, grad, fp8_head,
                                           saved.product + rows.begin * shapes.head.hidden));
     }
-    if (schedule.route != Route::kEarly) return absl::OkStatus();
+    if (schedule.route != HeadRoute::kEarly) return absl::OkStatus();
     if (rows.size() == 0) return steps.Complete(sum);
     return steps.AddPass({{{&job, rows, job.Weights()}}}, grad, sum);
   };
@@ -122,7 +122,7 @@ absl::Status Forward(Job& job, const Schedule& schedule, Queue& queue, const For
   Range rows;
   do {  // Once even for no rows, whose gradients are zeros.
     rows = job.ChunkFrom(rows.end, tiling.chunk_rows);
-    std::byte* const grad = schedule.route == Route::kKeep
+    std::byte* const grad = schedule.route == HeadRoute::kKeep
                                 ? saved.grad + rows.begin * shapes.gradient_row_bytes()
                                 : working.grad;
     ABSL_RETURN_IF_ERROR(

@@ -6,6 +6,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "lossd/kernels/api/checks.h"
 #include "lossd/kernels/fusion.h"
 #include "lossd/kernels/losses/batch_reader.h"
 
@@ -49,17 +50,9 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Create(Request request, const Wanted& 
       .teacher_vocab = plan.classes ? teacher_vocab : 0};
   ABSL_RETURN_IF_ERROR(job->PlaceTeachers(spans));
   job->MeasureRows(device);
-  if (wanted.upstream == Arrival::kPerRow) ABSL_RETURN_IF_ERROR(job->CheckTakesRowScales());
+  if (wanted.upstream == Arrival::kPerRow) ABSL_RETURN_IF_ERROR(CheckTakesRowScales(asked.batch));
   if (device.is_hopper) job->shapes_.rough_bytes = job->MeasureRough();
   return job;
-}
-
-absl::Status Job::CheckTakesRowScales() const {
-  if (shapes_.on_sequences) {
-    return absl::InvalidArgumentError("row_scales has no meaning for a loss on sequences");
-  }
-  if (!request_.batch.inputs.contains("span_weights")) return absl::OkStatus();
-  return absl::InvalidArgumentError("row_scales has no meaning where a span's rows share a term");
 }
 
 absl::Status Job::PlaceTeachers(const std::vector<TeacherSpan>& spans) {
@@ -90,7 +83,7 @@ void Job::MeasureRows(const DeviceTraits& device) {
     return MustGather(hidden, head, work_rows) ? hidden.row_bytes() : 0;
   };
   bool one_side =
-      needs_logits(*request_.head) || shapes_.splits() || !plan_.entropy_weights.empty();
+      needs_logits(*request_.head) || shapes_.is_fast() || !plan_.entropy_weights.empty();
   for (const Teacher& teacher : teachers_) {
     const bool shorter = teacher.vocab < shapes_.vocab;
     if (shorter) shapes_.can_replay = false;
@@ -111,9 +104,9 @@ void Job::MeasureRows(const DeviceTraits& device) {
 
 int64_t Job::MeasureRough() const {
   // A loss on sequences sums its tokens' errors, and on real models that takes it past its bound.
-  if (!shapes_.splits() || shapes_.on_sequences || !ToleratesRoughLogits(plan_.function) ||
+  if (!shapes_.is_fast() || shapes_.on_sequences || !ToleratesRoughLogits(plan_.function) ||
       plan_.top_tokens || plan_.classes || !plan_.entropy_weights.empty() || plan_.reference ||
-      shapes_.rows < kLeastRoughRows || shapes_.vocab < kLeastRoughVocab ||
+      shapes_.rows < kMinRoughRows || shapes_.vocab < kMinRoughVocab ||
       !CanRound(request_.head->weight())) {
     return 0;
   }

@@ -74,9 +74,6 @@ class Job {
             static_cast<float>(request_.upstream_scale), upstream};
   }
 
-  // INVALID_ARGUMENT unless each row's term has a gradient of its own.
-  absl::Status CheckTakesRowScales() const;
-
   // Null if there are no teacher heads.
   const Teacher* TeacherOf(int64_t work_row) const;
 

@@ -19,27 +19,27 @@ bool Schedule::WritesInputEarly(const Shapes& shapes) const {
 }
 
 bool Schedule::AddsDirectly(const Shapes& shapes) const {
-  return route == Route::kEarly && shapes.wanted.upstream == Arrival::kKnown &&
+  return route == HeadRoute::kEarly && shapes.wanted.upstream == Arrival::kKnown &&
          shapes.wanted.grad_weight.value_or(DType::kFloat32) == DType::kFloat32;
 }
 
 bool Schedule::ProjectsRowsAgain(const Shapes& shapes) const {
-  if (route == Route::kKeep) return false;
+  if (route == HeadRoute::kKeep) return false;
   return (shapes.wanted.grad_input && !early_input) ||
-         (shapes.wanted.head() && route == Route::kAgainByRows);
+         (shapes.wanted.head() && route == HeadRoute::kAgainByRows);
 }
 
 int64_t Schedule::PassRows(const Shapes& shapes) const {
-  if (route == Route::kAgainByColumns) return tile_rows;
+  if (route == HeadRoute::kAgainByColumns) return tile_rows;
   // An fp8 pass takes a transposed copy of its G.
-  return route == Route::kKeep && !shapes.splits() ? shapes.rows : tiling.chunk_rows;
+  return route == HeadRoute::kKeep && !shapes.is_fast() ? shapes.rows : tiling.chunk_rows;
 }
 
 Schedule::Saved Schedule::LayOutSaved(const Shapes& shapes, Scratch& memory) const {
   const Wanted& wanted = shapes.wanted;
   const int64_t hidden = shapes.head.hidden;
   Saved saved = {};
-  if (route == Route::kKeep) {
+  if (route == HeadRoute::kKeep) {
     saved.grad = memory.TakeBytes(shapes.rows * shapes.gradient_row_bytes()).data();
   }
   if (early_input && !shapes.knows_weights()) {
@@ -49,14 +49,14 @@ Schedule::Saved Schedule::LayOutSaved(const Shapes& shapes, Scratch& memory) con
     saved.grad_input =
         memory.Take(narrow_range ? DType::kFloat32 : *wanted.grad_input, shapes.input_rows, hidden);
   }
-  if (route == Route::kEarly && !AddsDirectly(shapes)) {
+  if (route == HeadRoute::kEarly && !AddsDirectly(shapes)) {
     if (wanted.grad_weight) {
       saved.sum.weight =
           memory.Take(DType::kFloat32, shapes.head.vocab, shapes.head.trained_columns());
     }
     if (wanted.grad_bias) saved.sum.bias = memory.Take(DType::kFloat32, shapes.head.vocab, 1);
   }
-  if (route == Route::kAgainByColumns) saved.tapes = memory.TakeArray<RowTape>(shapes.rows);
+  if (route == HeadRoute::kAgainByColumns) saved.tapes = memory.TakeArray<RowTape>(shapes.rows);
   if (borrows) {
     saved.kept = {nullptr, shapes.head.dtype, shapes.rows, saved_columns};
     saved.tiles = memory.TakeBytes(std::max(saved.kept.bytes(), TileBytes(shapes)));
@@ -81,10 +81,10 @@ Schedule::Borrowed Schedule::LayOutBorrowed(const Shapes& shapes, const Matrix& 
 Schedule::Working Schedule::LayOutForward(const Shapes& shapes, Scratch& memory,
                                           std::span<std::byte> spare) const {
   const auto [chunk, slice] = tiling;
-  const bool only_projects = !early_input && route != Route::kEarly;
+  const bool only_projects = !early_input && route != HeadRoute::kEarly;
   const int64_t for_gemm = only_projects ? std::min(gemm_bytes, kProjectionGemmBytes) : gemm_bytes;
   Working working = {.steps = {.gemm = memory.TakeBytes(for_gemm)}};
-  if (route != Route::kKeep && (early_input || route != Route::kAgainByRows)) {
+  if (route != HeadRoute::kKeep && (early_input || route != HeadRoute::kAgainByRows)) {
     working.grad = memory.TakeBytes(chunk * shapes.gradient_row_bytes()).data();
   }
   if (early_input) working.fp8_head = {memory.TakeBytes(shapes.Fp8HeadBytes()).data()};
@@ -94,7 +94,7 @@ Schedule::Working Schedule::LayOutForward(const Shapes& shapes, Scratch& memory,
   working.steps.scratch = memory.TakeBytes(
       std::max({shapes.ProjectBytes(slice) + (spared ? 0 : shapes.LogitBytes(slice)),
                 early_input && shapes.knows_weights() ? shapes.ProductBytes(chunk) : 0,
-                route == Route::kEarly ? shapes.PassBytes(chunk) : 0}));
+                route == HeadRoute::kEarly ? shapes.PassBytes(chunk) : 0}));
   return working;
 }
 
@@ -103,9 +103,9 @@ Schedule::Working Schedule::LayOutBackward(const Shapes& shapes, Scratch& memory
   const Wanted& wanted = shapes.wanted;
   const auto [chunk, slice] = tiling;
   const bool multiplies = wanted.grad_input && !early_input;
-  const bool passes = wanted.head() && route != Route::kEarly;
+  const bool passes = wanted.head() && route != HeadRoute::kEarly;
   const bool by_rows = ProjectsRowsAgain(shapes);
-  const bool by_columns = route == Route::kAgainByColumns;
+  const bool by_columns = route == HeadRoute::kAgainByColumns;
   if (!multiplies && !passes) return {};
 
   Working working = {.steps = {.gemm = memory.TakeBytes(gemm_bytes)}};

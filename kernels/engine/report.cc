@@ -43,7 +43,8 @@ std::vector<float> Flatten(const LossResult& result) {
 ReportArgs ReportArgsOf(const Job& job, float* out) {
   const Plan& plan = job.plan();
   const Job::Arrays& arrays = job.arrays();
-  CHECK(plan.metrics.size() < ReportArgs::kMost && plan.series.size() <= ReportArgs::kMost);
+  CHECK(plan.metrics.size() < ReportArgs::kMaxEntries &&
+        plan.series.size() <= ReportArgs::kMaxEntries);
   ReportArgs args = {.rows = {plan.formula, arrays.stats, arrays.labels, arrays.top_best,
                               arrays.row_weights, arrays.entropy_weights, arrays.spans},
                      .work_rows = job.shapes().rows,

@@ -23,11 +23,6 @@ struct ReportNames {
   std::vector<std::string> metrics;
   std::vector<std::string> per_row;
   std::vector<std::string> per_sequence;
-
-  int64_t Size(int64_t rows, int64_t sequences) const {
-    return 2 + 2 * std::ssize(metrics) + std::ssize(per_row) * rows +
-           std::ssize(per_sequence) * sequences;
-  }
 };
 
 // What the loss reports when it is given inputs of these names, whatever they hold. Fails as a call

@@ -13,12 +13,12 @@ namespace {
 
 constexpr int64_t kMiB = int64_t{1} << 20;
 
-// The knee of time against memory; docs/performance.md has the curve. Logits get less room where no
-// gradient of the head would take it later in any case.
-constexpr int64_t kKneeLogitBytes = 1152 * kMiB;
-constexpr int64_t kKneeFrozenLogitBytes = 512 * kMiB;
-constexpr int64_t kKneeLeastSliceRows = 512;
-constexpr int64_t kKneePassRows = 4096;
+// The least memory for about full speed; docs/performance.md has the curve. Logits get less room
+// where no gradient of the head would take it later in any case.
+constexpr int64_t kDefaultLogitBytes = 1152 * kMiB;
+constexpr int64_t kDefaultFrozenLogitBytes = 512 * kMiB;
+constexpr int64_t kDefaultMinSliceRows = 512;
+constexpr int64_t kDefaultPassRows = 4096;
 
 // The sizes that are tried: whole tiles of a GEMM, or fractions of one.
 constexpr std::array<int64_t, 18> kRows = {1,   2,   4,    8,    16,   32,   64,   128,  256,
@@ -36,7 +36,7 @@ Tiling TilingOf(const Shapes& shapes, int64_t chunk, int64_t slice) {
   Tiling tiling =
       Tiling::Of(shapes.rows, std::max<int64_t>(chunk, shapes.on_sequences ? 2 : 1), slice);
   // Equal slices can be fewer, or smaller, than those of whole tiles, and take no more tiles.
-  const int64_t slices = CeilDiv(tiling.chunk_rows, std::min(slice, Tiling::kMostSliceRows));
+  const int64_t slices = CeilDiv(tiling.chunk_rows, std::min(slice, Tiling::kMaxSliceRows));
   const int64_t equal = CeilDiv(tiling.chunk_rows, slices);
   if (slices * CeilDiv(equal, Tiling::kTileRows) == CeilDiv(tiling.chunk_rows, Tiling::kTileRows)) {
     tiling.slice_rows = equal;
@@ -49,28 +49,28 @@ bool GainsByEarlyInput(const Shapes& shapes) {
   return shapes.wanted.grad_input && shapes.on_sequences && shapes.is_cuda;
 }
 
-Schedule AtTheKnee(const Shapes& shapes, int64_t most_rows) {
+Schedule DefaultSchedule(const Shapes& shapes, int64_t most_rows) {
   const Wanted& wanted = shapes.wanted;
-  const int64_t logit_bytes = wanted.head() ? kKneeLogitBytes : kKneeFrozenLogitBytes;
+  const int64_t logit_bytes = wanted.head() ? kDefaultLogitBytes : kDefaultFrozenLogitBytes;
   const int64_t slice = std::clamp(logit_bytes / std::max<int64_t>(shapes.LogitBytes(1), 1),
-                                   kKneeLeastSliceRows, Tiling::kMostSliceRows);
-  const auto with = [&](Route route, bool early_input, int64_t chunk) {
+                                   kDefaultMinSliceRows, Tiling::kMaxSliceRows);
+  const auto with = [&](HeadRoute route, bool early_input, int64_t chunk) {
     return Schedule{.route = route,
                     .early_input = early_input && wanted.grad_input,
                     .tiling = TilingOf(shapes, std::min(chunk, most_rows), slice),
                     .gemm_bytes = GemmBytes(shapes, kGemmBytes),
                     .rough = shapes.rough_bytes > 0};
   };
-  if (!wanted.head()) return with(Route::kAgainByRows, true, slice);
+  if (!wanted.head()) return with(HeadRoute::kAgainByRows, true, slice);
 
   // G is kept while it takes no more than a sum and one pass's rows would; or two passes', where
   // the other way is to project again.
   const bool early = shapes.knows_weights();
   const int64_t sum_bytes = shapes.head.vocab * shapes.head.trained_columns() * 4;
-  if (shapes.rows <= (early ? 1 : 2) * kKneePassRows + sum_bytes / shapes.gradient_row_bytes()) {
-    return with(Route::kKeep, GainsByEarlyInput(shapes), most_rows);
+  if (shapes.rows <= (early ? 1 : 2) * kDefaultPassRows + sum_bytes / shapes.gradient_row_bytes()) {
+    return with(HeadRoute::kKeep, GainsByEarlyInput(shapes), most_rows);
   }
-  return with(early ? Route::kEarly : Route::kAgainByRows, early, kKneePassRows);
+  return with(early ? HeadRoute::kEarly : HeadRoute::kAgainByRows, early, kDefaultPassRows);
 }
 
 // Its time, in products of a row with the head at full speed. Only the order of these matters.
@@ -86,7 +86,7 @@ double Cost(const Shapes& shapes, const Schedule& schedule) {
   double cost = (student + shapes.teacher_hidden) * gemm(slice) * (schedule.rough ? 0.7 : 1);
   if (shapes.wanted.grad_input) cost += student * gemm(chunk);
   if (schedule.ProjectsRowsAgain(shapes)) cost += again * gemm(slice);
-  if (schedule.route == Route::kAgainByColumns) {
+  if (schedule.route == HeadRoute::kAgainByColumns) {
     const double replayed =
         1 - static_cast<double>(schedule.borrowed_columns + schedule.saved_columns) /
                 static_cast<double>(shapes.stride());
@@ -138,12 +138,12 @@ class Choice {
   Schedule best_;
 };
 
-std::vector<Route> RoutesFor(const Shapes& shapes) {
-  std::vector<Route> routes = {Route::kAgainByRows};
+std::vector<HeadRoute> HeadRoutesFor(const Shapes& shapes) {
+  std::vector<HeadRoute> routes = {HeadRoute::kAgainByRows};
   if (!shapes.wanted.head()) return routes;
-  routes.push_back(Route::kKeep);
-  if (shapes.knows_weights()) routes.push_back(Route::kEarly);
-  if (shapes.can_replay) routes.push_back(Route::kAgainByColumns);
+  routes.push_back(HeadRoute::kKeep);
+  if (shapes.knows_weights()) routes.push_back(HeadRoute::kEarly);
+  if (shapes.can_replay) routes.push_back(HeadRoute::kAgainByColumns);
   return routes;
 }
 
@@ -198,7 +198,7 @@ void TryTilings(const Shapes& shapes, const EngineOptions& options, Schedule sch
 std::vector<Schedule> VariantsOf(const Shapes& shapes, const EngineOptions& options,
                                  Schedule schedule) {
   const int64_t budget = *options.workspace_bytes;
-  if (schedule.route != Route::kAgainByColumns) {
+  if (schedule.route != HeadRoute::kAgainByColumns) {
     std::vector<Schedule> variants = {schedule};
     if (shapes.rough_bytes > 0) variants.emplace_back(schedule).rough = true;
     return variants;
@@ -219,15 +219,15 @@ absl::StatusOr<Schedule> MakeSchedule(const Shapes& shapes, const EngineOptions&
     return absl::InvalidArgumentError(
         absl::StrFormat("chunk_rows is %d, but must be at least 1", options.chunk_rows));
   }
-  if (!options.workspace_bytes) return AtTheKnee(shapes, options.chunk_rows);
+  if (!options.workspace_bytes) return DefaultSchedule(shapes, options.chunk_rows);
 
   const int64_t budget = *options.workspace_bytes;
   Choice choice(shapes, budget);
-  for (const Route route : RoutesFor(shapes)) {
+  for (const HeadRoute route : HeadRoutesFor(shapes)) {
     for (const bool early_input : {false, true}) {
       if (early_input && !shapes.wanted.grad_input) continue;
       // Where G is kept, an early grad_input would only be rounded twice.
-      if (early_input && route == Route::kKeep && !GainsByEarlyInput(shapes)) continue;
+      if (early_input && route == HeadRoute::kKeep && !GainsByEarlyInput(shapes)) continue;
       const Schedule schedule = {
           .route = route,
           .early_input = early_input,

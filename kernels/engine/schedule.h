@@ -24,7 +24,7 @@ struct EngineOptions {
 };
 
 // How G reaches the head's gradient, from the fastest way to the leanest.
-enum class Route : uint8_t {
+enum class HeadRoute : uint8_t {
   kKeep,            // All of it is saved, for one pass that writes the gradient's own dtype.
   kEarly,           // Each chunk's is added to a float32 sum in the forward pass.
   kAgainByRows,     // Likewise in the backward pass, which projects again.
@@ -55,7 +55,7 @@ struct Schedule {
     Matrix sum;                     // In float32, where the GEMM cannot write grad_weight itself.
   };
 
-  Route route = Route::kKeep;
+  HeadRoute route = HeadRoute::kKeep;
   bool early_input = false;  // The forward pass forms G W.
   Tiling tiling;
   int64_t tile_rows = 0;  // With kAgainByColumns, these two cut G.

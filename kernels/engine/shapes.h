@@ -54,7 +54,7 @@ struct Shapes {
   int64_t span_rows = 1;      // The most rows that share a term, and so must be in one slice.
 
   int64_t stride() const { return PaddedVocab(vocab); }
-  bool splits() const { return precision == Precision::kFast; }
+  bool is_fast() const { return precision == Precision::kFast; }
   int64_t gradient_row_bytes() const { return GradientRowBytes(precision, stride(), head.dtype); }
 
   // Of a grad_weight of the call's own.
@@ -67,7 +67,7 @@ struct Shapes {
   // Whether one GEMM without an earlier sum can round to grad_weight's dtype as it writes.
   bool OnePassCanWrite() const {
     return wanted.grad_weight == DType::kFloat32 ||
-           ((!splits() || is_cuda) && wanted.grad_weight == head.dtype);
+           ((!is_fast() || is_cuda) && wanted.grad_weight == head.dtype);
   }
 
   // Whether a row's weight is known, but for one factor, before the row is scored.
@@ -90,14 +90,14 @@ struct Shapes {
 
   // Of Steps::AddInput, and of the head in fp8 that it takes with Precision::kFast.
   int64_t ProductBytes(int64_t chunk) const { return chunk * head.hidden * 4 + kSlackBytes; }
-  int64_t Fp8HeadBytes() const { return splits() ? Fp8Operand::Bytes(head.hidden, vocab) : 0; }
+  int64_t Fp8HeadBytes() const { return is_fast() ? Fp8Operand::Bytes(head.hidden, vocab) : 0; }
 
   // Of Steps::AddPass, and of its LargeByColumn.
   int64_t IndexBytes(int64_t pass) const {
-    return splits() && is_cuda ? LargeByColumn{nullptr, pass, vocab}.bytes() : 0;
+    return is_fast() && is_cuda ? LargeByColumn{nullptr, pass, vocab}.bytes() : 0;
   }
   int64_t PassBytes(int64_t pass) const {
-    const int64_t rounded = splits() ? RoundUp(pass, kFp8Multiple) * (head.hidden + vocab) : 0;
+    const int64_t rounded = is_fast() ? RoundUp(pass, kFp8Multiple) * (head.hidden + vocab) : 0;
     return pass * (head.hidden + 1) * SizeOf(head.dtype) + rounded + IndexBytes(pass) + kSlackBytes;
   }
 };
@@ -106,8 +106,8 @@ struct Shapes {
 struct Tiling {
   // More rows of hidden states would not stay in the L2 cache while a projection goes over the
   // head.
-  static constexpr int64_t kMostSliceRows = 2048;
-  static_assert(kMostSliceRows <= kMostRoughSliceRows);
+  static constexpr int64_t kMaxSliceRows = 2048;
+  static_assert(kMaxSliceRows <= kMaxRoughSliceRows);
   static constexpr int64_t kTileRows = 256;  // A GEMM pays for whole tiles.
 
   int64_t chunk_rows = 0;  // Their G is made at once, and one GEMM gives their dx.
@@ -123,7 +123,7 @@ struct Tiling {
 
   static Tiling Of(int64_t rows, int64_t most_in_chunk, int64_t most_in_slice) {
     const int64_t chunk_rows = EvenPart(rows, most_in_chunk);
-    return {chunk_rows, EvenPart(chunk_rows, std::min(most_in_slice, kMostSliceRows))};
+    return {chunk_rows, EvenPart(chunk_rows, std::min(most_in_slice, kMaxSliceRows))};
   }
 
   Tiling WithRoomFor(int64_t span_rows) const {

@@ -16,7 +16,7 @@ T* Advance(T* array, int64_t count) {
 }
 
 // For the student's side of a slice, without its logits.
-ScoreArgs ScoreArgsOf(const Job& job, Range slice, const Steps::Scored& out) {
+ScoreArgs ScoreArgsOf(const Job& job, Range slice, const Steps::ScoreOutputs& out) {
   const Job::Arrays& arrays = job.arrays();
   const Shapes& shapes = job.shapes();
   const bool weighs_entropy = arrays.entropy_weights != nullptr;
@@ -84,16 +84,17 @@ absl::Status Steps::Begin(const Job& job) {
       {job.request().head->weight().Rows(0, job.shapes().vocab), job.arrays().mean_row});
 }
 
-absl::Status Steps::Project(const Job& job, Range rows, int64_t slice_rows, const Scored& out) {
+absl::Status Steps::Project(const Job& job, Range rows, int64_t slice_rows,
+                            const ScoreOutputs& out) {
   return ForEachSlice(job, rows, slice_rows, [&](Range slice, const Job::Teacher* teacher) {
-    Scored part = out;
+    ScoreOutputs part = out;
     part.grad = Advance(out.grad, (slice.begin - rows.begin) * job.shapes().gradient_row_bytes());
     return ProjectSlice(job, slice, teacher, part);
   });
 }
 
 absl::Status Steps::ProjectSlice(const Job& job, Range slice, const Job::Teacher* teacher,
-                                 const Scored& out) {
+                                 const ScoreOutputs& out) {
   const Shapes& shapes = job.shapes();
   const Plan& plan = job.plan();
   const Range columns = {0, teacher != nullptr ? teacher->vocab : shapes.vocab};
@@ -139,7 +140,8 @@ absl::Status Steps::ProjectSlice(const Job& job, Range slice, const Job::Teacher
                                scratch.TakeArray<SpanTerm>(slice.size()));
 }
 
-absl::StatusOr<Matrix> Steps::Replay(const Job& job, Range rows, Range columns, const Scored& out) {
+absl::StatusOr<Matrix> Steps::Replay(const Job& job, Range rows, Range columns,
+                                     const ScoreOutputs& out) {
   const int64_t stride = PaddedVocab(columns.size());
   const Matrix grad = {out.grad, job.shapes().head.dtype, rows.size(), columns.size(), stride};
   const auto replay = [&](Range slice, const Job::Teacher* teacher) -> absl::Status {
@@ -180,7 +182,7 @@ absl::Status Steps::Multiply(const Job& job, Range rows, std::byte* grad, Fp8Hea
                    .b = job.request().head->weight().Rows(0, shapes.vocab),
                    .out = {product, DType::kFloat32, rows.size(), shapes.head.hidden},
                    .scratch = workspace_.gemm};
-  if (shapes.splits()) {
+  if (shapes.is_fast()) {
     gemm.split = {.b = head.memory,
                   .b_is_rounded = std::exchange(head.filled, true),
                   .b_center = job.arrays().mean_row};
@@ -236,7 +238,7 @@ absl::StatusOr<Steps::Weighted> Steps::WeighRows(std::span<const Part> parts, co
   };
   if (sum.weight.data != nullptr) ABSL_RETURN_IF_ERROR(weigh(/*ones=*/false, weighted.hidden));
   if (sum.bias.data != nullptr) ABSL_RETURN_IF_ERROR(weigh(/*ones=*/true, weighted.ones));
-  if (shapes.splits()) {
+  if (shapes.is_fast()) {
     weighted.split = {memory.TakeFp8(shapes.vocab, count), memory.TakeFp8(columns, count),
                       memory.TakeBytes(shapes.IndexBytes(count)).data()};
   }

@@ -23,7 +23,7 @@ namespace lossd::kernels {
 class Steps {
  public:
   // Where scoring puts its results. The arrays have a place for each of the job's work rows.
-  struct Scored {
+  struct ScoreOutputs {
     std::byte* grad = nullptr;  // G of the rows in hand, or null.
     RowStats* stats = nullptr;
     RowStats* reference_stats = nullptr;  // If null, a reference is not scored.
@@ -59,10 +59,10 @@ class Steps {
   absl::Status Begin(const Job& job);
 
   // Projects and scores, `slice_rows` at a time. `rows` may be empty.
-  absl::Status Project(const Job& job, Range rows, int64_t slice_rows, const Scored& out);
+  absl::Status Project(const Job& job, Range rows, int64_t slice_rows, const ScoreOutputs& out);
 
   // Makes `columns` of G again from out.tapes, and returns them. out.grad has their padded width.
-  absl::StatusOr<Matrix> Replay(const Job& job, Range rows, Range columns, const Scored& out);
+  absl::StatusOr<Matrix> Replay(const Job& job, Range rows, Range columns, const ScoreOutputs& out);
 
   // product = G W, in float32. `rows` may be empty.
   absl::Status Multiply(const Job& job, Range rows, std::byte* grad, Fp8Head& head, float* product);
@@ -100,7 +100,7 @@ class Steps {
   absl::Status ForEachSlice(const Job& job, Range rows, int64_t most,
                             absl::FunctionRef<absl::Status(Range, const Job::Teacher*)> step);
   absl::Status ProjectSlice(const Job& job, Range slice, const Job::Teacher* teacher,
-                            const Scored& out);
+                            const ScoreOutputs& out);
 
   // Those rows, side by side and normed, against those columns. `hidden` begins at `first_row`.
   absl::StatusOr<Projection> ProjectionOf(const Job& job, const Matrix& hidden, int64_t first_row,

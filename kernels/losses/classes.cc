@@ -38,7 +38,7 @@ absl::StatusOr<Side> Count(std::string_view name, std::span<const int64_t> table
 ClassLists List(const Side& side, const Side& student, std::vector<int32_t> homes,
                 std::vector<int32_t>& numbers) {
   const auto is_short = [&](int32_t home) {
-    return side.sizes[student.ClassOf(home)] <= ClassLists::kMostInShort;
+    return side.sizes[student.ClassOf(home)] <= ClassLists::kMaxInShort;
   };
   const ClassLists lists = {
       .offset = std::ssize(numbers),

@@ -26,7 +26,7 @@ class BatchReader;
 
 // One model's tokens in some of the classes, as a part of Classes::numbers.
 struct ClassLists {
-  static constexpr int kMostInShort = 32;
+  static constexpr int kMaxInShort = 32;
 
   int64_t offset = 0;  // Of homes [count], starts [count + 1] and the tokens, end to end.
   int count = 0;

@@ -30,7 +30,7 @@ class MinusOneHot {
 };
 
 // The squares of smaller entries than this have underflowed. It is added, so that a NaN stays.
-inline constexpr float kLeastThreshold = 1e-18f;
+inline constexpr float kMinThreshold = 1e-18f;
 
 // Stores gradient(column) as a row of SplitRows.
 template <typename Row, typename Gradient>
@@ -39,7 +39,7 @@ LOSSD_INLINE void WriteSplit(Row& row, Gradient gradient, RowStats& stats) {
     column.student = gradient(column);
     return std::array{column.student * column.student};
   });
-  const float threshold = sqrtf(squares) / kNormOverThreshold + kLeastThreshold;
+  const float threshold = sqrtf(squares) / kNormOverThreshold + kMinThreshold;
   stats.grad_excess = row.WriteSplit(kLargestFp8 / threshold);
   stats.grad_factor = threshold / kLargestFp8;
 }

@@ -127,7 +127,7 @@ struct ScoredRows {
 // Writes the report (engine/report.h) of a loss that is a sum over rows. Pointers are on the
 // device.
 struct ReportArgs {
-  static constexpr int kMost = 8;
+  static constexpr int kMaxEntries = 8;
 
   ScoredRows rows;
   int64_t work_rows = 0;
@@ -136,8 +136,8 @@ struct ReportArgs {
   double denominator = 1;
   int tally_count = 0;
   int series_count = 0;
-  Tally tallies[kMost] = {};  // The first is the loss's.
-  Quantity series[kMost] = {};
+  Tally tallies[kMaxEntries] = {};  // The first is the loss's.
+  Quantity series[kMaxEntries] = {};
   float* out = nullptr;
 
   // Given the sum of its addends.

@@ -21,9 +21,9 @@ absl::Status Place(std::span<const int64_t> positions, std::span<const int32_t> 
           "not count, so align with the labels that the loss gets",
           position, before));
     }
-    if (position >= kMostSpanRows) {
+    if (position >= kMaxSpanRows) {
       return absl::InvalidArgumentError(
-          absl::StrFormat("a span has more rows than the limit of %d", kMostSpanRows));
+          absl::StrFormat("a span has more rows than the limit of %d", kMaxSpanRows));
     }
     rows[at].position = static_cast<int32_t>(before = position);
   }

@@ -22,7 +22,7 @@ namespace lossd::kernels {
 
 class BatchReader;
 
-inline constexpr int kMostSpanRows = 64;
+inline constexpr int kMaxSpanRows = 64;
 
 // A work row's place in its span.
 struct SpanRow {

@@ -10,9 +10,9 @@ namespace lossd::kernels {
 namespace {
 
 // Float32 log-probabilities cannot tell a smaller tail from none.
-constexpr double kLeastTail = 0x1p-24;
+constexpr double kMinTail = 0x1p-24;
 // Above 1 by more than log-probabilities that were rounded to bfloat16 can be.
-constexpr double kMostMass = 1.05;
+constexpr double kMaxMass = 1.05;
 
 // Appends one row.
 absl::Status AddRow(int64_t row, std::span<const int64_t> ids, std::span<const float> log_probs,
@@ -41,13 +41,13 @@ absl::Status AddRow(int64_t row, std::span<const int64_t> ids, std::span<const f
     return absl::InvalidArgumentError(absl::StrFormat(
         "teacher_top_ids has %d twice in row %d; fill a short row with -1", *twice, row));
   }
-  if (mass > kMostMass) {
+  if (mass > kMaxMass) {
     return absl::InvalidArgumentError(
         absl::StrFormat("the probabilities of teacher_top_log_probs add up to %g in row %d; they "
                         "must be log-probabilities, not logits",
                         mass, row));
   }
-  top.log_tail.push_back(static_cast<float>(std::log(std::max(1 - mass, kLeastTail))));
+  top.log_tail.push_back(static_cast<float>(std::log(std::max(1 - mass, kMinTail))));
   top.best.push_back(best);
   return absl::OkStatus();
 }

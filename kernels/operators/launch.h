@@ -87,8 +87,8 @@ struct DytForwardLaunch {
 
 // Sums over rows are made in two steps: within each group of rows, and then over the groups.
 struct DytGroups {
-  static constexpr int kMost = 256;
-  static constexpr int kLeastRows = 128;
+  static constexpr int kMaxEntries = 256;
+  static constexpr int kMinRows = 128;
   static constexpr int kColumnsPerAlphaSum = 32;
 
   int count;
@@ -96,7 +96,7 @@ struct DytGroups {
   int hidden;
 
   constexpr DytGroups(int64_t rows, int64_t hidden)
-      : count(std::min(CeilDiv(rows, kLeastRows), int64_t{kMost})),
+      : count(std::min(CeilDiv(rows, kMinRows), int64_t{kMaxEntries})),
         alpha_sums(CeilDiv(hidden, kColumnsPerAlphaSum)),
         hidden(hidden) {}
 

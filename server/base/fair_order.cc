@@ -31,7 +31,7 @@ void FairOrder::Charge(const std::string& tenant, double cost) {
   accounts_[tenant] = {cost, ++turns_};
 }
 
-bool FairOrder::LeadsARegular(const std::string& tenant) const {
+bool FairOrder::LeadsARecentTenant(const std::string& tenant) const {
   const double lead = AccountOf(tenant).lead;
   return std::ranges::any_of(std::views::values(accounts_), [&](const Account& other) {
     return other.lead < lead && turns_ - other.last_turn < kRecentTurns;

@@ -19,7 +19,7 @@ class FairOrder {
   void Charge(const std::string& tenant, double cost);
 
   // Whether it leads one that has had any of the last few turns, and so may be back at any moment.
-  bool LeadsARegular(const std::string& tenant) const;
+  bool LeadsARecentTenant(const std::string& tenant) const;
 
  private:
   struct Account {

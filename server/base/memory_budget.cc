@@ -9,6 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/str_format.h"
+#include "lossd/kernels/api/protocol.h"
 
 namespace lossd::server {
 

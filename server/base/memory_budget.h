@@ -18,9 +18,6 @@
 
 namespace lossd::server {
 
-// The payload of a status that is worth retrying: the milliseconds to wait first, in decimal.
-inline constexpr std::string_view kRetryAfterMs = "lossd-retry-after-ms";
-
 // RESOURCE_EXHAUSTED with that payload.
 absl::Status BusyError(std::string_view message);
 

@@ -5,7 +5,9 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "lossd/kernels/api/protocol.h"
 #include "lossd/server/base/limits.h"
+#include "lossd/server/base/names.h"
 #include "lossd/server/scheduling/job.h"
 
 namespace lossd::server {

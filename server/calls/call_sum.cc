@@ -4,12 +4,13 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "lossd/kernels/api/checks.h"
 
 namespace lossd::server {
 namespace {
 
 absl::Status CheckRowScales(const std::vector<float>& row_scales, const Job& job) {
-  ABSL_RETURN_IF_ERROR(job.CheckTakesRowScales());
+  ABSL_RETURN_IF_ERROR(kernels::CheckTakesRowScales(job.batch()));
   const int64_t rows = job.shapes().input_rows;
   if (std::ssize(row_scales) == rows) return absl::OkStatus();
   return absl::InvalidArgumentError(

@@ -10,7 +10,6 @@ namespace lossd::server {
 
 // So that the labels and class weights fit one message, and so does a row.
 inline constexpr int64_t kMaxDistributionLength = 1 << 20;
-inline constexpr int64_t kMaxBlockRows = 1 << 16;
 inline constexpr int64_t kMaxBlockBytes = 15 << 20;
 
 // What the header of a call on full distributions asks for.

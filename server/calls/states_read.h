@@ -45,9 +45,9 @@ class StatesRead {
   Reservation on_host_;
   TeacherStore::Ticket ticket_;
   std::shared_future<absl::StatusOr<absl::Duration>> answer_;
-  std::vector<Scored> wanted_;  // Of each sequence, which may hold more.
-  size_t next_ = 0;             // The first sequence that has bytes left,
-  int64_t offset_ = 0;          // and the first of those, as if it had a row for every token.
+  std::vector<ScoredTokens> wanted_;  // Of each sequence, which may hold more.
+  size_t next_ = 0;                   // The first sequence that has bytes left,
+  int64_t offset_ = 0;                // and the first of those, as if it had a row for every token.
 };
 
 }  // namespace lossd::server

@@ -36,7 +36,7 @@ void RawService::Add(std::string path,
   MarkMethodRawCallback(index, new Handler(std::move(start)));
 }
 
-RawReactor* EndUnread(const grpc::Status& status, const grpc::ByteBuffer& response) {
+RawReactor* FinishWithoutReading(const grpc::Status& status, const grpc::ByteBuffer& response) {
   return new Unread(status, response);
 }
 

@@ -26,7 +26,7 @@ class RawService : public grpc::Service {
 };
 
 // Ends an RPC without reading from it.
-RawReactor* EndUnread(const grpc::Status& status, const grpc::ByteBuffer& response = {});
+RawReactor* FinishWithoutReading(const grpc::Status& status, const grpc::ByteBuffer& response = {});
 
 }  // namespace lossd::server
 

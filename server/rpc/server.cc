@@ -13,8 +13,9 @@
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/resource_quota.h"
 #include "lossd/server/base/limits.h"
+#include "lossd/server/base/names.h"
 #include "lossd/server/rpc/service.h"
-#include "lossd/server/rpc/strangers.h"
+#include "lossd/server/rpc/stock_services.h"
 
 namespace lossd::server {
 namespace {

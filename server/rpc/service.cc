@@ -10,7 +10,7 @@
 #include "google/protobuf/descriptor.h"
 #include "lossd/server/rpc/handlers/handler.h"
 #include "lossd/server/rpc/handlers/unary.h"
-#include "lossd/server/rpc/strangers.h"
+#include "lossd/server/rpc/stock_services.h"
 
 namespace lossd::server {
 namespace {
@@ -74,7 +74,8 @@ class OnBytes final : public RawHandler {
 }  // namespace
 
 template <typename Handler>
-void LossService::Route(std::string_view name, std::unique_ptr<Handler> (*make)(HandlerContext)) {
+void LossService::HeadRoute(std::string_view name,
+                            std::unique_ptr<Handler> (*make)(HandlerContext)) {
   const google::protobuf::MethodDescriptor* method =
       v1::GetServerInfoRequest::descriptor()->file()->service(0)->FindMethodByName(name);
   CHECK(method != nullptr && method->input_type() == Handler::Request::descriptor() &&
@@ -84,7 +85,8 @@ void LossService::Route(std::string_view name, std::unique_ptr<Handler> (*make)(
     const absl::StatusOr<TenantsFile::Holder> holder = state_.access.Authenticate(authorization);
     if (!holder.ok()) {
       metrics_.CountUnauthenticated();
-      return EndUnread({grpc::StatusCode::UNAUTHENTICATED, std::string(holder.status().message())});
+      return FinishWithoutReading(
+          {grpc::StatusCode::UNAUTHENTICATED, std::string(holder.status().message())});
     }
     const auto make_handler = [this, make, holder = *holder](std::function<void()> wake) {
       Tenant& tenant = state_.GetTenant(holder.tenant, holder.quota_bytes);
@@ -103,15 +105,15 @@ void LossService::Route(std::string_view name, std::unique_ptr<Handler> (*make)(
 
 LossService::LossService(State& state, Metrics& metrics, int64_t parsing_bytes)
     : state_(state), metrics_(metrics), parser_(parsing_bytes), streams_(state), unary_(state) {
-  Route("Compute", NewComputeHandler);
-  Route("ComputeDistribution", NewDistributionHandler);
-  Route("Teach", NewTeachHandler);
-  Route("PutHead", NewPutHeadHandler);
-  Route("Hold", NewHoldHandler);
-  Route("ReadAccumulator", NewReadAccumulatorHandler);
-  Route("ReadTeacherHead", NewReadTeacherHeadHandler);
-  Route("ReadTeacherStates", NewReadTeacherStatesHandler);
-#define LOSSD_UNARY(Rpc) Route(#Rpc, Unary<v1::Rpc##Request, v1::Rpc##Response>::New);
+  HeadRoute("Compute", NewComputeHandler);
+  HeadRoute("ComputeDistribution", NewDistributionHandler);
+  HeadRoute("Teach", NewTeachHandler);
+  HeadRoute("PutHead", NewPutHeadHandler);
+  HeadRoute("Hold", NewHoldHandler);
+  HeadRoute("ReadAccumulator", NewReadAccumulatorHandler);
+  HeadRoute("ReadTeacherHead", NewReadTeacherHeadHandler);
+  HeadRoute("ReadTeacherStates", NewReadTeacherStatesHandler);
+#define LOSSD_UNARY(Rpc) HeadRoute(#Rpc, Unary<v1::Rpc##Request, v1::Rpc##Response>::New);
   LOSSD_UNARY(ClaimHead)
   LOSSD_UNARY(ListHeads)
   LOSSD_UNARY(DropHead)

@@ -28,7 +28,7 @@ class LossService final : public RawService {
 
  private:
   template <typename Handler>
-  void Route(std::string_view name, std::unique_ptr<Handler> (*make)(HandlerContext));
+  void HeadRoute(std::string_view name, std::unique_ptr<Handler> (*make)(HandlerContext));
 
   State& state_;
   Metrics& metrics_;

@@ -9,7 +9,7 @@
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/security/tls_certificate_provider.h"
 #include "grpcpp/security/tls_credentials_options.h"
-#include "lossd/server/base/limits.h"
+#include "lossd/server/base/names.h"
 
 namespace lossd::server {
 namespace {

@@ -8,12 +8,12 @@ namespace lossd::server {
 namespace {
 
 // A GEMM of fewer rows takes as long, since it waits for the head to be read.
-constexpr int64_t kLeastRowsCharged = 64;
+constexpr int64_t kMinRowsCharged = 64;
 
 // Operations on wider numbers take longer.
 double Cost(const kernels::Shapes& shapes, double flops_per_row, int64_t rows) {
-  return flops_per_row * static_cast<double>(std::max(rows, kLeastRowsCharged) *
-                                             kernels::SizeOf(shapes.head.dtype));
+  return flops_per_row *
+         static_cast<double>(std::max(rows, kMinRowsCharged) * kernels::SizeOf(shapes.head.dtype));
 }
 
 double PassFlopsPerRow(const kernels::Shapes& shapes) {
@@ -29,8 +29,8 @@ int64_t Job::DeviceBytes(const kernels::Request& request, int64_t work_rows, boo
       .head = head, .precision = request.precision, .vocab = head.vocab};
   int64_t bytes = kernels::Job::MostArrayBytes(work_rows, head) + work_rows * 4;
   if (grad_input) bytes += shapes.Fp8HeadBytes() + (on_sequences ? work_rows * head.hidden * 4 : 0);
-  if (shapes.splits() && !on_sequences && work_rows >= kernels::kLeastRoughRows &&
-      head.vocab >= kernels::kLeastRoughVocab) {
+  if (shapes.is_fast() && !on_sequences && work_rows >= kernels::kMinRoughRows &&
+      head.vocab >= kernels::kMinRoughVocab) {
     const std::vector<kernels::TeacherSpan> teachers = TeachersOf(request);
     bytes += kernels::RoughBytes(head.vocab, head.hidden);
     if (!teachers.empty())

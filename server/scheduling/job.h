@@ -35,12 +35,11 @@ class Job {
 
   const std::string& tenant() const { return tenant_; }
 
+  const kernels::Batch& batch() const { return planned_->request().batch; }
   const kernels::Shapes& shapes() const { return planned_->shapes(); }
 
   // Whether the loss is a sum over rows, whose weights are known from the start.
   bool weights_known_early() const { return !shapes().on_sequences; }
-
-  absl::Status CheckTakesRowScales() const { return planned_->CheckTakesRowScales(); }
 
   bool has_chunks_to_score() const { return next_chunk_ < chunks(); }
 

@@ -153,7 +153,7 @@ std::vector<Scheduler::Step> Scheduler::Steps(const std::vector<Turns::Backlog>&
 // A tenant with one call at a time is away between its steps. Were another to fill both places
 // meanwhile, it would get one turn in three.
 bool Scheduler::MustYield(const std::string& tenant) const {
-  if (in_flight_.contains(tenant) && order_.LeadsARegular(tenant)) return true;
+  if (in_flight_.contains(tenant) && order_.LeadsARecentTenant(tenant)) return true;
   return std::ranges::any_of(entries_, [&](const Entry& entry) {
     const Job& job = *entry.job;
     if (job.tenant() == tenant || job.has_chunks_to_score() || entry.reduced) return false;

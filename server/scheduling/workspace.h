@@ -16,8 +16,9 @@ namespace lossd::server {
 // of one step, and the store in which G waits for its weights.
 class Workspace {
  public:
-  // The engine's own knee, for a vocabulary of up to 152K: logits for 1024 rows, and G for 8192.
-  static constexpr int64_t kKneeBytes = int64_t{4} << 30;
+  // What the engine would take, for a vocabulary of up to 152K: logits for 1024 rows, and G for
+  // 8192.
+  static constexpr int64_t kDefaultBytes = int64_t{4} << 30;
 
   static absl::StatusOr<Workspace> Allocate(kernels::Backend& backend, int64_t bytes);
 

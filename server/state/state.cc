@@ -21,7 +21,7 @@ absl::StatusOr<Options> FillInSizes(Options options, const kernels::Backend& bac
         absl::StrFormat("chunk_rows is %d, but must be at least 1", options.chunk_rows));
   }
   if (options.workspace_bytes == 0) {
-    options.workspace_bytes = std::min(memory / 4, on_cpu ? kGiB : Workspace::kKneeBytes);
+    options.workspace_bytes = std::min(memory / 4, on_cpu ? kGiB : Workspace::kDefaultBytes);
     options.workspace_overflows = true;
   }
   const int64_t host = kernels::HostMemoryBytes() - (on_cpu ? memory : 0);
@@ -103,11 +103,12 @@ std::vector<Tenant*> State::AllTenants() {
 
 void State::Release(const Holds::Key& key) {
   holds.Remove(key);
-  if (key.kind == Holds::Kind::kTeacher) return teachers.MarkLeft(key.owner, key.name, key.version);
+  if (key.kind == Holds::Kind::kTeacher)
+    return teachers.MarkReleased(key.owner, key.name, key.version);
   const std::vector<Tenant*> all = AllTenants();
   Tenant& tenant = **std::ranges::find(all, key.owner, &Tenant::name);
-  if (key.kind == Holds::Kind::kHead) return tenant.heads.MarkLeft({key.name, key.version});
-  tenant.accumulators.MarkLeft(key.name);
+  if (key.kind == Holds::Kind::kHead) return tenant.heads.MarkReleased({key.name, key.version});
+  tenant.accumulators.MarkReleased(key.name);
 }
 
 bool State::MakeRoom(Tenant& tenant, int64_t bytes, bool on_device) {

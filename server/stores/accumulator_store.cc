@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "lossd/server/base/limits.h"
+#include "lossd/server/base/names.h"
 
 namespace lossd::server {
 namespace {
@@ -132,7 +133,7 @@ bool AccumulatorStore::Drop(const std::string& name) {
   return !entry.empty() && entry.mapped().kept != nullptr;
 }
 
-void AccumulatorStore::MarkLeft(const std::string& series) {
+void AccumulatorStore::MarkReleased(const std::string& series) {
   const absl::MutexLock lock(mu_);
   const auto end = entries_.lower_bound(series + "0");  // The character after "/".
   for (auto each = entries_.lower_bound(series + "/"); each != end; ++each) {

@@ -78,7 +78,7 @@ class AccumulatorStore {
   bool Drop(const std::string& name) ABSL_LOCKS_EXCLUDED(mu_);
 
   // A client has gone that held a series: those whose names have that before their last "/".
-  void MarkLeft(const std::string& series) ABSL_LOCKS_EXCLUDED(mu_);
+  void MarkReleased(const std::string& series) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Drops one that is abandoned. False if there is none.
   bool DropAbandoned(absl::FunctionRef<bool(const std::string& series)> is_held)

@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "lossd/server/base/limits.h"
+#include "lossd/server/base/names.h"
 
 namespace lossd::server {
 
@@ -141,9 +142,9 @@ HeadStore::Claim HeadStore::ClaimUpload(const HeadKey& key) {
   if (const auto found = entries_.find(key); found != entries_.end()) {
     found->second->Use();
     if (found->second->complete) return Claim::kComplete;
-    if (found->second->uploads > 0) return Claim::kAnothers;
+    if (found->second->uploads > 0) return Claim::kInProgress;
   }
-  if (claims_.contains(key)) return Claim::kAnothers;
+  if (claims_.contains(key)) return Claim::kInProgress;
   if (std::ssize(claims_) < kMaxHeads) claims_[key] = absl::Now();
   return Claim::kGranted;
 }
@@ -224,7 +225,7 @@ int HeadStore::Drop(const std::string& name, const std::optional<std::string>& v
   }));
 }
 
-void HeadStore::MarkLeft(const HeadKey& key) {
+void HeadStore::MarkReleased(const HeadKey& key) {
   const absl::MutexLock lock(mu_);
   if (const auto found = entries_.find(key); found != entries_.end()) found->second->left = true;
 }

@@ -79,7 +79,7 @@ class HeadStore {
     bool finished_ = false;
   };
 
-  enum class Claim : uint8_t { kComplete, kGranted, kAnothers };
+  enum class Claim : uint8_t { kComplete, kGranted, kInProgress };
 
   struct UploadOptions {
     std::string norm;  // As Head::norm(), if the spec has one.
@@ -116,7 +116,7 @@ class HeadStore {
       ABSL_LOCKS_EXCLUDED(mu_);
 
   // A client that held it has gone.
-  void MarkLeft(const HeadKey& key) ABSL_LOCKS_EXCLUDED(mu_);
+  void MarkReleased(const HeadKey& key) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Drops the one that has gone longest unused, of those that are abandoned. False if there is
   // none.

@@ -7,7 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "lossd/server/base/limits.h"
+#include "lossd/server/base/names.h"
 
 namespace lossd::server {
 
@@ -49,7 +49,7 @@ absl::Status StatesPut::Differs() const {
       begun_ - 1, Quote(teacher_->name)));
 }
 
-absl::Status StatesPut::Begin(Tokens tokens, const Scored& scored) {
+absl::Status StatesPut::Begin(Tokens tokens, const ScoredTokens& scored) {
   if (!scored.is_whole()) {
     return absl::InvalidArgumentError("a stored sequence must have the states of all its tokens");
   }

@@ -27,7 +27,7 @@ class StatesPut {
   ~StatesPut();
 
   // Starts on a whole sequence. RESOURCE_EXHAUSTED if the cache or the quota has no room for it.
-  absl::Status Begin(Tokens tokens, const Scored& scored = {});
+  absl::Status Begin(Tokens tokens, const ScoredTokens& scored = {});
 
   // Its next bytes.
   absl::Status Append(const absl::Cord& bytes);

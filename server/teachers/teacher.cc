@@ -1,6 +1,7 @@
 #include "lossd/server/teachers/teacher.h"
 
 #include "absl/strings/str_format.h"
+#include "lossd/server/base/names.h"
 
 namespace lossd::server {
 

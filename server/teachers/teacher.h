@@ -14,7 +14,7 @@
 #include "lossd/kernels/head.h"
 #include "lossd/server/base/limits.h"
 #include "lossd/server/stores/head_store.h"
-#include "lossd/server/teachers/scored.h"
+#include "lossd/server/teachers/scored_tokens.h"
 
 namespace lossd::server {
 
@@ -58,7 +58,7 @@ using TeacherPtr = std::shared_ptr<const Teacher>;
 struct TeacherQuery {
   TeacherPtr teacher;
   Tokens tokens;
-  Scored scored;
+  ScoredTokens scored;
 
   int64_t length() const { return std::ssize(tokens); }
   int64_t rows() const { return scored.CountRows(length()); }

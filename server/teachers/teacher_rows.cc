@@ -11,7 +11,7 @@ namespace lossd::server {
 namespace {
 
 constexpr int64_t kBlockBytes = 4 << 20;
-constexpr int64_t kMostBlockRows = 1024;
+constexpr int64_t kMaxCopiedRows = 1024;
 constexpr int64_t kSpanAlignment = 256;
 
 }  // namespace
@@ -85,7 +85,7 @@ std::vector<TeacherRows::Block> TeacherRows::Blocks() const {
   int64_t first = 0;
   for (const auto& [span, device_offset] : spans_) {
     const kernels::Matrix& hidden = span.hidden;
-    const int64_t step = std::min(kBlockBytes / hidden.row_bytes(), kMostBlockRows);
+    const int64_t step = std::min(kBlockBytes / hidden.row_bytes(), kMaxCopiedRows);
     for (int64_t row = 0; row < hidden.rows; row += step) {
       blocks.push_back({first + row, first + std::min(row + step, hidden.rows),
                         device_offset + row * hidden.row_bytes()});

@@ -8,13 +8,14 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "lossd/server/base/limits.h"
+#include "lossd/server/base/names.h"
 
 namespace lossd::server {
 namespace {
 
 // A sequence that this many workers have died of is given up, before it takes down the rest.
-constexpr int kMostAttempts = 4;
-constexpr size_t kMostReasonBytes = 1024;
+constexpr int kMaxAttempts = 4;
+constexpr size_t kMaxReasonBytes = 1024;
 
 }  // namespace
 
@@ -40,14 +41,14 @@ TeacherSession::~TeacherSession() {
   entry->used_at = absl::Now();
   if (worker_.has_pulled) entry->deserted_at = absl::Now();
   for (const SequencePtr& sequence : worker_.held) {
-    if (!sequence->waiters.empty() && ++sequence->attempts < kMostAttempts) {
+    if (!sequence->waiters.empty() && ++sequence->attempts < kMaxAttempts) {
       entry->queue.Return(*sequence);
       continue;
     }
     store_.Settle(sequence,
                   absl::InternalError(absl::StrFormat(
                       "%d workers of the teacher %s broke off over a sequence of %d tokens",
-                      kMostAttempts, Quote(teacher_->name), sequence->length())));
+                      kMaxAttempts, Quote(teacher_->name), sequence->length())));
   }
   entry->queue.Dispatch(store_.cache_);
 }
@@ -85,7 +86,7 @@ SequencePtr TeacherSession::FindHeld(const TeacherQuery& query) const {
   return answers ? *found : nullptr;
 }
 
-absl::Status TeacherSession::Begin(Tokens tokens, Scored scored) {
+absl::Status TeacherSession::Begin(Tokens tokens, ScoredTokens scored) {
   ABSL_RETURN_IF_ERROR(CheckBetweenSequences());
   ABSL_RETURN_IF_ERROR(teacher_->CheckSequence(tokens));
   TeacherQuery query = {teacher_, std::move(tokens), std::move(scored)};
@@ -142,7 +143,7 @@ absl::Status TeacherSession::Append(const absl::Cord& bytes) {
   return absl::OkStatus();
 }
 
-absl::Status TeacherSession::Fail(Tokens tokens, Scored scored, std::string_view reason) {
+absl::Status TeacherSession::Fail(Tokens tokens, ScoredTokens scored, std::string_view reason) {
   ABSL_RETURN_IF_ERROR(CheckBetweenSequences());
   const absl::MutexLock lock(store_.mu_);
   ABSL_RETURN_IF_ERROR(worker_.status);
@@ -155,7 +156,7 @@ absl::Status TeacherSession::Fail(Tokens tokens, Scored scored, std::string_view
   store_.Settle(sequence, absl::InternalError(absl::StrFormat(
                               "the teacher %s could not run a sequence of %d tokens: %s",
                               Quote(teacher_->name), sequence->length(),
-                              Quote(reason.substr(0, kMostReasonBytes)))));
+                              Quote(reason.substr(0, kMaxReasonBytes)))));
   return absl::OkStatus();
 }
 

@@ -33,13 +33,13 @@ class TeacherSession {
 
   // Starts on a sequence's states, asked for or not. A whole sequence may answer for some of its
   // tokens, here and in Fail.
-  absl::Status Begin(Tokens tokens, Scored scored = {});
+  absl::Status Begin(Tokens tokens, ScoredTokens scored = {});
 
   // Their next bytes. With the last, those who wait for them go on.
   absl::Status Append(const absl::Cord& bytes);
 
   // The worker cannot run one of its sequences.
-  absl::Status Fail(Tokens tokens, Scored scored, std::string_view reason);
+  absl::Status Fail(Tokens tokens, ScoredTokens scored, std::string_view reason);
 
   // INVALID_ARGUMENT in the middle of a sequence's states.
   absl::Status CheckBetweenSequences() const;

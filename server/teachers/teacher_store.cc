@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "lossd/server/base/limits.h"
+#include "lossd/server/base/names.h"
 
 namespace lossd::server {
 namespace {
@@ -284,8 +285,8 @@ int TeacherStore::Drop(const std::string& owner, const std::string& name,
   return dropped;
 }
 
-void TeacherStore::MarkLeft(const std::string& owner, const std::string& name,
-                            const std::string& version) {
+void TeacherStore::MarkReleased(const std::string& owner, const std::string& name,
+                                const std::string& version) {
   const absl::MutexLock lock(mu_);
   if (Entry* const entry = FindVersion({owner, name, version})) entry->left = true;
 }

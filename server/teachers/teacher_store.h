@@ -79,7 +79,7 @@ class TeacherStore {
       ABSL_LOCKS_EXCLUDED(mu_);
 
   // A client that held it has gone.
-  void MarkLeft(const std::string& owner, const std::string& name, const std::string& version)
+  void MarkReleased(const std::string& owner, const std::string& name, const std::string& version)
       ABSL_LOCKS_EXCLUDED(mu_);
 
   // Drops the owner's teacher that has gone longest unused, of those that are abandoned. False if

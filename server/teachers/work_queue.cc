@@ -67,7 +67,7 @@ void WorkQueue::Dispatch(const StateCache& cache) {
     Worker& worker = **chosen;
     const int64_t share = kernels::CeilDiv(
         queued_tokens_, std::max<int64_t>(std::ranges::count_if(workers_, idle), 1));
-    const int64_t most = std::min(worker.pulls.front(), kMostTokensInWork);
+    const int64_t most = std::min(worker.pulls.front(), kMaxTokensInWork);
     worker.pulls.pop_front();
     std::vector<TeacherQuery>& work = worker.outbox.emplace_back();
     for (int64_t tokens = 0; front() != nullptr && tokens < share;) {

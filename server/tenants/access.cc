@@ -8,20 +8,20 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
-#include "lossd/server/base/limits.h"
+#include "lossd/server/base/names.h"
 
 namespace lossd::server {
 namespace {
 
 constexpr std::string_view kScheme = "Bearer ";
-constexpr size_t kMostFileBytes = 1 << 20;
+constexpr size_t kMaxFileBytes = 1 << 20;
 
 absl::StatusOr<std::string> ReadFile(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
-  std::string contents(kMostFileBytes + 1, 0);
+  std::string contents(kMaxFileBytes + 1, 0);
   if (file.read(contents.data(), std::ssize(contents))) {
     return absl::InvalidArgumentError(
-        absl::StrFormat("it is past the limit of %d bytes", kMostFileBytes));
+        absl::StrFormat("it is past the limit of %d bytes", kMaxFileBytes));
   }
   if (!file.eof()) return absl::ErrnoToStatus(errno, "cannot read it");
   return contents.substr(0, file.gcount());

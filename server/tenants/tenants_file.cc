@@ -11,14 +11,14 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "lossd/kernels/byte_size.h"
-#include "lossd/server/base/limits.h"
+#include "lossd/server/base/names.h"
 #include "yaml-cpp/yaml.h"
 
 namespace lossd::server {
 namespace {
 
-constexpr size_t kLeastTokenBytes = 16;
-constexpr size_t kMostTokenBytes = 4096;
+constexpr size_t kMinTokenBytes = 16;
+constexpr size_t kMaxTokenBytes = 4096;
 
 absl::Status Fault(const YAML::Node& at, std::string_view message) {
   return absl::InvalidArgumentError(
@@ -58,11 +58,11 @@ absl::Status AddTokens(const YAML::Node& node, const TenantsFile::Holder& holder
   ABSL_ASSIGN_OR_RETURN(const auto tokens, Words(node, "tokens"));
   for (const YAML::Node& token : tokens) {
     const std::string& text = token.Scalar();
-    if (text.size() < kLeastTokenBytes || text.size() > kMostTokenBytes ||
+    if (text.size() < kMinTokenBytes || text.size() > kMaxTokenBytes ||
         !std::ranges::all_of(text, absl::ascii_isgraph)) {
       return Fault(token,
                    absl::StrFormat("a token must be %d to %d ASCII characters, without spaces",
-                                   kLeastTokenBytes, kMostTokenBytes));
+                                   kMinTokenBytes, kMaxTokenBytes));
     }
     if (!file.holders.emplace(TokenDigest(text), holder).second) {
       return Fault(token, "this token is given twice");

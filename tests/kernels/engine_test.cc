@@ -215,7 +215,7 @@ TEST_P(EngineTest, ReplayedColumnsAgree) {
                            .value();
       Schedule schedule = MakeSchedule(job->shapes(), {}).value();
       if (tile_columns > 0) {
-        schedule.route = Route::kAgainByColumns;
+        schedule.route = HeadRoute::kAgainByColumns;
         schedule.tile_rows = 5;
         schedule.tile_columns = tile_columns;
       }

@@ -50,7 +50,7 @@ int64_t PeakBytes(const Shapes& shapes, const EngineOptions& options = {}) {
 }
 
 TEST(ScheduleTest, TheDefaultKeepsGAndLittleElse) {
-  EXPECT_EQ(MakeSchedule(Distillation(8192), {})->route, Route::kKeep);
+  EXPECT_EQ(MakeSchedule(Distillation(8192), {})->route, HeadRoute::kKeep);
   EXPECT_LE(PeakBytes(Distillation(8192)), 3300 * kMiB);
   EXPECT_LE(PeakBytes(Distillation(8192, /*trainable=*/false)), 800 * kMiB);
 }
@@ -89,7 +89,7 @@ TEST(ScheduleTest, EveryWorkspaceIsKeptTo) {
 }
 
 TEST(ScheduleTest, WithoutRoomForGOrASumItGoesByColumns) {
-  EXPECT_EQ(MakeSchedule(Distillation(8192), {372 * kMiB})->route, Route::kAgainByColumns);
+  EXPECT_EQ(MakeSchedule(Distillation(8192), {372 * kMiB})->route, HeadRoute::kAgainByColumns);
 }
 
 TEST(ScheduleTest, LentGradientsSaveAQuarterOfTheSecondProjection) {

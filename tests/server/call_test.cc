@@ -9,6 +9,8 @@
 #include <thread>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "lossd/kernels/api/protocol.h"
 #include "lossd/tests/server/fixture.h"
 
 namespace lossd::server {

@@ -89,7 +89,6 @@ class FallibleBackend final : public kernels::Backend {
 
   kernels::Queue& queue() const override { return inner_->queue(); }
   int64_t memory_bytes() const override { return inner_->memory_bytes(); }
-  int64_t peak_bytes() const override { return inner_->peak_bytes(); }
   absl::Status RunOperators(absl::FunctionRef<absl::Status(operators::Device)> work) override {
     return inner_->RunOperators(work);
   }

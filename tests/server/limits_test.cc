@@ -4,6 +4,8 @@
 
 #include <gtest/gtest.h>
 
+#include "absl/strings/str_cat.h"
+#include "lossd/kernels/api/protocol.h"
 #include "lossd/server/teachers/teacher_session.h"
 #include "lossd/tests/server/fixture.h"
 

@@ -7,6 +7,7 @@
 #include <future>
 #include <map>
 
+#include "lossd/kernels/api/protocol.h"
 #include "lossd/server/teachers/teacher_session.h"
 #include "lossd/tests/server/fallible_backend.h"
 #include "lossd/tests/server/fixture.h"

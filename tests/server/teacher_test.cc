@@ -7,6 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
+#include "lossd/kernels/api/protocol.h"
 #include "lossd/server/calls/states_read.h"
 #include "lossd/server/teachers/teacher_session.h"
 #include "lossd/tests/server/fixture.h"

@@ -205,12 +205,7 @@ absl::StatusOr<Result> Batch::Unpack(const Reply& reply) const {
 }
 
 absl::StatusOr<Floats> Batch::PackRowScales(const TensorView& row_scales) const {
-  if (small_.inputs.contains("sequence_offsets")) {
-    return absl::InvalidArgumentError("row_scales has no meaning for a loss on sequences");
-  }
-  if (small_.inputs.contains("span_weights")) {
-    return absl::InvalidArgumentError("row_scales has no meaning where a span's rows share a term");
-  }
+  ABSL_RETURN_IF_ERROR(kernels::CheckTakesRowScales(small_));
   ABSL_ASSIGN_OR_RETURN(const Floats scales, CopyFloats("row_scales", row_scales));
   ABSL_RETURN_IF_ERROR(kernels::CheckEntries("row_scales", std::ssize(scales), live_.all_rows()));
   return live_.Gather(scales);

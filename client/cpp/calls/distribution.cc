@@ -19,6 +19,7 @@
 #include "lossd/client/transport/parallel.h"
 #include "lossd/client/transport/rpc.h"
 #include "lossd/kernels/api/checks.h"
+#include "lossd/kernels/api/protocol.h"
 
 namespace lossd::client {
 namespace {
@@ -27,7 +28,6 @@ using internal::PackedRows;
 using internal::RowSelection;
 
 constexpr int64_t kBlockBytes = 2 << 20;
-constexpr int64_t kMostBlockRows = 1 << 16;
 
 // The checked request, without its ignored rows.
 struct Batch {
@@ -103,7 +103,7 @@ absl::StatusOr<Batch> Prepare(const DistributionRequest& request) {
   }
   const int64_t row_bytes = batch.RowBytes(batch.student) + batch.RowBytes(batch.teacher);
   header.set_block_rows(
-      row_bytes == 0 ? 1 : std::clamp<int64_t>(kBlockBytes / row_bytes, 1, kMostBlockRows));
+      row_bytes == 0 ? 1 : std::clamp<int64_t>(kBlockBytes / row_bytes, 1, kMaxBlockRows));
   return batch;
 }
 

@@ -9,6 +9,7 @@
 #include "lossd/client/calls/step_sum.h"
 #include "lossd/client/transport/fork.h"
 #include "lossd/client/transport/retry.h"
+#include "lossd/kernels/api/protocol.h"
 
 namespace lossd::client::internal {
 
@@ -53,7 +54,7 @@ absl::StatusOr<Result> Operation::Forward() {
     SnapshotRows();
     absl::StatusOr<Result> result = Run(request_, deadline, /*await_backward=*/true);
     const absl::Status& status = result.status();
-    const bool refused = absl::IsResourceExhausted(status) && !status.GetPayload(kRetryAfter);
+    const bool refused = absl::IsResourceExhausted(status) && !status.GetPayload(kRetryAfterMs);
     const bool expired = absl::IsDeadlineExceeded(status) && absl::Now() < deadline.time;
     if (!refused && !expired) return result;
   }

@@ -26,7 +26,7 @@ namespace {
 constexpr int64_t kMinStreamBytes = 4 << 20;
 
 // An attempt to connect gets this long, however short the connect_timeout.
-constexpr absl::Duration kLeastHandshake = absl::Seconds(2);
+constexpr absl::Duration kMinHandshake = absl::Seconds(2);
 
 std::shared_ptr<grpc::Channel> NewChannel(const Options& options,
                                           const ReplicaMap::value_type& replica,
@@ -142,7 +142,7 @@ absl::Status Connections::Refresh() {
 absl::Status Connections::Reach(const Deadline& deadline) {
   std::string why;
   const Deadline patience = deadline.Within(options_.connect_timeout);
-  const absl::Time give_up = std::max(patience.time, deadline.Within(kLeastHandshake).time);
+  const absl::Time give_up = std::max(patience.time, deadline.Within(kMinHandshake).time);
   const absl::Status reached = internal::Retry(patience, [&]() -> absl::Status {
     ABSL_RETURN_IF_ERROR(Refresh());
     const auto channel = Take(1)[0];

@@ -20,6 +20,7 @@
 #include "lossd/client/transport/credentials.h"
 #include "lossd/client/transport/deadline.h"
 #include "lossd/client/transport/replicas.h"
+#include "lossd/kernels/api/protocol.h"
 
 namespace grpc {
 class Channel;
@@ -27,8 +28,8 @@ class Channel;
 
 namespace lossd::client::internal {
 
-// The most streams that a call can have: its own and 15 lanes.
-inline constexpr int kMaxConnections = 16;
+// The most streams that a call can have.
+inline constexpr int kMaxConnections = 1 + kMaxLanes;
 
 class Holds;
 

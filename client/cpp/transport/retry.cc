@@ -8,6 +8,7 @@
 #include "absl/random/random.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "lossd/kernels/api/protocol.h"
 
 namespace lossd::client::internal {
 namespace {
@@ -21,7 +22,7 @@ std::optional<absl::Duration> LeastWait(const absl::Status& status) {
   if (absl::IsUnavailable(status) || absl::IsAborted(status) || absl::IsCancelled(status)) {
     return absl::ZeroDuration();
   }
-  const std::optional<absl::Cord> hint = status.GetPayload(kRetryAfter);
+  const std::optional<absl::Cord> hint = status.GetPayload(kRetryAfterMs);
   if (!absl::IsResourceExhausted(status) || !hint) return std::nullopt;
   int64_t milliseconds = 0;
   return absl::SimpleAtoi(std::string(*hint), &milliseconds) ? absl::Milliseconds(milliseconds)

@@ -12,10 +12,6 @@
 
 namespace lossd::client::internal {
 
-// The trailer with which a busy server says when to come back, and the status payload that holds
-// it.
-inline constexpr std::string_view kRetryAfter = "lossd-retry-after-ms";
-
 // The least time to wait before trying again, or nothing if that is of no use.
 std::optional<absl::Duration> LeastWait(const absl::Status& status);
 

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "grpcpp/channel.h"
 #include "lossd/client/transport/retry.h"
+#include "lossd/kernels/api/protocol.h"
 
 namespace lossd::client::internal {
 namespace {
@@ -42,8 +43,8 @@ absl::Status Rpc::ToStatus(const grpc::Status& status) const {
   }
   absl::Status result(static_cast<absl::StatusCode>(status.error_code()), message);
   for (const auto& [key, value] : context_.GetServerTrailingMetadata()) {
-    if (std::string_view(key.data(), key.size()) != kRetryAfter) continue;
-    result.SetPayload(kRetryAfter, absl::Cord(std::string_view(value.data(), value.size())));
+    if (std::string_view(key.data(), key.size()) != kRetryAfterMs) continue;
+    result.SetPayload(kRetryAfterMs, absl::Cord(std::string_view(value.data(), value.size())));
   }
   return result;
 }

@@ -12,6 +12,7 @@
 #include "grpcpp/client_context.h"
 #include "lossd/client/transport/connections.h"
 #include "lossd/client/transport/parallel.h"
+#include "lossd/kernels/api/protocol.h"
 #include "lossd/v1/service.grpc.pb.h"
 
 namespace lossd::client::internal {
@@ -34,7 +35,7 @@ class Rpc {
   // Thread-safe, and works before the RPC has started too.
   void Cancel() { context_.TryCancel(); }
 
-  // The status with which it ended, with the kRetryAfter trailer as a payload. A timeout names
+  // The status with which it ended, with the kRetryAfterMs trailer as a payload. A timeout names
   // the server and the limit.
   absl::Status ToStatus(const grpc::Status& status) const;
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lossd import _core
 from lossd._base.arrays import Array, Kind, float_dtype
-from lossd._base.travel import Incoming, tensor_of
+from lossd._base.transfers import Incoming, tensor_of
 from lossd.errors import (
     FailedPrecondition,
     InvalidArgument,

@@ -44,4 +44,4 @@ class Alignment:
     span_labels: Host
     """The teacher's token that each of those predicts."""
     span_starts: Host
-    """For each of those, the student's first row in its span, as an index into the flattened labels."""
+    """For each of those, the student's first row in its span, in the flattened labels."""

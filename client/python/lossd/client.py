@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from lossd import _core, distribution
 from lossd._base.arrays import Array, kind_of
-from lossd._base.travel import digests, outgoing
+from lossd._base.transfers import digests, outgoing
 from lossd._folder.folder import explaining_a_folder
 from lossd._served import call, stored, upload
 from lossd._served import distribution as served_distribution

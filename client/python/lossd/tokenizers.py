@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lossd._base.arrays import Array, Host
-from lossd._served.prompts import Prompts, _each
+from lossd._served.prompts import Prompts, each_prompt
 from lossd._tokenizers.batch import Sample, alignment_of, samples_of
 from lossd._tokenizers.classes import classes_of
 from lossd._tokenizers.side import Side, loaded
@@ -115,7 +115,7 @@ class TokenizerPair:
         )
         own = [_NONE] * len(samples)
         if prompts is not None:
-            own = _each(prompts, [sample.query for sample in samples])
+            own = each_prompt(prompts, [sample.query for sample in samples])
         sequences = list(map(self._spans, samples, own))
         return alignment_of(
             sequences, shape, (self.classes, self.teacher_classes), self.span_weight

@@ -20,8 +20,8 @@ absl::Status Run(cudaStream_t stream, const CrossEntropyLaunch& launch) {
   cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);
 
   const bool two_passes = launch.grad.data != nullptr || launch.smoothing != 0;
-  const int threads = ThreadsFor(launch, two_passes ? kMostThreads : kMostThreads / 4);
-  const int64_t share = shared_bytes / (kMostThreads / threads) - kOtherSharedBytes;
+  const int threads = ThreadsFor(launch, two_passes ? kMaxThreads : kMaxThreads / 4);
+  const int64_t share = shared_bytes / (kMaxThreads / threads) - kOtherSharedBytes;
   const int64_t row_bytes = launch.vocab * SizeOf(launch.student.dtype);
   const int kept_bytes = two_passes ? std::max<int64_t>(0, std::min(share, row_bytes)) : 0;
   return WithRowOf(launch, [&](const auto& score) {

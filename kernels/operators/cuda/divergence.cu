@@ -5,7 +5,7 @@ namespace lossd::operators::gpu {
 
 absl::Status Run(cudaStream_t stream, const DivergenceLaunch& launch, const Measure& measure) {
   return WithRowOf(measure, [&](const auto& score) {
-    return RunLoss(stream, score, launch, ThreadsFor(launch, kMostThreads / 2));
+    return RunLoss(stream, score, launch, ThreadsFor(launch, kMaxThreads / 2));
   });
 }
 

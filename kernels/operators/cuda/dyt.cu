@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 }
 
 // Block 0 adds up alpha's sums. Each other takes 32 columns, and its warps share out the groups.
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMaxThreads)
     SumGroupsKernel(const DytBackwardLaunch args, int64_t alpha_sums) {
   if (blockIdx.x == 0) {
     const float* sums = args.workspace + args.groups.alpha_offset();
@@ -187,7 +187,7 @@ absl::Status Run(cudaStream_t stream, const DytBackwardLaunch& args) {
         <<<blocks, kThreads, 0, stream>>>(args, strips, CeilDiv(args.rows, args.groups.count));
   };
   WithAccess(args.hidden, {args.x, args.grad_y}, {args.gamma, args.grad_x}, launch);
-  SumGroupsKernel<<<1 + CeilDiv(args.hidden, kWarpSize), kMostThreads, 0, stream>>>(args, blocks);
+  SumGroupsKernel<<<1 + CeilDiv(args.hidden, kWarpSize), kMaxThreads, 0, stream>>>(args, blocks);
   return kernels::ToStatus(cudaGetLastError(), "launching DyT");
 }
 

@@ -13,13 +13,13 @@
 namespace lossd::operators::gpu {
 
 template <typename Launch>
-__global__ void __launch_bounds__(kMostThreads) CountKernel(const Launch args) {
+__global__ void __launch_bounds__(kMaxThreads) CountKernel(const Launch args) {
   Block block;
   CountRows(args, block);
 }
 
 template <typename Packs, typename Row, typename Launch>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMaxThreads)
     RowKernel(const Row score, const __grid_constant__ Launch args, int kept_packs) {
   extern __shared__ uint4 kept[];
   Team<Packs> team(kept, kept_packs);
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kMostThreads)
 }
 
 template <typename Launch>
-__global__ void __launch_bounds__(kMostThreads) SumKernel(const Launch args, bool has_predictions) {
+__global__ void __launch_bounds__(kMaxThreads) SumKernel(const Launch args, bool has_predictions) {
   Block block;
   SumRows(args, has_predictions, block);
 }
@@ -44,7 +44,7 @@ inline int ThreadsFor(const LossRows& args, int most) {
 template <typename Row, typename Launch>
 absl::Status RunLoss(cudaStream_t stream, const Row& score, const Launch& args, int threads,
                      int kept_bytes = 0, int most_kept_bytes = 0) {
-  CountKernel<<<1, kMostThreads, 0, stream>>>(args);
+  CountKernel<<<1, kMaxThreads, 0, stream>>>(args);
   if (args.rows > 0) {
     WithPacks(args.student.dtype, [&](auto packs) {
       const auto kernel = RowKernel<decltype(packs), Row, Launch>;
@@ -54,7 +54,7 @@ absl::Status RunLoss(cudaStream_t stream, const Row& score, const Launch& args, 
       kernel<<<args.rows, threads, kept_bytes, stream>>>(score, args, kept_bytes / 16);
     });
   }
-  SumKernel<<<1, kMostThreads, 0, stream>>>(args, Row::kHasPredictions);
+  SumKernel<<<1, kMaxThreads, 0, stream>>>(args, Row::kHasPredictions);
   return kernels::ToStatus(cudaGetLastError(), "launching a loss");
 }
 

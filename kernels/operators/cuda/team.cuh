@@ -15,13 +15,13 @@ namespace lossd::operators::gpu {
 
 using kernels::kWarpSize;
 
-inline constexpr int kMostThreads = 1024;
+inline constexpr int kMaxThreads = 1024;
 
 // Merges over a block whose size is a power of two. Every thread ends with the same bits, and sees
 // what the others wrote before.
 template <typename Accumulator>
 __device__ __forceinline__ Accumulator MergeBlock(Accumulator mine) {
-  __shared__ kernels::Partial of_warps[kMostThreads / kWarpSize];
+  __shared__ kernels::Partial of_warps[kMaxThreads / kWarpSize];
   const int lane = threadIdx.x % kWarpSize;
   const int warps = blockDim.x / kWarpSize;
   mine = kernels::MergeLanes(mine, kWarpSize);
@@ -41,7 +41,7 @@ struct Block {
 
   template <typename Fn>
   static __device__ double Total(int64_t count, Fn fn) {
-    __shared__ double of_warps[kMostThreads / kWarpSize];
+    __shared__ double of_warps[kMaxThreads / kWarpSize];
     const auto over_warp = [](double sum) {
       for (int gap = 1; gap < kWarpSize; gap *= 2) sum += __shfl_xor_sync(~0u, sum, gap);
       return sum;

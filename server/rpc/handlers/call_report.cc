@@ -2,7 +2,7 @@
 
 #include "absl/log/log.h"
 #include "absl/log/vlog_is_on.h"
-#include "lossd/server/base/limits.h"
+#include "lossd/server/base/names.h"
 
 namespace lossd::server {
 

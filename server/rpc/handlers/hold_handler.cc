@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "lossd/server/base/limits.h"
+#include "lossd/server/base/names.h"
 #include "lossd/server/rpc/handlers/handler.h"
 #include "lossd/server/rpc/messages/decode.h"
 #include "lossd/server/stores/holds.h"

@@ -6,7 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "lossd/server/base/download.h"
-#include "lossd/server/base/limits.h"
+#include "lossd/server/base/names.h"
 #include "lossd/server/rpc/handlers/handler.h"
 #include "lossd/server/rpc/messages/decode.h"
 

@@ -5,6 +5,7 @@
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
+#include "lossd/server/base/names.h"
 #include "lossd/server/rpc/handlers/handler.h"
 #include "lossd/server/rpc/messages/decode.h"
 #include "lossd/server/rpc/messages/decode_teachers.h"
@@ -28,7 +29,8 @@ class TeachStream final : public TeachHandler {
     if (request.has_pull()) return session_->Pull(request.pull().max_tokens());
     if (request.has_failure()) {
       const auto& ids = request.failure().token_ids();
-      ABSL_ASSIGN_OR_RETURN(Scored scored, Scored::Create(request.failure().scored(), ids.size()));
+      ABSL_ASSIGN_OR_RETURN(ScoredTokens scored,
+                            ScoredTokens::Create(request.failure().scored(), ids.size()));
       return session_->Fail({ids.begin(), ids.end()}, std::move(scored),
                             request.failure().reason());
     }
@@ -119,7 +121,7 @@ class TeachStream final : public TeachHandler {
 
   absl::Status Receive(const v1::StatesPiece& piece, auto& receiver) {
     if (const auto& ids = piece.token_ids(); !ids.empty()) {
-      ABSL_ASSIGN_OR_RETURN(Scored scored, Scored::Create(piece.scored(), ids.size()));
+      ABSL_ASSIGN_OR_RETURN(ScoredTokens scored, ScoredTokens::Create(piece.scored(), ids.size()));
       ABSL_RETURN_IF_ERROR(receiver.Begin({ids.begin(), ids.end()}, std::move(scored)));
     }
     context_.metrics.CountReceived(piece.data().size());

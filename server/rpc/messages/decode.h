@@ -53,9 +53,9 @@ absl::StatusOr<std::string> DecodeNormParameters(const v1::PutHeadHeader& header
 absl::StatusOr<int64_t> DecodePieceBytes(const auto& message) {
   if (!message.has_piece_bytes()) return kPieceBytes;
   const int64_t bytes = message.piece_bytes();
-  if (bytes >= kLeastPieceBytes && bytes <= kMostPieceBytes) return bytes;
+  if (bytes >= kMinPieceBytes && bytes <= kMaxPieceBytes) return bytes;
   return absl::InvalidArgumentError(absl::StrFormat("piece_bytes is %d, but must be in [%d, %d]",
-                                                    bytes, kLeastPieceBytes, kMostPieceBytes));
+                                                    bytes, kMinPieceBytes, kMaxPieceBytes));
 }
 
 // For a message that has the field rows: that part of `count` rows, which may be empty.

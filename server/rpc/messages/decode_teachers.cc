@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "lossd/server/base/limits.h"
+#include "lossd/server/base/names.h"
 #include "lossd/server/rpc/messages/decode.h"
 
 namespace lossd::server {
@@ -60,7 +61,7 @@ absl::StatusOr<std::vector<TeacherQuery>> DecodeQueries(const v1::TeacherTokens&
     const TeacherPtr& teacher = teachers[sequence.teacher()];
     const auto& ids = sequence.token_ids();
     ABSL_RETURN_IF_ERROR(teacher->CheckSequence(ids));
-    ABSL_ASSIGN_OR_RETURN(Scored scored, Scored::Create(sequence.scored(), ids.size()));
+    ABSL_ASSIGN_OR_RETURN(ScoredTokens scored, ScoredTokens::Create(sequence.scored(), ids.size()));
     queries.push_back({teacher, {ids.begin(), ids.end()}, std::move(scored)});
   }
   return queries;

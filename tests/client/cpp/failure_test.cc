@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "lossd/client/transport/retry.h"
+#include "lossd/kernels/api/protocol.h"
 #include "lossd/tests/client/cpp/fixture.h"
 
 namespace lossd::client {
@@ -170,7 +171,7 @@ TEST(RetryTest, RepeatsOnlyWhatMayPass) {
   };
   absl::Status full = absl::ResourceExhaustedError("full");
   EXPECT_EQ(attempts_after(full), 1);
-  full.SetPayload(internal::kRetryAfter, absl::Cord("1"));
+  full.SetPayload(kRetryAfterMs, absl::Cord("1"));
   EXPECT_EQ(attempts_after(full), 2);
   EXPECT_EQ(attempts_after(absl::UnavailableError("")), 2);
   EXPECT_EQ(attempts_after(absl::AbortedError("")), 2);

@@ -12,9 +12,9 @@ from lossd import _core
 from lossd._base import report, spec
 from lossd._base.arrays import Array, Kind, adopted, float_dtype, kind_of, to_host
 from lossd._base.checks import Shape, check_inputs, check_rows
-from lossd._base.fetched import Fetched
+from lossd._base.host_inputs import HostInputs
 from lossd._base.threads import spawn
-from lossd._base.travel import Incoming, outgoing, tensor_of
+from lossd._base.transfers import Incoming, outgoing, tensor_of
 from lossd.accumulator import Accumulator, GradientLayout, GradientRoom, HeadGradient
 from lossd.errors import FailedPrecondition, InvalidArgument, reading_arguments
 from lossd.head import Head
@@ -75,7 +75,7 @@ class Call:
         text = spec.describe(
             request.objective, {**request.settings(), **settings, "inputs": ",".join(inputs)}
         )
-        fetched = Fetched.of(kind, inputs)  # First, or it would wait for the rows.
+        fetched = HostInputs.of(kind, inputs)  # First, or it would wait for the rows.
 
         tensors = {"hidden": _outgoing_rows("hidden", hidden, head, shape, snapshot)}
         teacher, positions = request.teacher_hidden, None
@@ -203,7 +203,7 @@ def score_teacher(
     request = _core.Request(
         objective.to_proto().SerializeToString(),
         text,
-        *Fetched.of(kind_of(labels), {"labels": labels}),
+        *HostInputs.of(kind_of(labels), {"labels": labels}),
         {},
         np.ascontiguousarray(states.index.reshape(-1)),
     )

@@ -3,8 +3,8 @@
 from lossd import _core
 from lossd._base import spec
 from lossd._base.arrays import kind_of
-from lossd._base.fetched import Fetched
-from lossd._base.travel import Incoming, outgoing
+from lossd._base.host_inputs import HostInputs
+from lossd._base.transfers import Incoming, outgoing
 from lossd._served.call import unpack
 from lossd.distribution import Request, Result
 
@@ -12,7 +12,7 @@ from lossd.distribution import Request, Result
 def compute(client: _core.Client, request: Request) -> Result:
     kind, shape = kind_of(request.student), tuple(request.student.shape)
     settings = request.settings() | {"upstream_scale": request.upstream_scale}
-    text, fetched = spec.describe(request.objective, settings), Fetched.of(kind, request.inputs)
+    text, fetched = spec.describe(request.objective, settings), HostInputs.of(kind, request.inputs)
     sent = {"student": request.student, "teacher": request.teacher}
     tensors = {name: outgoing(array) for name, array in sent.items() if array is not None}
     dtypes = {"grad": request.grad_dtype, "elements": "float32" if request.elements else None}

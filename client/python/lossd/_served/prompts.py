@@ -38,7 +38,7 @@ def _one(prompt: Any) -> Host:
     return own
 
 
-def _each(prompts: Any, queries: Sequence[TeacherQuery]) -> list[Host]:
+def each_prompt(prompts: Any, queries: Sequence[TeacherQuery]) -> list[Host]:
     if callable(prompts):
         own = (it.tokens[: _prompt_end(it)].tolist() if it.rows else None for it in queries)
         return [_one(it and prompts(it)) for it in own]
@@ -66,7 +66,7 @@ def prompted(layout: Layout, prompts: Prompts) -> tuple[Layout, Host]:
         )
     if not (given := layout.queries()):
         return layout, np.zeros(layout.ids.shape, int)
-    queries = list(map(with_prompt, given, _each(prompts, given)))
+    queries = list(map(with_prompt, given, each_prompt(prompts, given)))
     # An unscored token at the end stands for every row that has no state.
     ids = np.concatenate([*(it.tokens for it in queries), [0]]).astype(np.int64)
     scored = np.concatenate([*(it.scored for it in queries), [False]]).astype(np.int64)

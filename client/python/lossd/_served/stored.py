@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from lossd import _core
 from lossd._base.arrays import Array, Host, adopted, float_dtype
-from lossd._base.travel import outgoing
+from lossd._base.transfers import outgoing
 from lossd._served.tokens import integers
 from lossd.errors import reading_arguments
 from lossd.head import Head

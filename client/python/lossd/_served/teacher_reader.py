@@ -7,7 +7,7 @@ import numpy as np
 from lossd import _core
 from lossd._base.arrays import Host, Kind
 from lossd._base.query import TeacherQuery
-from lossd._base.travel import Incoming, outgoing, tensor_of
+from lossd._base.transfers import Incoming, outgoing, tensor_of
 from lossd.head import BorrowedHead, HeadInfo, norm_settings
 from lossd.v1 import teacher_pb2
 

@@ -8,7 +8,7 @@ import numpy as np
 from lossd import _core
 from lossd._base.arrays import Array, adopted, float_dtype, kind_of, to_host
 from lossd._base.checks import check_head
-from lossd._base.travel import Digest
+from lossd._base.transfers import Digest
 from lossd.head import BorrowedHead, Head, Norm, norm_to_proto
 from lossd.v1 import head_pb2
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from lossd import _core
 from lossd._base.arrays import kind_of
 from lossd._base.threads import spawn
-from lossd._base.travel import Digest, digests, outgoing
+from lossd._base.transfers import Digest, digests, outgoing
 from lossd._served import upload
 from lossd.head import BorrowedHead, Head
 
@@ -29,7 +29,7 @@ _Key = tuple[Digest, upload.Options, bytes | None]
 """What decides a version: the weight's digest, the options, and the version of the base."""
 
 
-class Lent(NamedTuple):
+class HeadToUpload(NamedTuple):
     """A head as a trainer has it now."""
 
     role: str
@@ -69,7 +69,7 @@ class Versions:
         self._lock = threading.Lock()
         self._ahead: futures.Future[Head] | None = None
 
-    def current(self, heads: Sequence[Lent]) -> list[Head]:
+    def current(self, heads: Sequence[HeadToUpload]) -> list[Head]:
         """Uploads those whose contents are new, and frees the versions that they replace.
 
         It reads the contents every time, since a version counter misses writes through .data.
@@ -79,21 +79,21 @@ class Versions:
         keys = zip(digests(weights), options, bases, strict=True)
         self.settle()
         return [
-            self._use(lent, key, functools.partial(outgoing, weight, snapshot=True))
-            for lent, key, weight in zip(heads, keys, weights, strict=True)
+            self._use(given, key, functools.partial(outgoing, weight, snapshot=True))
+            for given, key, weight in zip(heads, keys, weights, strict=True)
         ]
 
-    def send_ahead(self, lent: Lent) -> None:
+    def send_ahead(self, given: HeadToUpload) -> None:
         """Begins the upload that `current` would make later, without waiting for the device.
 
         The version is hashed from the snapshot, so a later change to the weight only wastes it.
         """
         self.settle()
-        weight, options = upload.describe(lent.head, lent.dtype)
+        weight, options = upload.describe(given.head, given.dtype)
         kind = kind_of(weight)
         held = [kind.dense(weight)]
         snapshot = outgoing(held[0], snapshot=True, stream=kind.side_stream())
-        without_arrays = lent._replace(head=BorrowedHead(None))
+        without_arrays = given._replace(head=BorrowedHead(None))
 
         def send() -> Head:
             snapshot.settle()
@@ -111,13 +111,15 @@ class Versions:
     def clear(self) -> None:
         self._named = {}
 
-    def _use(self, lent: Lent, key: _Key, snapshot: Callable[[], _core.HostTensor]) -> Head:
+    def _use(
+        self, given: HeadToUpload, key: _Key, snapshot: Callable[[], _core.HostTensor]
+    ) -> Head:
         digest, options, _ = key
-        name = f"{lent.role}/{'x'.join(map(str, options.shape))}"
+        name = f"{given.role}/{'x'.join(map(str, options.shape))}"
         with self._lock:
             versions = self._named[name] = self._named.pop(name, {})
             version = versions.pop(key, None)
-            stale = [(name, it) for it in _unneeded(versions, lent.owner, sweep=version is None)]
+            stale = [(name, it) for it in _unneeded(versions, given.owner, sweep=version is None)]
             if version is None:
                 stale += self._unowned_besides(name)[:-_MAX_SPARE_VERSIONS]
             for its_name, its_key in stale:
@@ -125,13 +127,13 @@ class Versions:
                 del self._named[its_name][its_key]
             self._named = {it: held for it, held in self._named.items() if held or it == name}
             if version is None:
-                sent = upload.put(self._client, name, snapshot(), options, digest, base=lent.base)
+                sent = upload.put(self._client, name, snapshot(), options, digest, base=given.base)
                 version = _Version(Head(sent))
             versions[key] = version
-            version.trained |= lent.trained
-            _disown(version, lent.owner)
-            if lent.owner is not None:
-                version.owners.append(weakref.ref(lent.owner))
+            version.trained |= given.trained
+            _disown(version, given.owner)
+            if given.owner is not None:
+                version.owners.append(weakref.ref(given.owner))
             return version.head
 
     def _unowned_besides(self, name: str) -> list[tuple[str, _Key]]:

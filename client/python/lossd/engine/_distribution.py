@@ -8,7 +8,7 @@ import numpy as np
 from lossd import _core
 from lossd._base import spec as _spec
 from lossd._base.arrays import Array, float_dtype, kind_of, to_hosts
-from lossd._base.fetched import Fetched
+from lossd._base.host_inputs import HostInputs
 from lossd.distribution import CrossEntropy, Request, Result
 
 
@@ -26,7 +26,7 @@ def score(
     spec: str,
     student: Array,
     teacher: Array | None,
-    inputs: Fetched,
+    inputs: HostInputs,
     *,
     grad_dtype: str | None = None,
     upstream: Array | None = None,
@@ -62,7 +62,7 @@ def score(
 
 def compute(request: Request) -> Result:
     kind, scale = kind_of(request.student), request.upstream_scale
-    fetched = Fetched.of(kind, request.inputs)
+    fetched = HostInputs.of(kind, request.inputs)
     scored = score(
         _spec.describe(request.objective, request.settings()),
         request.student,

@@ -13,7 +13,7 @@ from lossd._base import report as _report
 from lossd._base import spec as _spec
 from lossd._base.arrays import Array, adopted, float_dtype, kind_of, to_host
 from lossd._base.checks import check_base, check_head
-from lossd._base.fetched import Fetched
+from lossd._base.host_inputs import HostInputs
 from lossd.client import Client, default_client, parse_bytes
 from lossd.engine import _distribution, _fused, _teachers
 from lossd.errors import InvalidArgument, reading_arguments
@@ -188,7 +188,7 @@ class Engine:
         spec = _spec.describe(request.objective, settings)
 
         kind, rows = kind_of(arrays["hidden"]), tuple(arrays["hidden"].shape[:-1])
-        call = _fused.FusedLoss(spec, arrays, Fetched.of(kind, inputs))
+        call = _fused.FusedLoss(spec, arrays, HostInputs.of(kind, inputs))
         names = _spec.report_names(spec)
         report = kind.empty((_report.report_size(names, rows, inputs),), "float32")
         gradients = call.allocate_gradients()

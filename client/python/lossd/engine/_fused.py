@@ -7,7 +7,7 @@ from lossd import _core
 from lossd._base import spec as _spec
 from lossd._base.arrays import Array, float_dtype, kind_of
 from lossd._base.checks import check_base, check_head, check_inputs, check_rows
-from lossd._base.fetched import Fetched
+from lossd._base.host_inputs import HostInputs
 
 
 class Gradients(NamedTuple):
@@ -66,7 +66,7 @@ class FusedLoss:
         self,
         spec: str,
         arrays: Mapping[str, Array],
-        inputs: Fetched,
+        inputs: HostInputs,
         schedule: Sequence[int] | None = None,
     ) -> None:
         self._settings = _spec.read(spec)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from lossd import Client, Result
-from lossd._served.versions import Lent
+from lossd._served.versions import HeadToUpload
 from lossd.jax._call import GRADIENTS, Call, Outputs
 from lossd.jax.states import TracedStates
 
@@ -20,8 +20,8 @@ def _compute(
     for prefix, role in (("", "student"), ("teacher_", "teacher")):
         if f"{prefix}weight" in arrays:
             trained = bool({f"{prefix}weight", f"{prefix}bias"} & gradients.keys())
-            lent = Lent(f"jax/{role}", getattr(request, f"{prefix}head"), None, trained)
-            setattr(request, f"{prefix}head", *client.versions.current([lent]))
+            given = HeadToUpload(f"jax/{role}", getattr(request, f"{prefix}head"), None, trained)
+            setattr(request, f"{prefix}head", *client.versions.current([given]))
     for name, output in GRADIENTS.items():
         setattr(request, output, name in gradients)
     dtypes = {name: gradient.dtype for name, gradient in gradients.items()}

@@ -76,7 +76,7 @@ def _describe_once(objective: type, options: _Items, settings: _Items) -> str:
 
 
 # A compiler's cache outlasts an upgrade of lossd. It knows a graph by its operators' arguments, but
-# holds their results' sizes and their backward passes. So a compiled spec names what those came from.
+# holds their results' sizes and their backward passes. So a compiled spec names their origin.
 
 
 @functools.cache

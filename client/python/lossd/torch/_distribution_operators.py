@@ -12,7 +12,7 @@ from torch import Tensor
 from lossd._base import spec as _spec
 from lossd._base.arrays import dtype_name, kind_of
 from lossd._base.checks import check_distributions
-from lossd._base.fetched import Fetched
+from lossd._base.host_inputs import HostInputs
 from lossd.engine._distribution import score
 from lossd.torch._autograd import first_order, savable
 
@@ -37,7 +37,7 @@ def distribution_loss(
 ) -> Outputs:
     named = dict(zip(_spec.listed(spec, "inputs"), inputs, strict=True))
     check_distributions(student, teacher, named.get("labels"))
-    fetched, unreduced = Fetched.of(kind_of(student), named), _is_unreduced(spec)
+    fetched, unreduced = HostInputs.of(kind_of(student), named), _is_unreduced(spec)
     scored = score(spec, student, teacher, fetched, elements=_has_elements(spec))
     loss, z_loss, predicted = (scored.per_row[name] for name in ("loss", "z_loss", "prediction"))
     dense: Any = {"copy": True, "memory_format": torch.contiguous_format}
@@ -66,7 +66,7 @@ def _(spec: str, student: Tensor, teacher: Tensor | None, inputs: list[Tensor]) 
 def distribution_loss_backward(
     spec: str, student: Tensor, teacher: Tensor | None, record: Tensor, upstream: Tensor
 ) -> Tensor:
-    fetched, dtype = Fetched.split(spec, record.numpy()), dtype_name(student.dtype)
+    fetched, dtype = HostInputs.split(spec, record.numpy()), dtype_name(student.dtype)
     grad = score(spec, student, teacher, fetched, grad_dtype=dtype, upstream=upstream.float()).grad
     assert isinstance(grad, Tensor)
     return grad

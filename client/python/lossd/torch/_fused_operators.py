@@ -14,7 +14,7 @@ from lossd import _core
 from lossd._base import report as _report
 from lossd._base import spec as _spec
 from lossd._base.arrays import kind_of
-from lossd._base.fetched import Fetched
+from lossd._base.host_inputs import HostInputs
 from lossd.engine._fused import FusedLoss, Gradients, check
 from lossd.torch._device_sum import DeviceSum
 
@@ -76,7 +76,7 @@ def forward(spec: str, *arguments: Any) -> tuple[Outputs, FusedLoss, Gradients |
     inputs = dict(zip(_spec.listed(spec, "inputs"), given, strict=True))
     check(arrays, inputs)
     hidden = arrays["hidden"]
-    rows, fetched = tuple(hidden.shape[:-1]), Fetched.of(kind_of(hidden), inputs)
+    rows, fetched = tuple(hidden.shape[:-1]), HostInputs.of(kind_of(hidden), inputs)
     call = FusedLoss(spec, arrays, fetched)
     size = _report.report_size(_spec.report_names(spec), rows, inputs)
     report = hidden.new_empty(size, dtype=torch.float32)
@@ -104,10 +104,10 @@ def _fake_forward(spec: str, hidden: Tensor, *arguments: Any) -> Outputs:
     )
 
 
-def _read_record(spec: str, record: Tensor) -> tuple[list[int], Fetched]:
+def _read_record(spec: str, record: Tensor) -> tuple[list[int], HostInputs]:
     host = record.numpy()
     schedule = [int(number) for number in host[: _core.SCHEDULE_SIZE]]
-    return schedule, Fetched.split(spec, host[_core.SCHEDULE_SIZE :])
+    return schedule, HostInputs.split(spec, host[_core.SCHEDULE_SIZE :])
 
 
 def _gradients(

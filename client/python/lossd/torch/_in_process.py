@@ -23,9 +23,10 @@ from lossd.torch._shards import gathered, whole
 from lossd.torch.accumulation import HeadAccumulator
 
 
-def _as_tensor(name: str, array: Array) -> torch.Tensor:
-    if not isinstance(array, torch.Tensor):  # Autograd would not notice if its rows were changed.
-        host = np.array(array) if name.endswith("hidden") else np.asarray(array)
+def _as_tensor(array: Array, copies: bool = False) -> torch.Tensor:
+    """`copies` is for a numpy array that may change, which autograd would not notice."""
+    if not isinstance(array, torch.Tensor):
+        host = np.array(array) if copies else np.asarray(array)
         array = TorchKind(torch.device("cpu")).from_host(host)
     tensor: torch.Tensor = gathered(array).detach()
     return tensor
@@ -36,11 +37,11 @@ def _resolved(engine: Engine, call: Call) -> Request:
     """The teacher's spans are scored in the dtype that the loss will use."""
     request, teacher, dtype = call.request, call.request.teacher_head, call.dtype()
     if isinstance(teacher, BorrowedHead):
-        weight, states = _as_tensor("", teacher.weight), _as_tensor("", request.teacher_hidden)
+        weight, states = _as_tensor(teacher.weight), _as_tensor(request.teacher_hidden)
         if dtype is not None:
             weight = weight.to(dtype) if call.casts_teacher else weight
             states = states.to(weight.dtype)
-        bias = None if teacher.bias is None else _as_tensor("", teacher.bias)
+        bias = None if teacher.bias is None else _as_tensor(teacher.bias)
         teacher = dataclasses.replace(teacher, weight=weight, bias=bias)
         request = dataclasses.replace(request, teacher_head=teacher, teacher_hidden=states)
     return request.resolved(engine)
@@ -53,12 +54,14 @@ def run(engine: Engine, call: Call) -> Outcome:
     hidden, objective = request.hidden, request.objective
     teachers = teachers_of(request, hidden)
     inputs = _compile.as_tensors(request.inputs() | teachers.inputs)
-    of_teachers = {name: _as_tensor(name, array) for name, array in teachers.arrays.items()}
+    of_teachers = {
+        name: _as_tensor(array, name.endswith("hidden")) for name, array in teachers.arrays.items()
+    }
     if dtype is not None and of_teachers and not isinstance(request.teacher_hidden, TeacherStates):
         own = dtype if call.casts_teacher else of_teachers["teacher_weight"].dtype
         for name in ("teacher_hidden", "teacher_weight"):
             of_teachers[name] = of_teachers[name].to(own)
-    frozen = of_teachers if head.base is None else of_teachers | {"base": _as_tensor("", head.base)}
+    frozen = of_teachers if head.base is None else of_teachers | {"base": _as_tensor(head.base)}
     grad_input, grad_weight, grad_bias = call.wanted()
     ticket = None
     if grad_weight or grad_bias:

@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lossd.client import Client
 from lossd.head import BorrowedHead
-from lossd.torch._server_sum import lend
+from lossd.torch._server_sum import head_to_upload
 
 Parameters = tuple[torch.Tensor, torch.Tensor | None]
 
@@ -75,5 +75,5 @@ class NextWeights:
         cast = None if bias is None or use.bias_dtype is None else bias.detach().to(use.bias_dtype)
         head = BorrowedHead(weight, cast, use.logit_scale, use.softcap)
         use.client.versions.send_ahead(
-            lend("student", head, use.dtype)._replace(owner=use.weight())
+            head_to_upload("student", head, use.dtype)._replace(owner=use.weight())
         )

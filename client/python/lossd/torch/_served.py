@@ -17,7 +17,7 @@ from lossd.request import Request
 from lossd.result import Result
 from lossd.torch._autograd import first_order, heeding_interrupts, reaches_head, savable
 from lossd.torch._call import Call, Outcome
-from lossd.torch._server_sum import ServerSum, lend
+from lossd.torch._server_sum import ServerSum, head_to_upload
 from lossd.torch._shards import averaged, is_sharded
 from lossd.torch.accumulation import HeadAccumulator
 
@@ -28,16 +28,16 @@ def _for_server(client: Client, call: Call) -> tuple[Request, ServerSum | None]:
     """The request under the current autocast, and the sum that takes the head's gradient."""
     request, head, dtype, wanted = call.request, call.head, call.dtype(), call.wanted()
     teacher = request.teacher_head
-    lent = [lend("student", head, dtype)]
+    uploads = [head_to_upload("student", head, dtype)]
     if head.base is not None:
         check_base(head.base, head.weight)
-        (base,) = client.versions.current([lend("base", BorrowedHead(head.base), dtype)])
-        lent[0] = lent[0]._replace(base=base, dtype=base.info.dtype)
+        (base,) = client.versions.current([head_to_upload("base", BorrowedHead(head.base), dtype)])
+        uploads[0] = uploads[0]._replace(base=base, dtype=base.info.dtype)
     if call.casts_teacher and isinstance(teacher, BorrowedHead):
-        lent.append(lend("teacher", teacher, dtype))
+        uploads.append(head_to_upload("teacher", teacher, dtype))
     elif isinstance(teacher, BorrowedHead):
         raise InvalidArgument("teacher_head must be what Client.put_head returned")
-    student, *others = client.versions.current(lent)
+    student, *others = client.versions.current(uploads)
     changes: dict[str, Any] = {"head": student, "teacher_head": next(iter(others), teacher)}
     changes |= dict(zip(("grad_input", "grad_weight", "grad_bias"), wanted, strict=True))
     if (
@@ -65,7 +65,7 @@ def _as_it_is_now(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
 
 
-class FusedLoss(torch.autograd.Function):
+class _ServedLoss(torch.autograd.Function):
     """Returns (loss, None) or (a per-row series, the entropy). `results` gets the details."""
 
     @staticmethod
@@ -171,7 +171,7 @@ def run(client: Client, call: Call) -> Outcome:
     call.check(request)
     results: list[Result] = []
     tensors = (request.hidden, call.head.weight, call.head.bias)
-    value, entropy = FusedLoss.apply(  # type: ignore[no-untyped-call]
+    value, entropy = _ServedLoss.apply(  # type: ignore[no-untyped-call]
         *tensors, client, request, summed, call.per_row, results
     )
     return value, entropy, lambda: results[0]

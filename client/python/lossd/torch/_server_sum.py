@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from lossd._base.threads import exiting, spawn
-from lossd._served.versions import Lent
+from lossd._served.versions import HeadToUpload
 from lossd.accumulator import Accumulator, GradientRoom, HeadGradient
 from lossd.errors import StepLost
 from lossd.head import BorrowedHead
@@ -16,10 +16,10 @@ from lossd.torch._shards import gathered
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.05
 
 
-def lend(role: str, head: BorrowedHead, dtype: object) -> Lent:
+def head_to_upload(role: str, head: BorrowedHead, dtype: object) -> HeadToUpload:
     """The whole head, for Versions to upload. A collective, if the head is sharded."""
     whole = BorrowedHead(gathered(head.weight), gathered(head.bias), head.logit_scale, head.softcap)
-    return Lent(role, whole, dtype, head.weight.requires_grad, owner=head.weight)
+    return HeadToUpload(role, whole, dtype, head.weight.requires_grad, owner=head.weight)
 
 
 class Counts(NamedTuple):

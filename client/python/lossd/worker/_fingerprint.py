@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from lossd._base.travel import digests
+from lossd._base.transfers import digests
 
 # Where and how a model was saved, and how it generates, do not decide its logits.
 _INCIDENTAL = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}

@@ -8,7 +8,7 @@ from lossd import Client, errors
 from lossd._base.log import logger
 from lossd._base.query import TeacherQuery
 from lossd._base.threads import Threads, spawn
-from lossd._base.travel import outgoing
+from lossd._base.transfers import outgoing
 from lossd._models.failures import summary
 from lossd.v1 import teacher_pb2
 from lossd.worker._jobs import Job, Outcome

@@ -1,4 +1,4 @@
-#include "lossd/server/rpc/strangers.h"
+#include "lossd/server/rpc/stock_services.h"
 
 #include <memory>
 #include <string_view>
@@ -65,7 +65,7 @@ std::string Authorization(const grpc::ServerContextBase& context) {
 UnreadHealth::UnreadHealth() {
   Add("/grpc.health.v1.Health/Check", [this](grpc::CallbackServerContext* /*context*/) {
     const grpc::Slice answer(serving_ ? kServing : kNotServing);
-    return EndUnread(grpc::Status::OK, grpc::ByteBuffer(&answer, 1));
+    return FinishWithoutReading(grpc::Status::OK, grpc::ByteBuffer(&answer, 1));
   });
 }
 

@@ -1,5 +1,5 @@
-#ifndef LOSSD_SERVER_TEACHERS_SCORED_H_
-#define LOSSD_SERVER_TEACHERS_SCORED_H_
+#ifndef LOSSD_SERVER_TEACHERS_SCORED_TOKENS_H_
+#define LOSSD_SERVER_TEACHERS_SCORED_TOKENS_H_
 
 #include <cstdint>
 #include <optional>
@@ -12,10 +12,10 @@
 namespace lossd::server {
 
 // The tokens of a sequence whose states are wanted: by default all. Each has a row, in their order.
-class Scored {
+class ScoredTokens {
  public:
   // From bounds as teacher.proto has them. INVALID_ARGUMENT unless they rise within `length`.
-  static absl::StatusOr<Scored> Create(std::span<const int32_t> bounds, int64_t length);
+  static absl::StatusOr<ScoredTokens> Create(std::span<const int32_t> bounds, int64_t length);
 
   bool is_whole() const { return bounds_.empty(); }
 
@@ -38,4 +38,4 @@ class Scored {
 
 }  // namespace lossd::server
 
-#endif  // LOSSD_SERVER_TEACHERS_SCORED_H_
+#endif  // LOSSD_SERVER_TEACHERS_SCORED_TOKENS_H_

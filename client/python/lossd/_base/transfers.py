@@ -11,7 +11,7 @@ from lossd._base.checks import Shape
 Digest = tuple[int, int]
 
 
-def _lent(array: Array, shape: Shape, is_snapshot: bool) -> _core.HostTensor:
+def _host_tensor(array: Array, shape: Shape, is_snapshot: bool) -> _core.HostTensor:
     """`array` is a vector without gaps, or has dense rows."""
     return _core.HostTensor(kind_of(array).export(array), shape, is_snapshot)
 
@@ -30,14 +30,14 @@ def outgoing(
     """
     kind, shape = kind_of(array), shape or tuple(array.shape)
     if kind.on_gpu:
-        tensor = _lent(_flat(kind.staging(shape, dtype_name(array.dtype))), shape, True)
+        tensor = _host_tensor(_flat(kind.staging(shape, dtype_name(array.dtype))), shape, True)
         tensor.copy_from(
             kind.export(kind.dense(array)), kind.stream() if stream is None else stream
         )
         return tensor
     own = _flat(kind.on_host(array))
     is_copy = kind_of(own).address(own) != kind.address(array)
-    return _lent(
+    return _host_tensor(
         kind_of(own).copy(own) if snapshot and not is_copy else own, shape, snapshot or is_copy
     )
 

@@ -1,8 +1,8 @@
 // Keeps a caller without a token from having any message read. gRPC's own health and reflection
 // services would receive and parse one of any size that the port allows.
 
-#ifndef LOSSD_SERVER_RPC_STRANGERS_H_
-#define LOSSD_SERVER_RPC_STRANGERS_H_
+#ifndef LOSSD_SERVER_RPC_STOCK_SERVICES_H_
+#define LOSSD_SERVER_RPC_STOCK_SERVICES_H_
 
 #include <atomic>
 #include <string>
@@ -33,4 +33,4 @@ void GuardStockServices(grpc::ServerBuilder& builder, const Access& access, Unre
 
 }  // namespace lossd::server
 
-#endif  // LOSSD_SERVER_RPC_STRANGERS_H_
+#endif  // LOSSD_SERVER_RPC_STOCK_SERVICES_H_

@@ -1,4 +1,4 @@
-#include "lossd/server/teachers/scored.h"
+#include "lossd/server/teachers/scored_tokens.h"
 
 #include <algorithm>
 #include <functional>
@@ -7,8 +7,8 @@
 
 namespace lossd::server {
 
-absl::StatusOr<Scored> Scored::Create(std::span<const int32_t> bounds, int64_t length) {
-  Scored scored;
+absl::StatusOr<ScoredTokens> ScoredTokens::Create(std::span<const int32_t> bounds, int64_t length) {
+  ScoredTokens scored;
   if (bounds.empty()) return scored;
   if (bounds.size() % 2 != 0 || bounds.front() < 0 || bounds.back() > length ||
       std::ranges::adjacent_find(bounds, std::greater_equal()) != bounds.end()) {
@@ -28,14 +28,14 @@ absl::StatusOr<Scored> Scored::Create(std::span<const int32_t> bounds, int64_t l
   return scored;
 }
 
-std::pair<int64_t, int64_t> Scored::NextRun(int64_t token, int64_t length) const {
+std::pair<int64_t, int64_t> ScoredTokens::NextRun(int64_t token, int64_t length) const {
   if (is_whole()) return {token, length};
   const size_t run = (std::ranges::upper_bound(bounds_, token) - bounds_.begin()) / 2;
   if (2 * run == bounds_.size()) return {length, length};
   return {std::max<int64_t>(token, bounds_[2 * run]), bounds_[2 * run + 1]};
 }
 
-std::optional<int64_t> Scored::RowOf(int64_t token) const {
+std::optional<int64_t> ScoredTokens::RowOf(int64_t token) const {
   if (is_whole()) return token;
   const auto next = std::ranges::upper_bound(bounds_, token);
   const size_t passed = next - bounds_.begin();
