@@ -56,6 +56,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=4, help="samples in a step")
     parser.add_argument("--learning-rate", type=float, default=2e-4, help="AdamW's at the start")
     parser.add_argument("--seed", type=int, default=0, help="for the samples' order")
+    parser.add_argument("--save", type=Path, help="a folder for the trained student")
     args = parser.parse_args()
     if min(args.samples, args.held_out, args.batch) < 1:
         parser.error("--samples, --held-out and --batch must be at least 1")
@@ -149,6 +150,9 @@ def main() -> None:
     lossd.transformers.apply(model, client=lossd.Engine(), **distils)
     train(model, steps, args.learning_rate)
     print(f"After: {bits(model, held_out) / test_bytes:.4f} held-out bits a byte")
+    if args.save is not None:
+        model.save_pretrained(args.save)
+        tokenizer.save_pretrained(args.save)
 
 
 if __name__ == "__main__":
