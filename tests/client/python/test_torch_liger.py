@@ -173,7 +173,7 @@ def test_each_option_of_grpo(client, options):
 @pytest.mark.parametrize("loss_type", ["dapo", "bnpo"])
 def test_grpo_counts_tokens_over_ranks(client, monkeypatch, loss_type, total):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda group=None: 2)
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda count, op=None: count.add_(70))
     options, call = {"loss_type": loss_type}, random_call(lossd.GRPO())
     compare(client, "FusedLinearGRPOLoss", options, call, num_items_in_batch=total)
