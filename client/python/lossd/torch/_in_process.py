@@ -32,15 +32,23 @@ def _as_tensor(array: Array, copies: bool = False) -> torch.Tensor:
     return tensor
 
 
+def _cast_teacher(
+    call: Call, states: torch.Tensor, weight: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both in the dtype that the teacher is projected in."""
+    if (dtype := call.dtype()) is None:
+        return states, weight
+    own = dtype if call.casts_teacher else weight.dtype
+    return states.to(own), weight.to(own)
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _resolved(engine: Engine, call: Call) -> Request:
     """The teacher's spans are scored in the dtype that the loss will use."""
-    request, teacher, dtype = call.request, call.request.teacher_head, call.dtype()
+    request, teacher = call.request, call.request.teacher_head
     if isinstance(teacher, BorrowedHead):
-        weight, states = _as_tensor(teacher.weight), _as_tensor(request.teacher_hidden)
-        if dtype is not None:
-            weight = weight.to(dtype) if call.casts_teacher else weight
-            states = states.to(weight.dtype)
+        states, weight = _as_tensor(request.teacher_hidden), _as_tensor(teacher.weight)
+        states, weight = _cast_teacher(call, states, weight)
         bias = None if teacher.bias is None else _as_tensor(teacher.bias)
         teacher = dataclasses.replace(teacher, weight=weight, bias=bias)
         request = dataclasses.replace(request, teacher_head=teacher, teacher_hidden=states)
@@ -58,9 +66,9 @@ def run(engine: Engine, call: Call) -> Outcome:
         name: _as_tensor(array, name.endswith("hidden")) for name, array in teachers.arrays.items()
     }
     if dtype is not None and of_teachers and not isinstance(request.teacher_hidden, TeacherStates):
-        own = dtype if call.casts_teacher else of_teachers["teacher_weight"].dtype
-        for name in ("teacher_hidden", "teacher_weight"):
-            of_teachers[name] = of_teachers[name].to(own)
+        of_teachers["teacher_hidden"], of_teachers["teacher_weight"] = _cast_teacher(
+            call, of_teachers["teacher_hidden"], of_teachers["teacher_weight"]
+        )
     frozen = of_teachers if head.base is None else of_teachers | {"base": _as_tensor(head.base)}
     grad_input, grad_weight, grad_bias = call.wanted()
     ticket = None
