@@ -79,8 +79,9 @@ int64_t CallSpec::TopTokens() const {
 
 int64_t CallSpec::ClassTokens() const {
   const auto own = small_inputs.find("classes"), other = small_inputs.find("teacher_classes");
+  if (own == small_inputs.end() || other == small_inputs.end()) return 0;
   const std::vector<kernels::TeacherSpan> teachers = TeachersOf(request);
-  if (own == small_inputs.end() || other == small_inputs.end() || teachers.empty()) return 0;
+  if (teachers.empty()) return 0;
   return std::max(own->second.count, request.head->spec().vocab) +
          std::max(other->second.count, teachers.front().head->spec().vocab);
 }
