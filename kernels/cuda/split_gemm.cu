@@ -3,6 +3,8 @@
 
 #include <cuda_fp8.h>
 
+#include <algorithm>
+
 #include "lossd/kernels/cuda/element_type.cuh"
 #include "lossd/kernels/cuda/launchers.h"
 #include "lossd/kernels/split_rows.h"
@@ -12,7 +14,17 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kTile = 128;
-constexpr int kPeakBlocks = 2048;
+
+// Finding an operand's largest entry would take a pass of its own. So its scale is guessed from a
+// sample of rows, with room to spare, and it is rounded again only if an entry does not fit.
+constexpr int64_t kSampledRows = 1024;
+constexpr float kHeadroom = 4;
+
+// Both start as 0. As unsigned integers, magnitudes are in order, with NaN above them all.
+struct Scales {
+  unsigned needed;  // Fp8Operand::scale(). It is no less than the guess.
+  unsigned guessed;
+};
 
 // Four numbers from column `col` of a row, less that of `center` unless it is null.
 template <typename T>
@@ -27,37 +39,42 @@ __global__ void ClearCountsKernel(SplitRows grad, int64_t rows) {
   if (const int64_t row = blockIdx.x * kThreads + threadIdx.x; row < rows) *grad.count(row) = 0;
 }
 
-// *scale = max |in - center| / kLargestFp8, from 0. As unsigned integers, magnitudes are in order,
-// with NaN above them all.
-template <typename T>
-__global__ void FindScaleKernel(Matrix in, const float* center, float* scale) {
-  unsigned largest = 0;
-  // A warp takes a row at a time.
-  for (int64_t row = (blockIdx.x * kThreads + threadIdx.x) / 32; row < in.rows;
-       row += kPeakBlocks * kThreads / 32) {
-    const T* const values = static_cast<const T*>(in.data) + row * in.pitch();
-#pragma unroll 8
-    for (int col = threadIdx.x % 32 * 4; col < in.cols; col += 4 * 32) {
-      const float4 four = LoadCentered(values, center, col);
-      for (const float value : {four.x, four.y, four.z, four.w})
-        largest = max(largest, __float_as_uint(value) & 0x7fffffffu);
-    }
-  }
-  const float peak = __uint_as_float(__reduce_max_sync(~0u, largest));
-  if (threadIdx.x % warpSize == 0)
-    atomicMax(reinterpret_cast<unsigned*>(scale), __float_as_uint(peak / kLargestFp8));
+__device__ unsigned Magnitude(float4 four) {
+  const auto of = [](float value) { return __float_as_uint(value) & 0x7fffffffu; };
+  return max(max(of(four.x), of(four.y)), max(of(four.z), of(four.w)));
 }
 
-// Sources give four consecutive entries of a row as fp8.
+// The scale at which the largest of a warp's magnitudes, times `headroom`, just fits.
+__device__ unsigned ScaleFor(unsigned magnitude, float headroom) {
+  return __float_as_uint(__uint_as_float(__reduce_max_sync(~0u, magnitude)) / kLargestFp8 *
+                         headroom);
+}
+
+// One block for each row of the sample.
+template <typename T>
+__global__ void GuessScaleKernel(Matrix in, const float* center, Scales* scales) {
+  const T* const row =
+      static_cast<const T*>(in.data) + blockIdx.x * in.rows / gridDim.x * in.pitch();
+  unsigned largest = 0;
+  for (int col = threadIdx.x * 4; col < in.cols; col += 4 * kThreads)
+    largest = max(largest, Magnitude(LoadCentered(row, center, col)));
+  const unsigned scale = ScaleFor(largest, kHeadroom);
+  if (threadIdx.x % warpSize != 0) return;
+  atomicMax(&scales->needed, scale);
+  atomicMax(&scales->guessed, scale);
+}
+
+// A source says whether there is anything to do, gives four consecutive entries of a row as fp8,
+// and is told when its thread has read all.
 struct TailSource {
   const uint8_t* data;
   int64_t pitch;
 
-  __device__ auto Reader() const {
-    return [*this](int64_t row, int col) {
-      return __ldcs(reinterpret_cast<const uint32_t*>(data + row * pitch + col));
-    };
+  __device__ bool Begin() const { return true; }
+  __device__ uint32_t Read(int64_t row, int col) const {
+    return __ldcs(reinterpret_cast<const uint32_t*>(data + row * pitch + col));
   }
+  __device__ void End() const {}
 };
 
 template <typename T>
@@ -65,15 +82,27 @@ struct RoundingSource {
   const T* data;
   int64_t pitch;
   const float* center;
-  const float* scale;
+  Scales* scales;
+  bool again;
+  float factor = 0;
+  unsigned largest = 0;
 
-  __device__ auto Reader() const {
-    return [*this, factor = *scale == 0 ? 0 : 1 / *scale](int64_t row, int col) {
-      const float4 four = LoadCentered(data + row * pitch, center, col);
-      return __nv_fp8x4_e4m3(
-                 float4{four.x * factor, four.y * factor, four.z * factor, four.w * factor})
-          .__x;
-    };
+  __device__ bool Begin() {
+    const float scale = __uint_as_float(again ? scales->needed : scales->guessed);
+    factor = scale == 0 ? 0 : 1 / scale;
+    return !again || scales->needed != scales->guessed;
+  }
+  __device__ uint32_t Read(int64_t row, int col) {
+    const float4 four = LoadCentered(data + row * pitch, center, col);
+    largest = max(largest, Magnitude(four));
+    return __nv_fp8x4_e4m3(
+               float4{four.x * factor, four.y * factor, four.z * factor, four.w * factor})
+        .__x;
+  }
+  __device__ void End() const {
+    const unsigned needed = ScaleFor(largest, 1);
+    if (!again && threadIdx.x % warpSize == 0 && needed > scales->guessed)
+      atomicMax(&scales->needed, needed);
   }
 };
 
@@ -90,13 +119,15 @@ __global__ void __launch_bounds__(kThreads)
   const int lane = threadIdx.x % 32;
   const int warp = threadIdx.x / 32;
 
-  const auto read = source.Reader();
+  if (!source.Begin()) return;
   uint32_t words[16];
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     const int64_t row = first_row + 16 * warp + i;
-    words[i] = row < rows && first_col + 4 * lane < cols ? read(row, first_col + 4 * lane) : 0;
+    words[i] =
+        row < rows && first_col + 4 * lane < cols ? source.Read(row, first_col + 4 * lane) : 0;
   }
+  source.End();
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
     const auto column = [&](int i) {
@@ -139,13 +170,16 @@ cudaError_t PrepareSplitOperands(const GemmArgs& args, cudaStream_t stream) {
               split.a.values(), stream);
   }
   if (split.b_is_rounded) return cudaGetLastError();
-  cudaMemsetAsync(split.b.scale(), 0, sizeof(float), stream);
+  auto* const scales = reinterpret_cast<Scales*>(split.b.scale());
+  cudaMemsetAsync(scales, 0, sizeof(Scales), stream);
   return WithType(args.b.dtype, [&]<typename T>(T) {
     const T* const b = static_cast<const T*>(args.b.data);
-    FindScaleKernel<T>
-        <<<kPeakBlocks, kThreads, 0, stream>>>(args.b, split.b_center, split.b.scale());
-    Transpose(RoundingSource<T>{b, args.b.pitch(), split.b_center, split.b.scale()}, args.b,
-              split.b.values(), stream);
+    GuessScaleKernel<T><<<std::min(args.b.rows, kSampledRows), kThreads, 0, stream>>>(
+        args.b, split.b_center, scales);
+    for (const bool again : {false, true}) {
+      Transpose(RoundingSource<T>{b, args.b.pitch(), split.b_center, scales, again}, args.b,
+                split.b.values(), stream);
+    }
   });
 }
 

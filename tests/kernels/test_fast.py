@@ -59,6 +59,16 @@ def test_flat_rows_stay_within_their_bound(client, vocab, common_direction):
     check(client, lossd.KL(), call, bounds.FLAT_BOUND * (1 + common_direction) ** 0.5)
 
 
+def test_a_few_large_weights_keep_their_size(client):
+    """A GPU guesses the head's range from a sample of its rows, which has none of these."""
+    call = calls.random_call(lossd.KL(), torch.bfloat16, bias=False, width=64, vocab=50_000)
+    for name in ("head", "teacher_head"):
+        call[name] = oracle.Head(call[name].weight / 20)
+    call["hidden"][..., 0] = 0
+    call["head"].weight[1:41, 0] = 100 * call["head"].weight.float().std()
+    check(client, lossd.KL(), call, bounds.FLAT_BOUND)
+
+
 def test_softcap_and_the_entropys_gradient(client):
     call = peaked_call(lossd.LogProbs())
     call["head"] = oracle.Head(call["head"].weight, logit_scale=1.5, softcap=30.0)
