@@ -69,8 +69,8 @@ class Queue {
                                         const ReplayArgs& args);
   virtual absl::Status Normalize(const NormalizeArgs& args) = 0;
   virtual absl::Status SpreadTail(const SpreadTailArgs& args) = 0;
-  virtual absl::Status SumClasses(const ClassArgs& args) = 0;
-  virtual absl::Status MatchSpans(const RowFunction& function, const SpanArgs& args) = 0;
+  virtual absl::Status GatherClasses(const GatherClassesArgs& args) = 0;
+  virtual absl::Status SpreadAndScore(const RowFunction& function, const AcrossArgs& args) = 0;
   virtual absl::Status Report(const ReportArgs& args) = 0;
   virtual absl::Status FindPeak(const PeakArgs& args) = 0;
   virtual absl::Status Gather(const GatherArgs& args) = 0;

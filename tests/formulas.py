@@ -45,9 +45,11 @@ def distance(o, student, teacher):
 def class_logits(z, table, classes):
     """For each of those classes, the log-sum-exp of its tokens' logits."""
     table = torch.cat([table.to(z.device), table.new_zeros(z.shape[1]).to(z.device)])[: z.shape[1]]
-    padded = torch.cat([z, z.new_full((len(z), 1), -1e30)], 1)
-    members = (torch.cat([table == each, table.new_ones(1).bool()]) for each in classes)
-    return torch.stack([padded[:, each].logsumexp(1) for each in members], 1)
+    floor = z.new_full((len(z), 1 + max(table.max().item(), *classes)), -1e30)
+    largest = floor.scatter_reduce(1, table.expand_as(z), z.detach(), "amax")
+    at_floor = (floor - largest).exp()  # So that a class without tokens has a logit.
+    sums = at_floor.index_add(1, table, (z - largest[:, table]).exp())
+    return (largest + sums.log())[:, sorted(classes)]
 
 
 def label_log_probs(z, labels):

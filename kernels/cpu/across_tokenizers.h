@@ -9,8 +9,10 @@
 
 namespace lossd::kernels {
 
-void CpuSumClasses(const ClassArgs& args);
-void CpuMatchSpans(const RowFunction& function, const SpanArgs& args);
+void CpuGatherClasses(const GatherClassesArgs& args);
+
+// Also fills in the spans' terms.
+void CpuSpreadClasses(const RowFunction& function, const AcrossArgs& args);
 
 }  // namespace lossd::kernels
 

@@ -94,14 +94,14 @@ class CpuQueue final : public Queue {
     return absl::OkStatus();
   }
 
-  absl::Status SumClasses(const ClassArgs& args) override {
-    CpuSumClasses(args);
+  absl::Status GatherClasses(const GatherClassesArgs& args) override {
+    CpuGatherClasses(args);
     return absl::OkStatus();
   }
 
-  absl::Status MatchSpans(const RowFunction& function, const SpanArgs& args) override {
-    CpuMatchSpans(function, args);
-    return absl::OkStatus();
+  absl::Status SpreadAndScore(const RowFunction& function, const AcrossArgs& args) override {
+    CpuSpreadClasses(function, args);
+    return Score(function, args.score);
   }
 
   absl::Status Report(const ReportArgs& args) override {

@@ -163,12 +163,17 @@ class CudaQueue final : public Queue {
     return Launch(kernels::SpreadTail, args);
   }
 
-  absl::Status SumClasses(const ClassArgs& args) override {
-    return Launch(kernels::SumClasses, args);
+  absl::Status GatherClasses(const GatherClassesArgs& args) override {
+    return Launch(kernels::GatherClasses, args);
   }
 
-  absl::Status MatchSpans(const RowFunction& function, const SpanArgs& args) override {
-    return Launch(kernels::MatchSpans, function, args);
+  absl::Status SpreadAndScore(const RowFunction& function, const AcrossArgs& given) override {
+    AcrossArgs args = given;
+    args.score.student_softmax = args.softmaxes;
+    args.score.teacher_softmax = args.softmaxes + args.score.rows;
+    const auto shared_bytes = static_cast<int>(gpu_.properties.sharedMemPerBlockOptin);
+    ABSL_RETURN_IF_ERROR(Launch(SpreadClasses, function, args, shared_bytes));
+    return Score(function, args.score);
   }
 
   absl::Status Report(const ReportArgs& args) override { return Launch(kernels::Report, args); }

@@ -61,8 +61,12 @@ cudaError_t AddLargeEntries(const GemmArgs& args, cudaStream_t stream);
 
 cudaError_t Normalize(const NormalizeArgs& args, cudaStream_t stream);
 cudaError_t SpreadTail(const SpreadTailArgs& args, cudaStream_t stream);
-cudaError_t SumClasses(const ClassArgs& args, cudaStream_t stream);
-cudaError_t MatchSpans(const RowFunction& function, const SpanArgs& args, cudaStream_t stream);
+cudaError_t GatherClasses(const GatherClassesArgs& args, cudaStream_t stream);
+
+// Also maps the student's logits, and fills in the softmaxes, which args.score must point to, and
+// the spans' terms.
+cudaError_t SpreadClasses(const RowFunction& function, const AcrossArgs& args,
+                          int most_shared_bytes, cudaStream_t stream);
 
 cudaError_t Report(const ReportArgs& args, cudaStream_t stream);
 

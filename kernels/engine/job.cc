@@ -155,7 +155,12 @@ void Job::ForEachArray(Arrays& arrays, auto fill, auto reserve) const {
     fill(arrays.top_log_tail, plan_.top_tokens->log_tail);
     fill(arrays.top_best, plan_.top_tokens->best);
   }
-  if (plan_.classes) fill(arrays.class_lists, plan_.classes->numbers);
+  if (plan_.classes) {
+    fill(arrays.teacher_lists, plan_.classes->teacher_numbers);
+    fill(arrays.student_lists, plan_.classes->student_numbers);
+    fill(arrays.class_sources, plan_.classes->sources);
+    fill(arrays.class_places, plan_.classes->places);
+  }
   fill(arrays.spans, plan_.spans);
   plan_.weights ? fill(arrays.weights, *plan_.weights) : reserve(arrays.weights, shapes_.rows);
   reserve(arrays.stats, shapes_.rows);

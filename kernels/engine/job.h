@@ -32,7 +32,10 @@ class Job {
     float* top_logits = nullptr;
     float* top_log_tail = nullptr;
     int32_t* top_best = nullptr;
-    int32_t* class_lists = nullptr;  // Classes::numbers.
+    int32_t* teacher_lists = nullptr;  // See Classes.
+    int32_t* student_lists = nullptr;
+    int32_t* class_sources = nullptr;
+    uint16_t* class_places = nullptr;
     SpanRow* spans = nullptr;
     float* weights = nullptr;
     RowStats* stats = nullptr;

@@ -19,29 +19,33 @@ absl::Status ScoreAgainstTopTokens(Queue& queue, const Job& job, int64_t first,
 }
 
 absl::Status ScoreAcrossTokenizers(Queue& queue, const Job& job, int64_t first,
-                                   const ProjectArgs& args, SpanTerm* terms) {
+                                   const ProjectArgs& args, Scratch& scratch) {
   const Plan& plan = job.plan();
+  const Job::Arrays& arrays = job.arrays();
+  const float sharpness = SharpnessOf(plan.function);
   ScoreArgs score = args.score;
-  const auto project_and_sum = [&](bool is_student, const Projection& projection,
-                                   LogitMap map) -> absl::Status {
-    const int64_t stride = PaddedVocab(projection.weight.rows);
-    ABSL_RETURN_IF_ERROR(queue.Gemm(ToGemm(projection, score.student, stride, args.scratch)));
-    return queue.SumClasses({.spreads = is_student,
-                             .lists = is_student ? plan.classes->student : plan.classes->teacher,
-                             .numbers = job.arrays().class_lists,
-                             .rows = score.rows,
-                             .logits = score.student,
-                             .logit_stride = stride,
-                             .map = map,
-                             .sharpness = SharpnessOf(plan.function),
-                             .made_up = score.teacher,
-                             .stride = score.stride});
-  };
-  ABSL_RETURN_IF_ERROR(project_and_sum(false, args.teacher, std::exchange(score.teacher_map, {})));
-  ABSL_RETURN_IF_ERROR(project_and_sum(true, args.student, score.student_map));
-  ABSL_RETURN_IF_ERROR(queue.MatchSpans(plan.function, {score, job.arrays().spans + first, terms}));
+  const GatherClassesArgs gather = {
+      .lists = plan.classes->teacher,
+      .numbers = arrays.teacher_lists,
+      .sources = arrays.class_sources,
+      .logits = score.student,
+      .map = std::exchange(score.teacher_map, {}),
+      .sharpness = sharpness,
+      .made_up = {score.teacher, DType::kFloat32, score.rows, score.vocab, score.stride}};
+  const Projection transposed = {.rows = args.teacher.weight, .weight = args.teacher.rows};
+  ABSL_RETURN_IF_ERROR(queue.Gemm(ToGemm(transposed, gather.logits, gather.pitch(), args.scratch)));
+  ABSL_RETURN_IF_ERROR(queue.GatherClasses(gather));
+  ABSL_RETURN_IF_ERROR(queue.Gemm(ToGemm(args.student, score.student, score.stride, args.scratch)));
+
+  auto* const terms = scratch.TakeArray<SpanTerm>(score.rows);
   score.span_terms = terms;
-  return queue.Score(plan.function, score);
+  return queue.SpreadAndScore(
+      plan.function,
+      {.score = score,
+       .classes = {plan.classes->student, arrays.student_lists, arrays.class_places, sharpness},
+       .spans = arrays.spans + first,
+       .terms = terms,
+       .softmaxes = scratch.TakeArray<KnownSoftmax>(2 * score.rows)});
 }
 
 }  // namespace lossd::kernels

@@ -8,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "lossd/kernels/engine/job.h"
+#include "lossd/kernels/engine/workspace.h"
 #include "lossd/kernels/queue.h"
 
 namespace lossd::kernels {
@@ -16,10 +17,10 @@ namespace lossd::kernels {
 absl::Status ScoreAgainstTopTokens(Queue& queue, const Job& job, int64_t first,
                                    const ProjectArgs& args);
 
-// See classes.h and spans.h. The place of the student's logits has Shapes::wider_stride, and
-// `terms` has one for each row.
+// See classes.h and spans.h. The place of the student's logits has Shapes::StudentLogits, and
+// `scratch` has AcrossArgs::kRowBytes for each row.
 absl::Status ScoreAcrossTokenizers(Queue& queue, const Job& job, int64_t first,
-                                   const ProjectArgs& args, SpanTerm* terms);
+                                   const ProjectArgs& args, Scratch& scratch);
 
 }  // namespace lossd::kernels
 

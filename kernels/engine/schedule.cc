@@ -52,7 +52,8 @@ bool GainsByEarlyInput(const Shapes& shapes) {
 Schedule DefaultSchedule(const Shapes& shapes, int64_t most_rows) {
   const Wanted& wanted = shapes.wanted;
   const int64_t logit_bytes = wanted.head() ? kDefaultLogitBytes : kDefaultFrozenLogitBytes;
-  const int64_t slice = std::clamp(logit_bytes / std::max<int64_t>(shapes.LogitBytes(1), 1),
+  const int64_t row_bytes = shapes.LogitBytes(Tiling::kTileRows) / Tiling::kTileRows;
+  const int64_t slice = std::clamp(logit_bytes / std::max<int64_t>(row_bytes, 1),
                                    kDefaultMinSliceRows, Tiling::kMaxSliceRows);
   const auto with = [&](HeadRoute route, bool early_input, int64_t chunk) {
     return Schedule{.route = route,

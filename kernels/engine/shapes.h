@@ -7,6 +7,7 @@
 
 #include "lossd/kernels/engine/workspace.h"
 #include "lossd/kernels/head.h"
+#include "lossd/kernels/losses/spans.h"
 #include "lossd/kernels/matrix.h"
 #include "lossd/kernels/rough.h"
 #include "lossd/kernels/split_rows.h"
@@ -74,12 +75,15 @@ struct Shapes {
   bool knows_weights() const { return !on_sequences && wanted.upstream != Arrival::kPerRow; }
 
   // Of Steps::Project, for a slice of that many rows: its logits, and the rest.
-  int64_t wider_stride() const { return PaddedVocab(std::max(vocab, teacher_vocab)); }
+  int64_t StudentLogits(int64_t slice) const {
+    return std::max(slice * stride(),
+                    RoundUp(slice, GatherClassesArgs::kRowMultiple) * PaddedVocab(teacher_vocab));
+  }
   int64_t LogitBytes(int64_t slice) const {
-    return slice * ((logit_sides - 1) * stride() + wider_stride()) * 4;
+    return ((logit_sides - 1) * slice * stride() + StudentLogits(slice)) * 4;
   }
   int64_t ProjectBytes(int64_t slice) const {
-    const int64_t of_span = teacher_vocab > 0 ? sizeof(SpanTerm) : 0;
+    const int64_t of_span = teacher_vocab > 0 ? AcrossArgs::kRowBytes : 0;
     return slice * (gather_row_bytes + tile_row_bytes + of_span) + kSlackBytes;
   }
 

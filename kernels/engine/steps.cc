@@ -108,11 +108,9 @@ absl::Status Steps::ProjectSlice(const Job& job, Range slice, const Job::Teacher
                       .rough = {out.rough, /*filled=*/slice.begin > 0}};
   ScoreArgs& score = args.score;
   score.vocab = static_cast<int>(columns.size());
-  const auto logits = [&](int64_t stride) {
-    return for_logits.TakeArray<float>(slice.size() * stride);
-  };
-  if (shapes.logit_sides > 0) score.student = logits(shapes.wider_stride());
-  if (shapes.logit_sides > 1) score.teacher = logits(shapes.stride());
+  const auto logits = [&](int64_t count) { return for_logits.TakeArray<float>(count); };
+  if (shapes.logit_sides > 0) score.student = logits(shapes.StudentLogits(slice.size()));
+  if (shapes.logit_sides > 1) score.teacher = logits(slice.size() * shapes.stride());
 
   if (teacher != nullptr) {
     const Range its_own = plan.classes ? Range{0, shapes.teacher_vocab} : columns;
@@ -136,8 +134,7 @@ absl::Status Steps::ProjectSlice(const Job& job, Range slice, const Job::Teacher
                                                    *job.request().head, slice, columns, scratch));
   if (plan.top_tokens) return ScoreAgainstTopTokens(queue_, job, slice.begin, args);
   if (!plan.classes) return queue_.ProjectAndScore(plan.function, args);
-  return ScoreAcrossTokenizers(queue_, job, slice.begin, args,
-                               scratch.TakeArray<SpanTerm>(slice.size()));
+  return ScoreAcrossTokenizers(queue_, job, slice.begin, args, scratch);
 }
 
 absl::StatusOr<Matrix> Steps::Replay(const Job& job, Range rows, Range columns,

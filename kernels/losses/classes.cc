@@ -1,102 +1,147 @@
 #include "lossd/kernels/losses/classes.h"
 
 #include <algorithm>
+#include <functional>
 #include <span>
 #include <string_view>
+#include <utility>
 
+#include "absl/base/no_destructor.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "absl/synchronization/mutex.h"
 #include "lossd/kernels/losses/batch_reader.h"
 
 namespace lossd::kernels {
 namespace {
 
-// One model's tokens.
-struct Side {
-  std::span<const int64_t> table;
-  int32_t vocab = 0;
-  std::vector<int32_t> sizes;  // By class.
+// One model's classes, as given.
+struct Table {
+  std::span<const int64_t> classes;
+  int64_t vocab = 0;
 
-  int64_t ClassOf(int32_t token) const { return token < std::ssize(table) ? table[token] : 0; }
+  int64_t ClassOf(int32_t token) const { return token < std::ssize(classes) ? classes[token] : 0; }
+  int64_t tokens() const { return std::max(std::ssize(classes), vocab); }
 };
 
-absl::StatusOr<Side> Count(std::string_view name, std::span<const int64_t> table, int64_t vocab,
-                           int64_t classes) {
-  Side side = {table, static_cast<int32_t>(vocab), std::vector<int32_t>(classes)};
-  for (int32_t token = 0; token < vocab; ++token) {
-    const int64_t own = side.ClassOf(token);
+// The tokens in each class.
+absl::StatusOr<std::vector<int32_t>> Count(std::string_view name, const Table& table,
+                                           int64_t classes) {
+  std::vector<int32_t> sizes(classes);
+  for (int32_t token = 0; token < table.vocab; ++token) {
+    const int64_t own = table.ClassOf(token);
     if (own < 0 || own >= classes) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "%s has %d for token %d, but a class must be in [0, %d)", name, own, token, classes));
     }
-    ++side.sizes[own];
+    ++sizes[own];
   }
-  return side;
+  return sizes;
 }
 
-// Appends the side's lists for the classes of those homes.
-ClassLists List(const Side& side, const Side& student, std::vector<int32_t> homes,
-                std::vector<int32_t>& numbers) {
-  const auto is_short = [&](int32_t home) {
-    return side.sizes[student.ClassOf(home)] <= ClassLists::kMaxInShort;
-  };
-  const ClassLists lists = {
-      .offset = std::ssize(numbers),
-      .count = static_cast<int>(homes.size()),
-      .short_count =
-          static_cast<int>(std::ranges::stable_partition(homes, is_short).begin() - homes.begin())};
-  numbers.insert(numbers.end(), homes.begin(), homes.end());
-
-  std::vector<int32_t> next(side.sizes.size(), -1);  // Where each class's next token goes.
-  int32_t listed = 0;
-  for (const int32_t home : homes) {
-    numbers.push_back(next[student.ClassOf(home)] = listed);
-    listed += side.sizes[student.ClassOf(home)];
+// Lists those of the student's classes that have several of the table's tokens.
+ClassLists List(const Table& table, std::span<const int32_t> sizes,
+                std::span<const int32_t> student_sizes, std::vector<int32_t>& numbers) {
+  std::vector<int32_t> listed;
+  for (int32_t own = 0; own < std::ssize(sizes); ++own) {
+    if (sizes[own] > 1 && student_sizes[own] > 0) listed.push_back(own);
   }
-  numbers.push_back(listed);
-  numbers.resize(numbers.size() + listed);
-  const std::span<int32_t> tokens = std::span(numbers).last(listed);
-  for (int32_t token = 0; token < side.vocab; ++token) {
-    if (int32_t& place = next[side.ClassOf(token)]; place >= 0) tokens[place++] = token;
+  std::ranges::stable_sort(listed, std::greater(), [&](int32_t own) { return sizes[own]; });
+
+  ClassLists lists = {.count = static_cast<int>(listed.size())};
+  std::vector<int32_t> next(sizes.size(), -1);  // Where each class's next token goes.
+  for (const int32_t own : listed) {
+    numbers.push_back(next[own] = lists.tokens);
+    lists.tokens += sizes[own];
+    lists.long_count += int{sizes[own] > ClassLists::kMaxInShort};
+  }
+  numbers.push_back(lists.tokens);
+  numbers.resize(numbers.size() + lists.tokens);
+  const std::span<int32_t> tokens = std::span(numbers).last(lists.tokens);
+  for (int32_t token = 0; token < table.vocab; ++token) {
+    if (int32_t& place = next[table.ClassOf(token)]; place >= 0) tokens[place++] = token;
   }
   return lists;
 }
 
+absl::StatusOr<Classes> Arrange(const Table& student, const Table& teacher) {
+  const int64_t count = 1 + student.tokens() + teacher.tokens();
+  ABSL_ASSIGN_OR_RETURN(const std::vector<int32_t> own, Count("classes", student, count));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<int32_t> other, Count("teacher_classes", teacher, count));
+  Classes classes;
+  classes.teacher = List(teacher, other, own, classes.teacher_numbers);
+  classes.student = List(student, own, own, classes.student_numbers);
+
+  std::vector<int32_t> sources(count, Classes::kNoSource);
+  for (auto token = static_cast<int32_t>(teacher.vocab - 1); token >= 0; --token) {
+    const int64_t its = teacher.ClassOf(token);
+    sources[its] = other[its] > 1 ? ~token : token;
+  }
+  for (int32_t token = 0; token < student.vocab; ++token) {
+    const int64_t its = student.ClassOf(token);
+    classes.sources.push_back(sources[its]);
+    if (other[its] == 0) classes.not_taught = its;
+  }
+  if (std::ranges::count(classes.sources, Classes::kNoSource) == student.vocab) {
+    return absl::InvalidArgumentError("classes and teacher_classes have no class in common");
+  }
+
+  classes.places.resize(PaddedVocab(student.vocab), Classes::kNoPlace);
+  const auto listed = std::span(classes.student_numbers).last(classes.student.tokens);
+  for (uint16_t at = 0; at < std::min<size_t>(listed.size(), Classes::kNoPlace); ++at) {
+    classes.places[listed[at]] = at;
+  }
+  return classes;
+}
+
+// A trainer gives the same tables in each call, and arranging them would keep its GPU waiting for
+// milliseconds. So the last ones are remembered, unless they would take more than about 16 MiB.
+class LastClasses {
+ public:
+  absl::StatusOr<std::shared_ptr<const Classes>> Get(const Table& student, const Table& teacher) {
+    if (const absl::MutexLock lock(mu_); student_.Equals(student) && teacher_.Equals(teacher)) {
+      return classes_;
+    }
+    ABSL_ASSIGN_OR_RETURN(Classes arranged, Arrange(student, teacher));
+    auto classes = std::make_shared<const Classes>(std::move(arranged));
+    if (student.tokens() + teacher.tokens() > kMaxTokens) return classes;
+    const absl::MutexLock lock(mu_);
+    student_ = {{student.classes.begin(), student.classes.end()}, student.vocab};
+    teacher_ = {{teacher.classes.begin(), teacher.classes.end()}, teacher.vocab};
+    return classes_ = classes;
+  }
+
+ private:
+  static constexpr int64_t kMaxTokens = 1 << 20;
+
+  struct Copy {
+    std::vector<int64_t> classes;
+    int64_t vocab = -1;
+
+    bool Equals(const Table& table) const {
+      return vocab == table.vocab &&
+             std::equal(classes.begin(), classes.end(), table.classes.begin(), table.classes.end());
+    }
+  };
+
+  absl::Mutex mu_;
+  Copy student_ ABSL_GUARDED_BY(mu_);
+  Copy teacher_ ABSL_GUARDED_BY(mu_);
+  std::shared_ptr<const Classes> classes_ ABSL_GUARDED_BY(mu_);
+};
+
 }  // namespace
 
-absl::StatusOr<std::optional<Classes>> TakeClasses(BatchReader& batch) {
+absl::StatusOr<std::shared_ptr<const Classes>> TakeClasses(BatchReader& batch) {
   ABSL_ASSIGN_OR_RETURN(const auto own, batch.TakeAnySize<int64_t>("classes"));
   ABSL_ASSIGN_OR_RETURN(const auto other, batch.TakeAnySize<int64_t>("teacher_classes"));
-  if (!own && !other) return std::nullopt;
+  if (!own && !other) return nullptr;
   if (!own || !other || batch.teacher_vocab() == 0) {
     return absl::InvalidArgumentError(
         "classes and teacher_classes must be given together, and with a teacher's hidden states");
   }
-  const int64_t count = 1 + std::max(std::ssize(*own), batch.vocab()) +
-                        std::max(std::ssize(*other), batch.teacher_vocab());
-  ABSL_ASSIGN_OR_RETURN(const Side student, Count("classes", *own, batch.vocab(), count));
-  ABSL_ASSIGN_OR_RETURN(const Side teacher,
-                        Count("teacher_classes", *other, batch.teacher_vocab(), count));
-
-  Classes classes;
-  std::vector<int32_t> homes, shared_homes;
-  std::vector<bool> has_home(count);
-  bool any_taught = false;
-  for (int32_t token = 0; token < student.vocab; ++token) {
-    const int64_t its = student.ClassOf(token);
-    if (has_home[its]) continue;
-    has_home[its] = true;
-    homes.push_back(token);
-    if (student.sizes[its] > 1) shared_homes.push_back(token);
-    if (teacher.sizes[its] == 0) classes.not_taught = its;
-    any_taught |= teacher.sizes[its] > 0;
-  }
-  if (!any_taught) {
-    return absl::InvalidArgumentError("classes and teacher_classes have no class in common");
-  }
-  classes.teacher = List(teacher, student, std::move(homes), classes.numbers);
-  classes.student = List(student, student, std::move(shared_homes), classes.numbers);
-  return classes;
+  static absl::NoDestructor<LastClasses> last;
+  return last->Get({*own, batch.vocab()}, {*other, batch.teacher_vocab()});
 }
 
 }  // namespace lossd::kernels

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -57,7 +58,7 @@ struct Plan {
   // If set, these stand in for a teacher head.
   std::optional<TopTokens> top_tokens;
   // If set, the teacher has another tokenizer, and each work row has its place in `spans`.
-  std::optional<Classes> classes;
+  std::shared_ptr<const Classes> classes;  // Or null.
   std::vector<SpanRow> spans;
   // By work row, and empty for none. With entropy weights both are given; see ScoreArgs.
   std::vector<float> row_weights;

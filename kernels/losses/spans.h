@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "lossd/kernels/losses/classes.h"
 #include "lossd/kernels/losses/distillation_row.h"
 #include "lossd/kernels/losses/reductions.h"
 #include "lossd/kernels/losses/row.h"
@@ -41,19 +42,26 @@ absl::StatusOr<std::vector<SpanRow>> TakeSpans(BatchReader& batch, std::span<con
 template <typename Function>
 concept MatchesSpans = requires(Function function) { function.measure.formula; };
 
-// Fills `terms`, for whole spans. Pointers are on the device.
-struct SpanArgs {
-  ScoreArgs score;  // Its stats are overwritten.
-  const SpanRow* spans = nullptr;
-  SpanTerm* terms = nullptr;
+// A slice whose teacher's classes have been gathered, in whole spans. Pointers are on the device.
+struct AcrossArgs {
+  static constexpr int64_t kRowBytes = sizeof(SpanTerm) + 2 * sizeof(KnownSoftmax);
 
-  // First, for each row whose span is matched, as one of `lanes` threads. `merge` joins their
-  // ExpSums.
-  template <typename Merge>
-  LOSSD_INLINE void FindLogProb(int64_t row, int lane, int lanes, Merge merge) const {
+  ScoreArgs score;
+  SpreadClassesArgs classes;
+  const SpanRow* spans = nullptr;
+  SpanTerm* terms = nullptr;          // Those of `score`, to be filled in.
+  KnownSoftmax* softmaxes = nullptr;  // Room for both sides' of each row.
+
+  // First, for each row whose span is matched: one of `lanes` threads' part of its sum, and what
+  // becomes of the whole.
+  LOSSD_INLINE ExpSum<float> Untempered(int64_t row, int lane, int lanes) const {
     const auto logit = [&](int col) { return score.StudentLogit(row, col); };
-    const Softmax softmax(merge(ExpSumOver(lane, score.vocab, lanes, 1, logit)));
-    if (lane == 0) score.stats[row].log_prob = softmax.LabelLogProb(ReadRowInputs(score, row));
+    return ExpSumOver(lane, score.vocab, lanes, 1, logit);
+  }
+  LOSSD_INLINE void KeepLogProb(int64_t row, const ExpSum<float>& sum) const {
+    const int label = score.labels[row];
+    score.stats[row].log_prob =
+        Softmax(sum).LabelLogProb({.label = label, .label_logit = score.StudentLogit(row, label)});
   }
 
   // Then, for every row.

@@ -170,6 +170,21 @@ def test_one_class_of_many_small_probabilities(client):
     check(client, lossd.KL(), call | spans)
 
 
+def test_more_small_classes_than_a_gpu_can_stage(client):
+    call = across(vocab=70_001, teacher_vocab=66_003, shape=(2, 45), width=8)
+    for name in ("classes", "teacher_classes"):
+        call[name] = torch.arange(len(call[name])) * 7 % 20_011
+    check(client, lossd.JSD(temperature=1.5), call)
+
+
+def test_tables_that_change_between_calls_are_read_again(client):
+    call = across()
+    for name in ("classes", "teacher_classes"):
+        check(client, lossd.JSD(), call)
+        call[name] = call[name].roll(1)
+    check(client, lossd.JSD(), call)
+
+
 def test_it_repeats_bit_for_bit(client):
     call = across(torch.bfloat16, vocab=2100, teacher_vocab=3000)
     calls.assert_identical(*(run(client, lossd.JSD(), call) for _ in range(2)))
