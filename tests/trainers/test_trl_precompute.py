@@ -97,6 +97,13 @@ def test_a_precomputed_folder_has_what_the_trainer_asks_for(
     assert_within(stored, live, 1e-5)
 
 
+def test_a_files_last_suffix_gives_its_format(saved, tmp_path):
+    path, folder = str(tmp_path / "converted.jsonl.parquet"), tmp_path / "states"
+    datasets.Dataset.from_list([{"input_ids": [3, 4, 5]}]).to_parquet(path)
+    main(["precompute", saved, path, str(folder), "--device=cpu"])
+    assert len(Folder(folder)) == 1
+
+
 def test_the_manuals_example_trains_from_a_folder(saved, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # Or a student on a GPU needs the network.

@@ -5,6 +5,7 @@ import pytest
 pytest.importorskip("trl")
 
 import datasets
+import numpy as np
 import torch
 import transformers
 import trl
@@ -78,6 +79,11 @@ def test_sft_takes_a_function_that_gives_messages(served, teachers, tmp_path):
     hints = [f"w0 {prompt} w1" for prompt, _ in PAIRS]
     expected = mean_kl(models.build("llama", 2), teachers["capped"], triples(hints))
     assert_within(torch.tensor(loss), expected, 1e-5)
+
+
+def test_a_prompt_may_be_a_list_of_numpys_integers():
+    collator = lossd.transformers.PromptCollator(lambda samples: {}, "hint")
+    assert collator([{"hint": [7, *np.array([8, 9])]}])["hint"].tolist() == [[7, 8, 9]]
 
 
 def test_on_policy_distillation_scores_the_students_samples_after_the_teachers_prompt(

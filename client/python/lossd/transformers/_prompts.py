@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from lossd.errors import InvalidArgument
 PROMPT_IDS = "teacher_prompt_ids"
 """The column in which lossd.trl and `lossd precompute` keep them."""
 
-# Padding, which says that the student's tokenizer has made a batch's prompts.
+# Padding, which says that the student's tokenizer has made a batch's prompts. A collator does not
+# know the teacher, and a key of its own would reach the model's forward.
 _BY_THE_STUDENT = IGNORED - 1
 
 
@@ -23,8 +25,8 @@ def prompt_ids(prompt: Any, tokenizer: Any, sample: Mapping[str, Any] | None = N
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if prompt is None or (isinstance(prompt, str | list | tuple) and not prompt):
         return []
-    if isinstance(prompt, list | tuple) and all(isinstance(each, int) for each in prompt):
-        return list(prompt)
+    if isinstance(prompt, list | tuple) and all(isinstance(each, Integral) for each in prompt):
+        return list(map(int, prompt))
     is_chat = isinstance(prompt, list | tuple) and all(isinstance(it, Mapping) for it in prompt)
     if not is_chat and not isinstance(prompt, str):
         raise InvalidArgument(
@@ -96,7 +98,7 @@ class TeacherPrompt:
     def key(self) -> str | None:
         return self.source if isinstance(self.source, str) else None
 
-    def of_batch(self, batch: Mapping[str, Any], across: bool = False) -> Any:
+    def of_batch(self, batch: Mapping[str, Any], across: bool) -> Any:
         """As a lossd.Teacher takes them. `across` is for a teacher with another tokenizer."""
         if callable(source := self.source):
             return lambda own: prompt_ids(source(own), self.tokenizer)

@@ -47,7 +47,8 @@ def _reading(what: str) -> Iterator[None]:
 def load(name: str, config: str | None, split: str) -> Any:
     """From a file, a folder or the Hub."""
     path = Path(name)
-    builder = next((_BUILDERS[it] for it in map(str.lower, path.suffixes) if it in _BUILDERS), None)
+    suffixes = map(str.lower, reversed(path.suffixes))  # The last may be a compression's.
+    builder = next((_BUILDERS[it] for it in suffixes if it in _BUILDERS), None)
     if path.is_file() and builder is None:
         raise InvalidArgument(f"{name} must end in one of {', '.join(_BUILDERS)}")
     if builder is not None and not path.exists():
@@ -74,7 +75,7 @@ class Preparation:
     all_tokens: bool
     """Whether states are kept for the tokens that the trainer would not score."""
     processes: int | None
-    pair: TokenizerPair | None = None
+    pair: TokenizerPair | None
     """For a student whose tokenizer is not the teacher's."""
 
 
@@ -156,12 +157,14 @@ def _check_columns(dataset: Any, tokenizer: Any, how: Preparation) -> None:
 
 def _prepare(dataset: Any, tokenizer: Any, how: Preparation) -> Any:
     """TRL's method needs only these few parts of a trainer, whose making would need a student."""
-    template = get_training_chat_template if how.assistant_only else lambda *_, **__: None
+    template = None
+    if how.assistant_only:
+        template = get_training_chat_template(tokenizer, require_prefix_preservation=False)
     trainer: Any = types.SimpleNamespace(
         _tokenizer=tokenizer,
         _is_vlm=False,
         completion_only_loss={"prompt", "completion"} <= set(dataset.column_names),
-        chat_template=template(tokenizer, require_prefix_preservation=False),
+        chat_template=template,
     )
     args = SFTConfig(
         use_cpu=True,
