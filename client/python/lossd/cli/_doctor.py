@@ -161,7 +161,7 @@ def _run(args: argparse.Namespace) -> None:
     )
     for client in _common.clients(args):
         info = client.server_info()
-        print(_common.one_line(f"{client.server}: lossd {info.version} on {info.device}"))
+        _common.say(f"{client.server}: lossd {info.version} on {info.device}")
         _check_results(client)
         rates = _speed.measure_rates(client, shapes)
         print(

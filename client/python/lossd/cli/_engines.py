@@ -62,11 +62,11 @@ def check(args: argparse.Namespace) -> None:
 
 def _launch(args: argparse.Namespace) -> Any:
     _common.import_worker()
-    from lossd.worker._pretrained import Source
+    from lossd.worker._pretrained import Repo
     from lossd.worker._vllm.launch import Launch
 
-    source = Source(args.model, args.revision, args.trust_remote_code)
-    return Launch(source, args.dtype, tuple(args.for_vllm))
+    repo = Repo(args.model, args.revision, args.trust_remote_code)
+    return Launch(repo, args.dtype, tuple(args.for_vllm))
 
 
 def follow_first_node(args: argparse.Namespace) -> bool:

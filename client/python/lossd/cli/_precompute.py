@@ -133,7 +133,8 @@ def _take_own_gpus(device: str | None) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + share])
 
 
-def _samples(args: argparse.Namespace, own: Any) -> Any:
+def _load_samples(args: argparse.Namespace, own: Any) -> Any:
+    """`own` is the teacher's tokenizer, if it has one."""
     import datasets
 
     from lossd.trl import _samples
@@ -180,7 +181,7 @@ def _run(args: argparse.Namespace) -> None:
         return
     check_writable(args.folder)
     tokenizer = _engines.load_tokenizer(args)
-    samples = _samples(args, tokenizer)
+    samples = _load_samples(args, tokenizer)
 
     from lossd.worker._precompute import Precompute
     from lossd.worker._stored import folder_for

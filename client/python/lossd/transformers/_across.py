@@ -14,7 +14,7 @@ from lossd.transformers._teachers import AnyTeacher, check_teacher, find_teacher
 from lossd.worker import load_tokenizer
 
 
-def check_teachers(teacher: object, teacher_tokenizer: object) -> None:
+def check_teacher_arguments(teacher: object, teacher_tokenizer: object) -> None:
     """A trainer's two arguments, either of which may be None."""
     if teacher is not None:
         check_teacher("teacher", teacher)
@@ -22,7 +22,7 @@ def check_teachers(teacher: object, teacher_tokenizer: object) -> None:
         raise InvalidArgument("teacher_tokenizer needs teacher=")
 
 
-def loaded(teacher_tokenizer: Any) -> Any:
+def loaded_tokenizer(teacher_tokenizer: Any) -> Any:
     """The argument, with a tokenizer in place of a name or folder."""
     if not isinstance(teacher_tokenizer, str | os.PathLike):
         return teacher_tokenizer
@@ -31,7 +31,7 @@ def loaded(teacher_tokenizer: Any) -> Any:
     return tokenizer
 
 
-def teachers_own(teacher_tokenizer: Any, tokenizer: Any) -> Any:
+def tokenizer_of_teacher(teacher_tokenizer: Any, tokenizer: Any) -> Any:
     """The tokenizer that the teacher reads with, from the loaded argument and the student's."""
     if isinstance(teacher_tokenizer, TokenizerPair):
         return teacher_tokenizer.teacher

@@ -13,7 +13,12 @@ from lossd.objectives import Objective
 from lossd.routes import Route
 from lossd.teacher import Teacher
 from lossd.tokenizers import TokenizerPair
-from lossd.transformers._across import check_teachers, find_paired, loaded, teachers_own
+from lossd.transformers._across import (
+    check_teacher_arguments,
+    find_paired,
+    loaded_tokenizer,
+    tokenizer_of_teacher,
+)
 from lossd.transformers._forward import Forward, applied_to
 from lossd.transformers._loss import TokenLoss
 from lossd.transformers._prompts import TeacherPrompt
@@ -93,7 +98,8 @@ def apply(
     Args:
         model: a causal transformers model, with or without PEFT.
         teacher: a name, a lossd.Teacher, or the pathlib.Path of a folder of states. The rows that
-            have a label are then distilled.
+            have a label are then distilled. A name that is not yet served raises NotFound, so for
+            a worker that may still be loading, pass `client.teacher(name, tokenizer, wait=600)`.
         teacher_tokenizer: the teacher's, if it is not the model's: a transformers tokenizer, a name
             or folder to load one from, or a lossd.TokenizerPair, which also sets `span_weight`.
             The teacher then reads the same text in its own tokens and chat template. A Trainer
@@ -122,8 +128,8 @@ def apply(
     route, found, pair = choose_client(client, teacher), None, None
     if isinstance(route, Client):
         route.server_info()  # Fails now if there is none, and not in the first step.
-    check_teachers(teacher, teacher_tokenizer)
-    teacher_tokenizer = loaded(teacher_tokenizer)
+    check_teacher_arguments(teacher, teacher_tokenizer)
+    teacher_tokenizer = loaded_tokenizer(teacher_tokenizer)
     if isinstance(teacher_tokenizer, TokenizerPair) and tokenizer is None:
         tokenizer = teacher_tokenizer.student
     if teacher is not None:
@@ -136,7 +142,7 @@ def apply(
         else:
             tokenizer = _own_tokenizer(inner) if tokenizer is None else tokenizer
             found, pair = find_paired(route, teacher, tokenizer, teacher_tokenizer)
-    reader = teachers_own(teacher_tokenizer, tokenizer)
+    reader = tokenizer_of_teacher(teacher_tokenizer, tokenizer)
     prompt = None if teacher_prompt is None else TeacherPrompt(teacher_prompt, reader)
     loss = TokenLoss(objective, found, route, precision, cut_vocab, prompt, pair)
     if (forward := applied_to(inner)) is None:

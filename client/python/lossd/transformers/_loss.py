@@ -21,6 +21,17 @@ from lossd.transformers._across import start_across
 from lossd.transformers._prompts import TeacherPrompt, check_has_prompts
 from lossd.transformers._teachers import check_readable, start_teacher
 
+# The keys of a batch that decide what its teacher reads and scores.
+_FOR_THE_TEACHER = (
+    "input_ids",
+    "attention_mask",
+    "position_ids",
+    "cu_seq_lens_q",
+    "labels",
+    "shift_labels",
+    "ignore_index",
+)
+
 
 class Batch(NamedTuple):
     inputs: dict[str, Any]
@@ -112,7 +123,9 @@ class TokenLoss:
     def start(self, batch: Mapping[str, Any], shifts: bool = True) -> None:
         """Sets the teacher going on a batch that is to come. Its faults are left for then."""
         if self.teacher is not None and isinstance(batch, Mapping):
-            read = {name: batch[name] for name in (*_READ, *self.keywords) if name in batch}
+            read = {
+                name: batch[name] for name in (*_FOR_THE_TEACHER, *self.keywords) if name in batch
+            }
             with contextlib.suppress(InvalidArgument):
                 if batch.get("labels") is not None or batch.get("shift_labels") is not None:
                     self.prepare(read, shifts)
@@ -155,14 +168,3 @@ class TokenLoss:
         targets |= {"precision": self.precision if torch.is_grad_enabled() else None}
         cuts = self.cut_vocab and self.pair is None
         return Batch(inputs, targets | {"cut_vocab": cuts or None})
-
-
-_READ = (
-    "input_ids",
-    "attention_mask",
-    "position_ids",
-    "cu_seq_lens_q",
-    "labels",
-    "shift_labels",
-    "ignore_index",
-)

@@ -51,7 +51,7 @@ def calling_trainer() -> Caller | None:
     return None
 
 
-class _Link(transformers.TrainerCallback):
+class _StepHooks(transformers.TrainerCallback):
     def __init__(self, trainer: Any, applied_to: Callable[[Any], Applied | None]) -> None:
         self._trainer, self._applied_to, self._lookahead = trainer, applied_to, Lookahead()
         self._training_step, self._get_batches = trainer.training_step, trainer.get_batch_samples
@@ -97,7 +97,7 @@ def log_share(trainer: Any, applied_to: Callable[[Any], Applied | None]) -> None
 
 def join(trainer: Any, applied_to: Callable[[Any], Applied | None]) -> bool:
     """From its next micro-batch on. False if it has been joined already."""
-    if any(isinstance(each, _Link) for each in trainer.callback_handler.callbacks):
+    if any(isinstance(each, _StepHooks) for each in trainer.callback_handler.callbacks):
         return False
-    trainer.add_callback(_Link(trainer, applied_to))
+    trainer.add_callback(_StepHooks(trainer, applied_to))
     return True

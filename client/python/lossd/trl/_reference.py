@@ -18,7 +18,7 @@ from lossd.trl._trainer import refuse_options
 class NamedReference(torch.nn.Module):
     """Has no weights, and answers a trainer as a model with TRL's fused head would."""
 
-    def __init__(self, find: Callable[[], Teacher], route: Route, temperature: float = 1.0) -> None:
+    def __init__(self, find: Callable[[], Teacher], route: Route, temperature: float) -> None:
         super().__init__()
         self.config = PreTrainedConfig()
         self.unused = torch.nn.Parameter(torch.zeros(1), False)  # DeepSpeed asks for its dtype.
@@ -26,7 +26,7 @@ class NamedReference(torch.nn.Module):
 
     @staticmethod
     def of(
-        trainer: Any, route: Route, teacher: str | Teacher, args: Any, **options: float
+        trainer: Any, route: Route, teacher: str | Teacher, args: Any, temperature: float = 1.0
     ) -> "NamedReference":
         """For a trainer under construction, which has no tokenizer yet."""
         refuse_options(args, "a reference by name never changes", "sync_ref_model")
@@ -34,7 +34,7 @@ class NamedReference(torch.nn.Module):
         def find() -> Teacher:
             return find_teacher(route, teacher, trainer._tokenizer)
 
-        return NamedReference(find, route, **options)
+        return NamedReference(find, route, temperature)
 
     @functools.cached_property
     def teacher(self) -> Teacher:

@@ -29,7 +29,7 @@ def refuse_options(args: Any, reason: str, *names: str) -> None:
             raise InvalidArgument(f"{name} cannot be used: {reason}")
 
 
-class RemoteHead(Base):  # type: ignore[misc]
+class TrainerMixin(Base):  # type: ignore[misc]
     """Comes before a TRL trainer among a class's bases."""
 
     def __init__(
@@ -52,9 +52,8 @@ class RemoteHead(Base):  # type: ignore[misc]
 
     def _head_of(self, model: Any) -> ProvedHead:
         """Refuses a model whose logits lossd cannot form."""
-        if (model := unwrapped(model)) not in self._heads or not self._heads[model].holds_for(
-            model
-        ):
+        model = unwrapped(model)
+        if model not in self._heads or not self._heads[model].holds_for(model):
             self._heads[model] = ProvedHead.of(model)
         return self._heads[model]
 

@@ -14,10 +14,15 @@ from lossd._models.parts import unwrapped
 from lossd._models.without_logits import WithoutLogits
 from lossd.routes import Route
 from lossd.torch import fused_loss
-from lossd.transformers._across import find_paired, loaded, start_across, teachers_own
+from lossd.transformers._across import (
+    find_paired,
+    loaded_tokenizer,
+    start_across,
+    tokenizer_of_teacher,
+)
 from lossd.transformers._prompts import PROMPT_IDS, check_source, padded, sample_prompt
 from lossd.transformers._teachers import AnyTeacher, check_teacher, choose_client
-from lossd.trl._trainer import RemoteHead, refuse_options
+from lossd.trl._trainer import TrainerMixin, refuse_options
 
 
 def _padded_right(batch: dict[str, Any]) -> dict[str, Any]:
@@ -36,16 +41,16 @@ def _padded_right(batch: dict[str, Any]) -> dict[str, Any]:
 def _each_tokenizer(teacher_tokenizer: Any, keys: list[Any]) -> dict[Any, Any]:
     """The loaded argument for each teacher."""
     if not isinstance(teacher_tokenizer, Mapping):
-        return dict.fromkeys(keys, loaded(teacher_tokenizer))
+        return dict.fromkeys(keys, loaded_tokenizer(teacher_tokenizer))
     for key in teacher_tokenizer:
         if key not in keys:
             raise InvalidArgument(
                 f"teacher_tokenizer has the key {key!r}, but teacher_model has not"
             )
-    return {key: loaded(teacher_tokenizer.get(key)) for key in keys}
+    return {key: loaded_tokenizer(teacher_tokenizer.get(key)) for key in keys}
 
 
-class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
+class DistillationTrainer(TrainerMixin, distillation_trainer.DistillationTrainer):
     """trl.DistillationTrainer, which loads no teacher.
 
     Args:
@@ -137,7 +142,7 @@ class DistillationTrainer(RemoteHead, distillation_trainer.DistillationTrainer):
     def _prompt(self, sample: dict[str, Any], source: str | Callable[[Any], Any]) -> list[int]:
         """In its teacher's tokens. TRL refuses a `teacher_id` that is unknown."""
         key = sample.get("teacher_id") if self._multi_teacher else None
-        tokenizer = teachers_own(self._teacher_tokenizers.get(key), self._tokenizer)
+        tokenizer = tokenizer_of_teacher(self._teacher_tokenizers.get(key), self._tokenizer)
         return sample_prompt(sample, source, tokenizer)
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:

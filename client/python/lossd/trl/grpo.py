@@ -14,7 +14,7 @@ from lossd.routes import Route
 from lossd.transformers._teachers import choose_client
 from lossd.trl._fused_head import Scoring
 from lossd.trl._reference import NamedReference
-from lossd.trl._trainer import RemoteHead
+from lossd.trl._trainer import TrainerMixin
 
 
 def _score(model: Any, **inputs: Any) -> Any:
@@ -27,7 +27,7 @@ def _score(model: Any, **inputs: Any) -> Any:
     return outputs
 
 
-class GRPOTrainer(RemoteHead, grpo_trainer.GRPOTrainer):
+class GRPOTrainer(TrainerMixin, grpo_trainer.GRPOTrainer):
     """trl.GRPOTrainer, with three more keywords: `client`, `precision` and `ref_model`.
 
     `ref_model` is a teacher's name or a lossd.Teacher. With it no reference is loaded.

@@ -11,7 +11,7 @@ from lossd.routes import Route
 from lossd.transformers._teachers import choose_client
 from lossd.trl._fused_head import Scoring
 from lossd.trl._reference import NamedReference
-from lossd.trl._trainer import RemoteHead
+from lossd.trl._trainer import TrainerMixin
 
 
 def _padded_right(inputs: dict[str, Any]) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def _padded_right(inputs: dict[str, Any]) -> dict[str, Any]:
     return padded_right(padded_right(dict(inputs)), "KL_")
 
 
-class _PreferenceTrainer(RemoteHead):
+class _PreferenceTrainer(TrainerMixin):
     ref_model: Any
 
     def __init__(

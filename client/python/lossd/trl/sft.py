@@ -7,7 +7,12 @@ from trl.trainer import sft_trainer
 
 from lossd import InvalidArgument, Objective
 from lossd.routes import Route
-from lossd.transformers._across import check_teachers, find_paired, loaded, teachers_own
+from lossd.transformers._across import (
+    check_teacher_arguments,
+    find_paired,
+    loaded_tokenizer,
+    tokenizer_of_teacher,
+)
 from lossd.transformers._forward import applied_to
 from lossd.transformers._loss import TokenLoss
 from lossd.transformers._prompts import PROMPT_IDS, PromptCollator, TeacherPrompt, check_source
@@ -15,10 +20,10 @@ from lossd.transformers._steps import Lookahead
 from lossd.transformers._teachers import AnyTeacher, choose_client
 from lossd.trl._fused_head import Scoring
 from lossd.trl._prompts import with_prompts
-from lossd.trl._trainer import RemoteHead, refuse_options
+from lossd.trl._trainer import TrainerMixin, refuse_options
 
 
-class SFTTrainer(RemoteHead, sft_trainer.SFTTrainer):
+class SFTTrainer(TrainerMixin, sft_trainer.SFTTrainer):
     """trl.SFTTrainer, with these keywords of lossd.transformers.apply.
 
     `teacher`, `objective`, `client`, `cut_vocab` and `precision` default to what `apply` has given
@@ -60,8 +65,8 @@ class SFTTrainer(RemoteHead, sft_trainer.SFTTrainer):
                 teacher_prompt, prompt = own.prompt.key, own.prompt
         check_source(teacher_prompt)
         self._teacher_prompt = teacher_prompt
-        check_teachers(teacher, teacher_tokenizer)
-        self._teacher_tokenizer = loaded(teacher_tokenizer)
+        check_teacher_arguments(teacher, teacher_tokenizer)
+        self._teacher_tokenizer = loaded_tokenizer(teacher_tokenizer)
         client = choose_client(client, teacher)
         super().__init__(client, precision, model, *arguments, **keywords)
         found, pair = None, None
@@ -81,7 +86,7 @@ class SFTTrainer(RemoteHead, sft_trainer.SFTTrainer):
                 raise InvalidArgument(f"loss_type='dft' cannot be used: {reason}")
 
     def _prompt_tokenizer(self) -> Any:
-        return teachers_own(self._teacher_tokenizer, self._tokenizer)
+        return tokenizer_of_teacher(self._teacher_tokenizer, self._tokenizer)
 
     def _prompt_column(self) -> str:
         """Where a sample has its teacher's prompt once it reaches the collator."""

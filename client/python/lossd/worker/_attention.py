@@ -26,7 +26,7 @@ def to_device(host: torch.Tensor, device: torch.device) -> torch.Tensor:
     )
 
 
-class Apart(TorchFunctionMode):
+class PackedAttention(TorchFunctionMode):
     """Takes over PyTorch's attention, in this thread alone, so the model itself is not changed."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:

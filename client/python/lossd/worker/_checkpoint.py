@@ -12,7 +12,7 @@ from lossd._models import parts
 from lossd._models.linear import linear_layer, refuse_quantised
 from lossd._models.transform import transform_of
 from lossd.worker._head import ModelHead
-from lossd.worker._pretrained import Source, reading, skeleton
+from lossd.worker._pretrained import Repo, reading, skeleton
 
 _NORM_NAMES = ("norm", "ln_f", "norm_f", "final_norm", "final_layernorm", "final_layer_norm")
 
@@ -24,21 +24,21 @@ def _keys_in(path: Path) -> list[str]:
         return list(file.keys())
 
 
-def files_by_key(source: Source) -> dict[str, str]:
+def files_by_key(repo: Repo) -> dict[str, str]:
     for name in ("model.safetensors", "pytorch_model.bin"):
-        if path := source.file(name):
+        if path := repo.file(name):
             return dict.fromkeys(_keys_in(path), name)
-        if index := source.json(f"{name}.index.json"):
+        if index := repo.json(f"{name}.index.json"):
             return dict(index["weight_map"])
-    raise NotFound(f"{source.name} has no model.safetensors, pytorch_model.bin or index of shards")
+    raise NotFound(f"{repo.name} has no model.safetensors, pytorch_model.bin or index of shards")
 
 
 class _Checkpoint:
     """Tensors by their names in `model`, which may differ from those in the files."""
 
-    def __init__(self, source: Source, model: Any) -> None:
-        self._source = source
-        self._files = files_by_key(source)
+    def __init__(self, repo: Repo, model: Any) -> None:
+        self._repo = repo
+        self._files = files_by_key(repo)
         rules = conversion_mapping.get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
         context: Any = (renamings, [], model.base_model_prefix, model.state_dict())
@@ -46,9 +46,9 @@ class _Checkpoint:
 
     def read(self, name: str) -> torch.Tensor:
         if (key := self.keys.get(name)) is None:
-            raise NotFound(f"{self._source.name} has no weight {name}")
-        if (path := self._source.file(self._files[key])) is None:
-            raise NotFound(f"{self._source.name} lacks {self._files[key]}, which holds {key}")
+            raise NotFound(f"{self._repo.name} has no weight {name}")
+        if (path := self._repo.file(self._files[key])) is None:
+            raise NotFound(f"{self._repo.name} lacks {self._files[key]}, which holds {key}")
         tensor: torch.Tensor
         if path.suffix != ".safetensors":
             tensor = torch.load(path, "cpu", weights_only=True, mmap=True)[key]
@@ -62,7 +62,7 @@ class _Checkpoint:
         for name, key in self.keys.items():
             if name.startswith(f"{module}.") and name[len(module) + 1 :] not in ("weight", "bias"):
                 raise InvalidArgument(
-                    f"the head of {self._source.name} is quantised ({key}); lossd needs it in "
+                    f"the head of {self._repo.name} is quantised ({key}); lossd needs it in "
                     "bfloat16, float16 or float32"
                 )
 
@@ -126,15 +126,15 @@ def read_head(
     `with_norm` adds the final norm, for hidden states that were taken before it.
     `trust_remote_code` runs the Python code that the model comes with.
     """
-    source = Source(model, revision, trust_remote_code)
-    if source.file("adapter_config.json"):
+    repo = Repo(model, revision, trust_remote_code)
+    if repo.file("adapter_config.json"):
         raise InvalidArgument(
             f"{model} has an adapter, which may change its head; merge it into its model first"
         )
-    empty = skeleton(source.config(), source)
+    empty = skeleton(repo.config(), repo)
     transform = transform_of(empty)
     with reading(f"the head of {model}"):
-        checkpoint = _Checkpoint(source, empty)
+        checkpoint = _Checkpoint(repo, empty)
         weight, bias, norm = _read_weight(empty, checkpoint), None, None
         if (layer := linear_layer(empty)).bias is not None:
             bias = checkpoint.read(f"{parts.module_name(empty, layer)}.bias")

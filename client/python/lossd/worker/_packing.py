@@ -9,7 +9,7 @@ import torch
 
 from lossd._base.arrays import Host
 from lossd._models.failures import summary
-from lossd.worker._attention import Apart, Unpackable, to_device
+from lossd.worker._attention import PackedAttention, Unpackable, to_device
 from lossd.worker._backbone import Backbone
 from lossd.worker._checks import bound_across_passes, relative_error
 
@@ -33,7 +33,7 @@ class Packer:
         positions = np.concatenate([np.arange(length) for length in lengths])
         both = np.stack([np.concatenate(sequences), positions]).astype(np.int64)
         ids, places = to_device(torch.from_numpy(both), device).split(1)
-        with Apart(lengths, device):
+        with PackedAttention(lengths, device):
             return self._backbone(ids, places)[0]
 
     def _prove(self, tokens: int) -> None:

@@ -25,8 +25,8 @@ def reading(what: str) -> contextlib.AbstractContextManager[None]:
 
 
 @dataclass(frozen=True)
-class Source:
-    """A folder, or a name on the Hub."""
+class Repo:
+    """A model's files: a folder, or a name on the Hub."""
 
     name: str
     revision: str | None = None
@@ -105,12 +105,12 @@ def model_class(config: Any, trust_remote_code: bool = False) -> Any:
     )
 
 
-def skeleton(config: Any, source: Source | None = None) -> Any:
-    """The model without weights. Its code comes from `source`, if that is trusted."""
-    trusted = source is not None and source.trust_remote_code
+def skeleton(config: Any, repo: Repo | None = None) -> Any:
+    """The model without weights. Its code comes from `repo`, if that is trusted."""
+    trusted = repo is not None and repo.trust_remote_code
     auto = model_class(config, trusted)
     has_code = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
-    options = {"code_revision": source.revision} if source and trusted and has_code else {}
+    options = {"code_revision": repo.revision} if repo and trusted and has_code else {}
     with (
         reading(f"the {config.model_type} config"),
         torch.random.fork_rng([]),
@@ -162,15 +162,13 @@ def load_model(
         dtype: "bfloat16", "float16" or "float32". Default: that of the checkpoint.
         trust_remote_code: runs the Python code that the model comes with.
     """
-    device_map, source = _device_map(device), Source(model, revision, trust_remote_code)
-    if base := source.base():
-        return _with_adapter(
-            _load(Source(base, None, trust_remote_code), device_map, dtype), source
-        )
-    return _load(source, device_map, dtype)
+    device_map, repo = _device_map(device), Repo(model, revision, trust_remote_code)
+    if base := repo.base():
+        return _with_adapter(_load(Repo(base, None, trust_remote_code), device_map, dtype), repo)
+    return _load(repo, device_map, dtype)
 
 
-def _with_adapter(model: Any, adapter: Source) -> Any:
+def _with_adapter(model: Any, adapter: Repo) -> Any:
     if importlib.util.find_spec("peft") is None:
         raise FailedPrecondition(f"{adapter.name} is an adapter, which needs: pip install peft")
     import peft
@@ -179,17 +177,17 @@ def _with_adapter(model: Any, adapter: Source) -> Any:
         return peft.PeftModel.from_pretrained(model, adapter.name, revision=adapter.revision)
 
 
-def _load(source: Source, device_map: torch.device | str, dtype: str | None) -> Any:
-    model, revision, config = source.name, source.revision, source.config()
+def _load(repo: Repo, device_map: torch.device | str, dtype: str | None) -> Any:
+    model, revision, config = repo.name, repo.revision, repo.config()
     with reading(f"the model {model}"):
-        loaded, report = model_class(config, source.trust_remote_code).from_pretrained(
+        loaded, report = model_class(config, repo.trust_remote_code).from_pretrained(
             model,
             config=config,
             generation_config=transformers.GenerationConfig(),
             revision=revision,
             dtype=dtype or "auto",
             device_map=device_map,
-            trust_remote_code=source.trust_remote_code,
+            trust_remote_code=repo.trust_remote_code,
             use_kernels=False,  # On a GPU it would download code from the Hub, and fail offline.
             output_loading_info=True,
         )
@@ -205,10 +203,10 @@ def load_tokenizer(
     model: str, *, revision: str | None = None, trust_remote_code: bool = False
 ) -> Any:
     """The model's tokenizer, or None if it comes without one."""
-    source = Source(model, revision, trust_remote_code)
+    repo = Repo(model, revision, trust_remote_code)
     with reading(f"the tokenizer of {model}"):
-        described = Source(base, None, trust_remote_code) if (base := source.base()) else source
-        for each in (source, described):
+        described = Repo(base, None, trust_remote_code) if (base := repo.base()) else repo
+        for each in (repo, described):
             if any(each.file(name) for name in _TOKENIZER_FILES):
                 return transformers.AutoTokenizer.from_pretrained(
                     each.name,

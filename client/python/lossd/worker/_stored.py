@@ -28,7 +28,7 @@ def folder_for(path: str | os.PathLike[str], source: Source) -> Folder:
     return Folder.for_adding(path, source.spec, own)
 
 
-class Stored:
+class FolderSource:
     """A Source without a model."""
 
     def __init__(self, folder: Folder, name: str, batch_tokens: int | None) -> None:
@@ -68,7 +68,7 @@ def _serve(folder: Folder, jobs: Sequence[Job]) -> list[tuple[Job, str]]:
     return attempt([job for job, _ in lacking])
 
 
-class Adding:
+class StoringSource:
     """A Source whose model runs only what the folder lacks."""
 
     def __init__(self, model: Source, path: str | os.PathLike[str]) -> None:

@@ -22,7 +22,7 @@ from lossd.worker._jobs import Job, Source
 from lossd.worker._replicas import Replicas
 from lossd.worker._runner import Runner
 from lossd.worker._session import Session
-from lossd.worker._stored import Adding, Stored
+from lossd.worker._stored import FolderSource, StoringSource
 from lossd.worker._version import Version
 
 log = logger("lossd.worker")
@@ -83,9 +83,9 @@ class Worker:
 
         def read_model() -> Source:
             if model is None and states is not None:
-                return Stored(Folder(states), name, batch_tokens)
+                return FolderSource(Folder(states), name, batch_tokens)
             source = source_of(name, model, tokenizer, batch_tokens, private)
-            return source if states is None else Adding(source, states)
+            return source if states is None else StoringSource(source, states)
 
         self._read_model, self._current = read_model, read_model()
         self._using_model = threading.Lock()
@@ -213,25 +213,25 @@ class Worker:
                 self._ready_file.unlink(missing_ok=True)
 
     def _serve(self, client: Client) -> None:
-        version = self._current
+        source = self._current
         try:
-            self._serve_version(client, version)
+            self._serve_version(client, source)
         except errors.Error:
-            if version.spec.version == self.version:
+            if source.spec.version == self.version:
                 raise
             self._replicas.wait_for_redial(client)  # Or that would cut the next upload short.
 
-    def _upload_head(self, client: Client, version: Source) -> Head:
+    def _upload_head(self, client: Client, source: Source) -> Head:
         """Its memory is the model's, so it is that version's only if the model is unchanged."""
 
         def check() -> None:
-            if fault := version.fault():
+            if fault := source.fault():
                 raise errors.Unavailable(fault)
 
         check()
         try:
-            with transfer_bar(f"head to {client.address}", version.head.weight.nbytes) as bar:
-                return version.head.put(client, version.spec.name, progress=bar.update)
+            with transfer_bar(f"head to {client.address}", source.head.weight.nbytes) as bar:
+                return source.head.put(client, source.spec.name, progress=bar.update)
         finally:
             check()
 
@@ -246,14 +246,14 @@ class Worker:
                 time.sleep(_POLL_SECONDS)
         self._replicas.settle(client)
 
-    def _serve_version(self, client: Client, version: Source) -> None:
-        head, spec = self._upload_head(client, version), teacher_pb2.TeacherSpec()
+    def _serve_version(self, client: Client, source: Source) -> None:
+        head, spec = self._upload_head(client, source), teacher_pb2.TeacherSpec()
         self._first_head = self._first_head or head.info.version
-        spec.CopyFrom(version.spec)
+        spec.CopyFrom(source.spec)
         spec.head.CopyFrom(head.info.ref())
         session = None
         try:
-            session = Session(client, spec, version.batch_tokens, self._end)
+            session = Session(client, spec, source.batch_tokens, self._end)
             self._set_registered(client, True)
             log.info("serving %r, version %s, to %s", spec.name, spec.version.hex(), client.address)
             spawn(self._confirm, client, session, head)

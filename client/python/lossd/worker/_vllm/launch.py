@@ -16,7 +16,7 @@ from vllm.config import PoolerConfig
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from lossd.errors import InvalidArgument
-from lossd.worker._pretrained import Source
+from lossd.worker._pretrained import Repo
 
 _Value = TypeVar("_Value")
 
@@ -30,7 +30,7 @@ class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
 
 @dataclass(frozen=True)
 class Launch:
-    source: Source
+    repo: Repo
     dtype: str | None
     options: tuple[str, ...]
     """As `vllm serve` takes them."""
@@ -41,10 +41,10 @@ class Launch:
         for name in _OURS:
             if getattr(given, name) != getattr(default, name):
                 raise InvalidArgument(f"vLLM's --{name.replace('_', '-')} is for lossd to set")
-        given.model, given.revision = self.source.name, self.source.revision
-        given.trust_remote_code, given.dtype = self.source.trust_remote_code, self.dtype or "auto"
+        given.model, given.revision = self.repo.name, self.repo.revision
+        given.trust_remote_code, given.dtype = self.repo.trust_remote_code, self.dtype or "auto"
         given.skip_tokenizer_init = (
-            given.skip_tokenizer_init or self.source.file("tokenizer_config.json") is None
+            given.skip_tokenizer_init or self.repo.file("tokenizer_config.json") is None
         )
         return EngineArgs.from_cli_args(given)
 

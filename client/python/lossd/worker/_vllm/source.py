@@ -30,21 +30,21 @@ class Vllm:
     """A Source. Constructing it raises InvalidArgument for a model that cannot be a teacher."""
 
     def __init__(self, name: str, launch: Launch, tokenizer: Any, batch_tokens: int | None) -> None:
-        source, args = launch.source, launch.to_generate()
+        repo, args = launch.repo, launch.to_generate()
         default = _BATCH_TOKENS_ON_CPU if current_platform.is_cpu() else _BATCH_TOKENS_ON_GPU
         self.batch_tokens = batch_tokens or default
         head = read_head(
-            source.name, revision=source.revision, trust_remote_code=source.trust_remote_code
+            repo.name, revision=repo.revision, trust_remote_code=repo.trust_remote_code
         )
         fingerprint = b"" if tokenizer is None else tokenizer_fingerprint(tokenizer)
-        with refusing(f"vLLM cannot load {source.name}"):
+        with refusing(f"vLLM cannot load {repo.name}"):
             self._nodes, config = nodes.FirstNode(args), args.create_model_config()
             bias = None if head.bias is None else head.bias.to(config.dtype)
             self.head = dataclasses.replace(head, weight=head.weight.to(config.dtype), bias=bias)
             # It has no max_length, so that workers with another --max-model-len may join.
             self.spec = teacher_pb2.TeacherSpec(
                 name=name,
-                version=version_of(source, args, config.dtype, fingerprint),
+                version=version_of(repo, args, config.dtype, fingerprint),
                 tokenizer=fingerprint,
                 input_vocab=config.get_vocab_size(),
             )
@@ -63,7 +63,7 @@ class Vllm:
         if reference is not None:
             (hidden,) = self._states([reference.tokens])
             if fault := proof.find_fault(reference, hidden, self.head):
-                raise InvalidArgument(f"{launch.source.name} cannot be a teacher: {fault}")
+                raise InvalidArgument(f"{launch.repo.name} cannot be a teacher: {fault}")
             proof.record(self.spec.version)
 
     def fault(self) -> None:

@@ -12,7 +12,7 @@ from lossd import _core
 from lossd.errors import NotFound
 from lossd.worker._checkpoint import files_by_key
 from lossd.worker._fingerprint import essential
-from lossd.worker._pretrained import Source
+from lossd.worker._pretrained import Repo
 
 # How a model is spread over devices, and how much it runs at once, change only its rounding.
 _DECISIVE = (
@@ -30,19 +30,19 @@ def _checksum(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _file(source: Source, name: str) -> Path:
-    if (path := source.file(name)) is None:
-        raise NotFound(f"{source.name} lacks {name}")
+def _file(repo: Repo, name: str) -> Path:
+    if (path := repo.file(name)) is None:
+        raise NotFound(f"{repo.name} lacks {name}")
     return path
 
 
-def version_of(source: Source, args: Any, dtype: object, tokenizer: bytes) -> bytes:
+def version_of(repo: Repo, args: Any, dtype: object, tokenizer: bytes) -> bytes:
     """It reads every file of the weights, which vLLM then finds in the page cache."""
-    config, names = source.json("config.json"), sorted(set(files_by_key(source).values()))
+    config, names = repo.json("config.json"), sorted(set(files_by_key(repo).values()))
     with ThreadPoolExecutor(_READERS) as pool:
-        weights = list(pool.map(lambda name: _checksum(_file(source, name)), names))
-    has_code = source.trust_remote_code and "auto_map" in config
-    code = sorted(_file(source, "config.json").parent.glob("*.py")) if has_code else []
+        weights = list(pool.map(lambda name: _checksum(_file(repo, name)), names))
+    has_code = repo.trust_remote_code and "auto_map" in config
+    code = sorted(_file(repo, "config.json").parent.glob("*.py")) if has_code else []
     described = {
         "config": essential(config),
         "dtype": str(dtype),
