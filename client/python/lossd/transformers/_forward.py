@@ -54,26 +54,27 @@ class Forward(PlacedForward):
         if len(arguments) <= self._before_labels and keywords.get("labels") is None:
             if self._model.training and torch.is_grad_enabled() and not self.is_as_its_own:
                 self._refuse_loss_from_logits()
-            return self.own(*arguments, **keywords)
+            return self.call_own(*arguments, **keywords)
         inputs = dict(zip(self._names, arguments, strict=False)) | keywords
         skip_logits = inputs.pop("skip_logits", None)
         if inputs["labels"] is None:
-            return self.own(**inputs)
+            return self.call_own(**inputs)
         wants_logits = self._caller_wants_logits() if skip_logits is None else not skip_logits
         if wants_logits and self.is_as_its_own:
-            return self.own(**inputs)
+            return self.call_own(**inputs)
 
         as_dict = inputs.get("return_dict")
         as_dict = self._model.config.return_dict if as_dict is None else as_dict
         inputs |= {} if as_dict else {"return_dict": True}
         stand_in, given = self._prepare(inputs)
         with stand_in:
-            output = self.own(**given)
+            output = self.call_own(**given)
         self._refuse_moved_outputs(output, inputs, given)
         logits = None
         if wants_logits:
             withheld = (*_FOR_THE_LOSS, *self.added_keywords)
-            logits = self.own(**{n: it for n, it in inputs.items() if n not in withheld}).logits
+            kept = {name: it for name, it in inputs.items() if name not in withheld}
+            logits = self.call_own(**kept).logits
         output = self._finish(output, stand_in.scored[0], logits)
         return output if as_dict else output.to_tuple()
 

@@ -80,6 +80,13 @@ class PlacedForward:
         self._follow_unwrapping()
         return self._earlier or type(self._model).forward.__get__(self._model)
 
+    def call_own(self, /, *arguments: Any, **keywords: Any) -> Any:
+        """Calls `own` without binding a method, which PyTorch 2.11 cannot compile."""
+        self._follow_unwrapping()
+        if self._earlier is not None:
+            return self._earlier(*arguments, **keywords)
+        return type(self._model).forward(self._model, *arguments, **keywords)
+
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         self._running += 1
         try:
