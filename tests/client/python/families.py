@@ -4,7 +4,10 @@ import re
 
 import torch
 import transformers
+from packaging.version import Version
 
+IS_OLDER = Version(transformers.__version__).release < (5, 27)
+"""Whether transformers is older than the dev group's. Users may have such a one."""
 VOCAB, LAYERS = 96, 4
 _SIZES = {
     r"(.*_)?vocab_size(_per_layer_input)?": VOCAB,
@@ -102,6 +105,10 @@ def classes():
             for kind in names.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
         ),
     ]
+
+
+def kinds():
+    return {kind for kind, _ in classes()}
 
 
 def build(kind, auto):

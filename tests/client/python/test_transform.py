@@ -43,6 +43,11 @@ MUST_BE_BUILT = """
 """
 
 
+def at_least(count):
+    """That many of the 294 families of transformers 5.27, less each that an older one lacks."""
+    return count - (294 - len(families.kinds())) * families.IS_OLDER
+
+
 def assert_forms(head, hidden, own):
     logits = torch.nn.functional.linear(hidden, head.weight, head.bias) * head.logit_scale
     if head.softcap is not None:
@@ -97,7 +102,7 @@ def test_every_family_gives_its_own_loss_or_is_refused_by_name(built):
         assert output.logits is None, kind
         assert_within(output.loss, own, 1e-5, kind)
         reproduced.add(kind)
-    assert reproduced >= set(MUST_BE_BUILT.split()) and len(reproduced) >= 240
+    assert reproduced >= set(MUST_BE_BUILT.split()) and len(reproduced) >= at_least(240)
     assert "prophetnet" in refused and len(refused) <= 5, refused
 
 
@@ -119,9 +124,10 @@ def test_every_family_gives_its_own_logits_or_is_refused_by_name(built):
             assert_forms(head, hidden, own)
         assert transform_of(empty) == transform_of(model) and teacher.fault() is None, kind
         reproduced.add(kind)
-    assert reproduced >= set(MUST_BE_BUILT.split()) and len(reproduced) >= 230
-    assert refused >= set(REFUSED.split()), refused
-    assert len(refused) <= len(REFUSED.split()) + 3, refused - set(REFUSED.split())
+    assert reproduced >= set(MUST_BE_BUILT.split()) and len(reproduced) >= at_least(230)
+    expected = {it for it in REFUSED.split() if it in families.kinds() or not families.IS_OLDER}
+    assert refused >= expected, expected - refused
+    assert len(refused) <= len(expected) + 3, refused - expected
 
 
 def llava_around_granite():

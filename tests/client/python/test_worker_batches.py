@@ -182,10 +182,7 @@ def test_only_the_scored_rows_leave_the_device(attention, tensor_device):
 APART = "bart bloom deepseek_v32 doge gpt_oss jamba lfm2_moe mamba qwen3_next recurrent_gemma zaya"
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", APART.split())
-def test_a_model_that_would_mix_a_rows_sequences_gets_a_row_for_each(kind):
-    """Recurrences, convolutions, positions of their own, and masks that follow the tokens."""
+def assert_family_runs_as_if_alone(kind, **options):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip("needs a later transformers")
     config = families.shrunk(transformers.CONFIG_MAPPING[kind]())
@@ -193,5 +190,20 @@ def test_a_model_that_would_mix_a_rows_sequences_gets_a_row_for_each(kind):
         {name: 12 for name in ("index_topk", "keep_window_size") if hasattr(config, name)}
     )
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, **options).eval()
     assert_as_if_alone(model, sequences := of_many_lengths(), run(runner(model), sequences))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", APART.split())
+def test_a_model_that_would_mix_a_rows_sequences_gets_a_row_for_each(kind):
+    """Recurrences, convolutions, positions of their own, and masks that follow the tokens."""
+    if kind == "doge" and families.IS_OLDER:
+        pytest.skip("under sdpa an older Doge has no causal mask, and so is refused as a teacher")
+    assert_family_runs_as_if_alone(kind)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["deepseek_v32", "doge"])
+def test_padding_never_sways_which_keys_eager_attention_keeps(kind):
+    assert_family_runs_as_if_alone(kind, attn_implementation="eager")

@@ -41,6 +41,7 @@ class Backbone:
         limits = (getattr(text, key, None) or 0 for key in _LIMITS)
         self._positions = next((limit for limit in limits if limit > 0), 0)
         self._is_dynamic = any("dynamic" in rope.get("rope_type", "") for rope in self._ropes)
+        self._kept_keys = getattr(text, "keep_window_size", None)
         self._virtual_tokens = 0
         if self._peft is not None:
             self._virtual_tokens = getattr(model.active_peft_config, "num_virtual_tokens", 0) or 0
@@ -69,8 +70,13 @@ class Backbone:
         return int(rope.get("original_max_position_embeddings") or self._positions)
 
     def may_share_a_pass(self, length: int, longest: int) -> bool:
-        """LongRoPE and dynamic RoPE encode a whole batch as they do its longest sequence."""
+        """LongRoPE and dynamic RoPE encode a whole batch as they do its longest sequence.
+
+        Doge keeps a number of keys, and which of equal ones depends on the length with padding.
+        """
         length, longest = length + self._virtual_tokens, longest + self._virtual_tokens
+        if self._kept_keys and self._kept_keys < length < longest:
+            return False
         if self._is_dynamic and length < longest > self._positions:
             return False
         long = (rope for rope in self._ropes if rope.get("rope_type") == "longrope")
