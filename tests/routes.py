@@ -23,7 +23,10 @@ class EngineOn(lossd.Engine):
         return super().put_head(*moved(arguments, self.device), **moved(keywords, self.device))
 
     def compute(self, objective, **arguments):
-        result = super().compute(objective, **moved(arguments, self.device))
+        # For an alignment, lossd.torch calls this with a head that put_head has not moved.
+        weight = getattr(arguments.get("head"), "weight", None)
+        device = weight.device if isinstance(weight, torch.Tensor) else self.device
+        result = super().compute(objective, **moved(arguments, device))
         return self._beside(arguments["hidden"], result)
 
     def compute_distribution(self, objective, *arrays, **keywords):

@@ -29,8 +29,8 @@ def wait_until_free(client, *uses):
 
 
 class Server(contextlib.AbstractContextManager):
-    def __init__(self, log_path, **flags):
-        self.log_path = log_path
+    def __init__(self, log_path, *, environment=None, **flags):
+        self.log_path, self.environment = log_path, environment
         self.flags = {"metrics_listen": "", "workspace": "64MiB", "exit_with_stdin": True} | flags
         self.address = "127.0.0.1:0"
         self.start()
@@ -40,6 +40,7 @@ class Server(contextlib.AbstractContextManager):
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(
                 [find_server(), *(f"--{name}={value}" for name, value in flags.items())],
+                env=self.environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import lossd
 from tests.e2e.harness import Server
-from tests.trainers import loop, meters
+from tests.trainers import launcher, loop, meters
 from tests.trainers.loop import Case
 
 LARGE = [
@@ -81,7 +81,9 @@ def main(folder, rank, metrics_url, address, device):
     folder, rank = Path(folder), int(rank)
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
-    second = rank == 0 and Server(folder / "second.log", device=device)  # It ends with its stdin.
+    second = rank == 0 and Server(  # It ends with its stdin.
+        folder / "second.log", environment=launcher.servers_environment(), device=device
+    )
     addresses = [address, second and second.address]
     dist.broadcast_object_list(addresses)
 

@@ -100,6 +100,11 @@ def test_a_callback_may_call_the_model_in_the_middle_of_a_step(client, tmp_path)
 class OnAnotherThread(torch.nn.DataParallel):
     """As it runs a model on each of several GPUs."""
 
+    def __init__(self, module):
+        """DataParallel's own would move the model to a machine's one GPU."""
+        torch.nn.Module.__init__(self)
+        self.module, self.device_ids = module, []
+
     def forward(self, **inputs):
         replica = self.module._replicate_for_data_parallel()
         with ThreadPoolExecutor(1) as pool:
