@@ -9,9 +9,10 @@ import lossd.transformers
 import lossd.trl
 from tests.trainers import models
 
+# transformers 5.17 misplaces a generation that starts or ends on a space that is in no token.
 TEMPLATE = (
     "{% for it in messages %}{% if it.role == 'user' %}w0 {{ it.content }} w1 {% else %}"
-    "{% generation %}{{ it.content }} <eos> {% endgeneration %}{% endif %}{% endfor %}"
+    "{% generation %}{{ it.content | trim }} <eos>{% endgeneration %} {% endif %}{% endfor %}"
 )
 PAIRS = [
     ("w3 w4", " w5 w6 w7"),

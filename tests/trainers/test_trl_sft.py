@@ -11,14 +11,10 @@ import trl
 import lossd
 import lossd.transformers
 import lossd.trl
-from tests.trainers import applied_runs, models, trl_runs
+from tests.trainers import applied_runs, models, prompted, trl_runs
 
 pytestmark = pytest.mark.both_routes
 
-TEMPLATE = (
-    "{% for it in messages %}{% if it.role == 'user' %}w0 {{ it.content }} w1 {% else %}"
-    "{% generation %}{{ it.content }} <eos> {% endgeneration %}{% endif %}{% endfor %}"
-)
 RUNS = {
     "completions": dict(student="capped"),
     "tied-dft": dict(student="tied", options={"loss_type": "dft"}),
@@ -33,8 +29,7 @@ def chats():
         roles = {"user": sample["prompt"], "assistant": sample["completion"]}
         return {"messages": [{"role": role, "content": text} for role, text in roles.items()]}
 
-    tokenizer = models.tokenizer()
-    tokenizer.chat_template = TEMPLATE
+    tokenizer = prompted.chat_tokenizer()
     data = datasets.Dataset.from_list([turns(it) for it in trl_runs.dataset("sft")])
     return dict(data=data, processing_class=tokenizer, options={"assistant_only_loss": True})
 
