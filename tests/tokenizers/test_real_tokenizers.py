@@ -1,6 +1,8 @@
 """GPT-2 and SmolLM2 work together, and tokenizers that lose bytes are refused."""
 
+import huggingface_hub
 import pytest
+import transformers
 from tokenizers import normalizers
 
 import lossd
@@ -10,9 +12,19 @@ from tests.tokenizers.definitions import read, scored_text, shifted, spans_in, s
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def on_the_hub(name):
+    """A hub that cannot be reached is a failure, unless HF_HUB_OFFLINE says that there is none."""
+    if huggingface_hub.is_offline_mode():
+        try:
+            transformers.AutoTokenizer.from_pretrained(name)
+        except OSError:
+            pytest.skip(f"HF_HUB_OFFLINE is set, and the tokenizer of {name} is not cached")
+    return name
+
+
 @pytest.fixture(scope="module")
 def pair():
-    return lossd.TokenizerPair(GPT2, SMOL)
+    return lossd.TokenizerPair(on_the_hub(GPT2), on_the_hub(SMOL))
 
 
 def test_a_number_is_one_span_and_begins_in_the_class_of_a_space(pair):
@@ -48,7 +60,7 @@ def test_gpt2_reads_smollm2s_chat_as_text(pair):
 
 
 def test_gpt2_and_distilgpt2_are_the_same(pair):
-    assert lossd.TokenizerPair("distilbert/distilgpt2", pair.student).is_same
+    assert lossd.TokenizerPair(on_the_hub("distilbert/distilgpt2"), pair.student).is_same
 
 
 @pytest.mark.parametrize(
@@ -57,7 +69,7 @@ def test_gpt2_and_distilgpt2_are_the_same(pair):
 )
 def test_a_tokenizer_that_loses_bytes_is_refused_by_name(name, why):
     with pytest.raises(lossd.InvalidArgument, match=f"teacher's tokenizer, {name},.*{why}"):
-        lossd.TokenizerPair(byte_level(), name)
+        lossd.TokenizerPair(byte_level(), on_the_hub(name))
 
 
 def test_nfkc_is_refused():
