@@ -41,13 +41,13 @@ def tokens(batch=4, length=7, seed=0):
     return torch.randint(VOCAB, (batch, length), generator=torch.Generator().manual_seed(seed))
 
 
-def teach(client, messages):
+def teach(client, messages, timeout=120):
     method = "/lossd.v1.LossService/Teach"
     channel = channel_of(client)
     stream = channel.stream_stream(
         method, pb.TeachRequest.SerializeToString, pb.TeachResponse.FromString
     )
-    return stream(messages, timeout=120)
+    return stream(messages, timeout=timeout)
 
 
 def spec_of(client, name, model, version=None, **limits):
@@ -65,7 +65,7 @@ def spec_of(client, name, model, version=None, **limits):
 class Worker(contextlib.AbstractContextManager):
     """`seen` lists the sequences that it was given. A `paused` one keeps them until resume()."""
 
-    def __init__(self, client, name, model, *, paused=False, failure=None, **spec):
+    def __init__(self, client, name, model, *, paused=False, failure=None, timeout=120, **spec):
         self.model, self.failure = model, failure
         self.seen, self.status = [], None
         self._changed, self._running = threading.Condition(), threading.Event()
@@ -73,7 +73,7 @@ class Worker(contextlib.AbstractContextManager):
             self.resume()
         self._outbox = queue.SimpleQueue()
         self._outbox.put(spec_of(client, name, model, **spec))
-        self._stream = teach(client, iter(self._outbox.get, None))
+        self._stream = teach(client, iter(self._outbox.get, None), timeout)
         assert next(self._stream).HasField("registered")
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()

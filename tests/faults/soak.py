@@ -1,6 +1,8 @@
 """32 clients against a server with room for 16 calls, which is killed twice on the way.
 
-It fails on a wrong answer, on an operation that hangs, and on memory that grows.
+It fails on a wrong answer, on an operation that hangs, and on memory that grows. The server keeps
+what it has freed, so its RSS rises until it has met its busiest moments. Memory is therefore
+measured only after a warm-up, which on a slow machine makes the run longer than --seconds.
 """
 
 import argparse
@@ -8,6 +10,7 @@ import collections
 import concurrent.futures
 import contextlib
 import json
+import os
 import random
 import re
 import statistics
@@ -29,7 +32,9 @@ from tests.faults.workload import Trainer, Workload
 CLIENTS = 32
 RUNNING_CALLS, QUEUED_CALLS = 4, 12
 KILLS = 2
+STALL_SECONDS = 5  # At most.
 MOST_GROWTH_MIB = 16
+WARM_UP_ACTIONS = 600  # With the GPU's sizes, RSS levels off after about 500.
 
 
 class Soak:
@@ -37,6 +42,8 @@ class Soak:
         self.device, self.workload = device, Workload(device)
         self.server = Server(
             log_path,
+            # With an arena for each thread, each would have a peak of its own to reach.
+            environment=os.environ | {"MALLOC_ARENA_MAX": "1"},
             device=device,
             metrics_listen="127.0.0.1:0",
             call_memory=int((RUNNING_CALLS + 0.9) * self.workload.call_bytes),
@@ -47,7 +54,7 @@ class Soak:
         )
         self.over = threading.Event()
         self.counts = collections.Counter()
-        self.worker = None
+        self.worker, self.actions = None, 0
 
     def client(self):
         return lossd.Client(
@@ -61,11 +68,12 @@ class Soak:
             ready.release()
             while not self.over.is_set():
                 counts[trainer.act()] += 1
+                self.actions += 1
         return counts
 
     def furnish(self, client):
         """Gives a new server what the trainers do not: the teacher, and heads for raw calls."""
-        self.worker = teachers.Worker(client, "teacher", self.workload.teacher)
+        self.worker = teachers.Worker(client, "teacher", self.workload.teacher, timeout=None)
         with raw.connect(self.server.address) as channel:
             for batch in (SMALL, WIDE):
                 batch.put(channel)
@@ -95,14 +103,20 @@ class Soak:
             memory["device"] = float(subprocess.check_output(query))
         return memory
 
-    def watch(self, seconds, trainers):
-        """Samples the queue and the memory. Raises at once what a trainer raises.
+    def watch(self, seconds, trainers, actions=0):
+        """Samples the queue and the memory, for that long and for that many actions at least.
+
+        Raises at once what a trainer raises.
 
         Clients in one Python process are slower than the server. So for part of the time a stalled
-        call takes most of its memory, until the queue has been full for a while.
+        call takes most of its memory, until the queue has been full for a while. What is left may
+        serve them all, so another waits for that memory, and no call may overtake it.
         """
-        samples, end = [], time.monotonic() + seconds
+        samples, end, last_action = [], time.monotonic() + seconds, self.actions + actions
         large = WIDE.header(rows=(RUNNING_CALLS * self.workload.call_bytes - 2**20) // 2500)
+
+        def stall():
+            return raw.Stream(channel, "Compute", large, timeout=STALL_SECONDS)
 
         def sample():
             for failed in concurrent.futures.wait(trainers, 0.05, "FIRST_EXCEPTION").done:
@@ -111,17 +125,18 @@ class Soak:
             return samples[-1]["queue"]
 
         with raw.connect(self.server.address) as channel:
-            while time.monotonic() < end:
-                stalled = raw.Stream(channel, "Compute", large)
-                while sample() < QUEUED_CALLS and not stalled.ended():
+            while time.monotonic() < end or self.actions < last_action:
+                stalled = [stall(), stall()]
+                while sample() < QUEUED_CALLS and not any(each.ended() for each in stalled):
                     pass
                 sample()
-                stalled.cancel()
+                for each in stalled:
+                    each.cancel()
                 for _ in range(4):
                     sample()
         return samples
 
-    def run(self, seconds):
+    def run(self, seconds, warm_up_actions=0):
         with (
             self.server,
             self.client() as client,
@@ -136,7 +151,8 @@ class Soak:
             for _ in range(KILLS):
                 self.watch(seconds / 4 / KILLS, trainers)
                 self.kill_and_restart(client)
-            samples = self.watch(seconds * 3 / 4, trainers)
+            self.watch(seconds / 4, trainers, warm_up_actions)
+            samples = self.watch(seconds / 2, trainers)
             self.over.set()
             for trainer in trainers:
                 self.counts += trainer.result(3 * raw.PATIENCE)
@@ -150,11 +166,11 @@ class Soak:
 
 
 def summarize(samples):
-    """Memory is compared between the second and the last quarter of the last server's life."""
+    """Memory is compared between the first and the last quarter of the samples."""
     queue, quarter = [sample.pop("queue") for sample in samples], len(samples) // 4
     summary = {"longest_queue": int(max(queue)), "mean_queue": round(statistics.mean(queue), 1)}
     for kind in samples[0]:
-        parts = samples[quarter : 2 * quarter], samples[-quarter:]
+        parts = samples[:quarter], samples[-quarter:]
         summary[f"{kind}_mib"] = [round(statistics.median(s[kind] for s in p), 1) for p in parts]
     return summary
 
@@ -179,7 +195,7 @@ def main():
     flags = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        report = Soak(flags.device, Path(folder) / "log").run(flags.seconds)
+        report = Soak(flags.device, Path(folder) / "log").run(flags.seconds, WARM_UP_ACTIONS)
     print(json.dumps(report, sort_keys=True))
     check_load(report)
     check_memory(report)

@@ -1,7 +1,7 @@
 """What the soak's clients do. Every answer is held to the float64 oracle."""
 
 import contextlib
-import functools
+import itertools
 
 import grpc
 import torch
@@ -34,8 +34,9 @@ class Workload:
         self.teacher = teachers.Model(TEACHER_WIDTH)
         self.call_bytes = (self.vocab + 4 * self.rows) * self.width * 4
         self.cache_bytes = PROMPTS // 2 * self.rows * (TEACHER_WIDTH + 8) * 4
-        self.batch = functools.cache(self._batch)
-        self.prompt = functools.cache(self._prompt)
+        # Up front, or many clients would work out the same one at once while the server idles.
+        self.batches = {key: self._batch(*key) for key in itertools.product(OBJECTIVES, DTYPES)}
+        self.prompts = [self._prompt(number) for number in range(PROMPTS)]
         self._first_answers = {}
 
     def _hidden(self, seed, dtype=torch.float32):
@@ -92,7 +93,7 @@ class Trainer:
 
     def _choose(self, dtype=None):
         key = self.random.choice(OBJECTIVES), dtype or self.random.choice(DTYPES)
-        inputs, roles, expected = self.workload.batch(*key)
+        inputs, roles, expected = self.workload.batches[key]
         return key, inputs | {role: self.heads[role, key[1]] for role in roles}, expected
 
     def call(self):
@@ -103,7 +104,7 @@ class Trainer:
 
     def by_name(self):
         number = self.random.randrange(PROMPTS)
-        ids, hidden, expected = self.workload.prompt(number)
+        ids, hidden, expected = self.workload.prompts[number]
         result = self.client.compute(
             lossd.KL(),
             hidden=hidden,
