@@ -204,10 +204,13 @@ std::vector<std::byte> Job::InitialArrays() const {
 
 double Job::flops() const {
   const int gemms = 1 + int{shapes_.wanted.grad_input.has_value()} + int{shapes_.wanted.head()};
-  int64_t products = gemms * request_.hidden.cols * shapes_.rows;
+  const int64_t of_student = gemms * request_.hidden.cols * shapes_.rows;
+  int64_t of_teachers = 0;
   for (const Teacher& teacher : teachers_)
-    products += teacher.hidden.cols * teacher.work_rows.size();
-  return 2.0 * static_cast<double>(shapes_.vocab) * static_cast<double>(products);
+    of_teachers += teacher.hidden.cols * teacher.work_rows.size();
+  const int64_t teacher_vocab = plan_.classes ? shapes_.teacher_vocab : shapes_.vocab;
+  return 2 * (static_cast<double>(shapes_.vocab) * static_cast<double>(of_student) +
+              static_cast<double>(teacher_vocab) * static_cast<double>(of_teachers));
 }
 
 }  // namespace lossd::kernels

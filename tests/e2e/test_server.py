@@ -14,9 +14,12 @@ import torch
 import lossd
 from lossd import distribution
 from lossd.local import find_server
+from tests import calls
+from tests.across_calls import across
 from tests.conftest import has_gpu
 from tests.e2e.batches import Job
 from tests.e2e.harness import eventually
+from tests.e2e.stock import metrics
 
 
 def refusal(*flags):
@@ -66,6 +69,14 @@ def test_metrics_count_calls_and_hold_no_text_of_a_client(start):
     assert 'lossd_calls_total{loss="dpo",status="INVALID_ARGUMENT"} 1' in page
     assert f'lossd_rows_total{{loss="jsd"}} {rows}' in page
     assert "lossd_heads 2" in page and "secret" not in page
+
+
+def test_each_heads_work_is_counted_at_its_own_vocabulary(start):
+    server, client = start(metrics_listen="127.0.0.1:0")
+    call = across(vocab=100, teacher_vocab=900)
+    rows = calls.run(client, lossd.KL(), call).live_rows
+    products = 3 * call["head"].weight.numel() + call["teacher_head"].weight.numel()
+    assert metrics(server)["lossd_flops_total"] == 2 * rows * products
 
 
 @pytest.mark.parametrize("log_calls", [False, True])
