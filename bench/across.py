@@ -5,6 +5,7 @@ are like those of the same pair on GSM8K, whose many numbers the teacher reads d
 """
 
 import argparse
+import dataclasses
 import functools
 from pathlib import Path
 
@@ -65,9 +66,13 @@ def measure(bench: Bench, workload: Workload) -> None:
     module = functools.partial(
         lossd.torch.FusedLinearJSD(client=lossd.Engine()), tensors.hidden, tensors.weight
     )
+    of_spans = ("span_entries", "span_labels", "span_starts")
+    unmatched = dataclasses.replace(alignment, **{it: np.empty(0, np.int64) for it in of_spans})
+    across = functools.partial(module, own_states, weight, tensors.labels)
     losses = {
         "one tokenizer": lambda: module(states, weight, tensors.labels),
-        "across": lambda: module(own_states, weight, tensors.labels, alignment=alignment),
+        "across": lambda: across(alignment=alignment),
+        "across, with span_weight=0": lambda: across(alignment=unmatched),
     }
     times = []
     for name, loss in losses.items():
