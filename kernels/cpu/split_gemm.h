@@ -1,11 +1,10 @@
-// Precision::kFast on the CPU, which has no fp8. It rounds as the GPU does, and is no faster than
-// kExact.
+// Precision::kFast on the CPU, which has no fp8. It rounds to the GPU's formats, but scales an
+// operand by its largest entry where the GPU guesses from a sample. It is no faster than kExact.
 
 #ifndef LOSSD_KERNELS_CPU_SPLIT_GEMM_H_
 #define LOSSD_KERNELS_CPU_SPLIT_GEMM_H_
 
 #include <cstdint>
-#include <span>
 
 #include "absl/status/status.h"
 #include "lossd/kernels/operations.h"

@@ -1,4 +1,5 @@
-// The first step of losses/classes.h.
+// The first step of losses/classes.h. One kernel sums each class in which the teacher has several
+// tokens. Another transposes the classes' logits into rows over the student's vocabulary.
 
 #include <array>
 
@@ -12,7 +13,7 @@ constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kTile = 64;
 
-// For four rows, which may reach into the padding.
+// GatherClassesArgs::Sum by one thread, for four rows, which may reach into the padding.
 __device__ void SumShortList(const GatherClassesArgs& args, int64_t row, int list) {
   const auto place = [&](int token) {
     return reinterpret_cast<float4*>(args.logits + token * args.pitch() + row);
@@ -88,9 +89,9 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 cudaError_t GatherClasses(const GatherClassesArgs& args, cudaStream_t stream) {
-  const auto [lists, longer, tokens] = args.lists;
-  const int64_t long_blocks = longer * args.pitch() / kWarps;
-  const int64_t blocks = long_blocks + CeilDiv((lists - longer) * args.pitch() / 4, kThreads);
+  const int short_count = args.lists.count - args.lists.long_count;
+  const int64_t long_blocks = args.lists.long_count * args.pitch() / kWarps;
+  const int64_t blocks = long_blocks + CeilDiv(short_count * args.pitch() / 4, kThreads);
   if (blocks > 0) SumListsKernel<<<blocks, kThreads, 0, stream>>>(args, long_blocks);
   const int64_t row_tiles = CeilDiv(args.made_up.rows, kTile);
   TransposeKernel<<<row_tiles * CeilDiv(args.made_up.cols, kTile), kThreads, 0, stream>>>(

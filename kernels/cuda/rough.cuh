@@ -57,14 +57,14 @@ void RoundRows(const Matrix& rows, const Frame& frame, const Int8Rows& out, Gate
                cudaStream_t stream);
 
 // What the logits that stay rough may do to a row's results, beside the size of those results.
-struct Doubt {
+struct RoughErrors {
   float noise = 0;  // The variance of a rough logit, on the noisier side.
   float gradient_error = 0;
   float gradient = 0;  // Both are squared norms.
   float value_error = 0;
   float value = 0;
 
-  __device__ void Merge(const Doubt& other) {
+  __device__ void Merge(const RoughErrors& other) {
     noise += other.noise;
     gradient_error += other.gradient_error;
     gradient += other.gradient;
@@ -73,8 +73,9 @@ struct Doubt {
   }
 };
 
-// Steps 3 and 4, unless *exact is 1 already; step 4 makes it so. `doubts` has room for each row.
-void RepairAndJudge(std::span<const Side> sides, const int32_t* labels, Doubt* doubts,
+// Steps 3 and 4, unless *exact is 1 already; step 4 makes it so. `row_errors` has room for each
+// row.
+void RepairAndJudge(std::span<const Side> sides, const int32_t* labels, RoughErrors* row_errors,
                     int32_t* exact, cudaStream_t stream);
 
 }  // namespace lossd::kernels

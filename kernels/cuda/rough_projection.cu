@@ -1,6 +1,7 @@
 // The int8 GEMM of rough.cuh, and the order of its steps.
 
 #include <array>
+#include <utility>
 
 #include "lossd/kernels/cuda/rough.cuh"
 #include "lossd/kernels/cuda/tile_gemm.cuh"
@@ -53,10 +54,10 @@ class Parts {
 
 Gate ProjectRoughly(std::span<const Side> sides, const int32_t* labels, const RoughMemory& memory,
                     int multiprocessors, cudaStream_t stream) {
-  static_assert(sizeof(Doubt) <= 32 && sizeof(ExpSum<float>) == 16);
+  static_assert(sizeof(RoughErrors) <= 32 && sizeof(ExpSum<float>) == 16);  // See RoughBytes.
   Parts parts(memory.data);
   auto* const exact = parts.Take<int32_t>(1);
-  auto* const doubts = parts.Take<Doubt>(kMaxRoughSliceRows);
+  auto* const row_errors = parts.Take<RoughErrors>(kMaxRoughSliceRows);
   const Gate roughly = {exact, 0};
   if (!memory.filled) cudaMemsetAsync(exact, 0, sizeof(*exact), stream);
 
@@ -81,7 +82,7 @@ Gate ProjectRoughly(std::span<const Side> sides, const int32_t* labels, const Ro
                            KeepRoughLogits{of_rows.terms, of_head.terms, side.keep}, roughly,
                            multiprocessors, stream);
   }
-  RepairAndJudge({projected.data(), sides.size()}, labels, doubts, exact, stream);
+  RepairAndJudge({projected.data(), sides.size()}, labels, row_errors, exact, stream);
   return {exact, 1};
 }
 

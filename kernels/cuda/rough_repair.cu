@@ -28,20 +28,21 @@ constexpr float kMaxGradientError = 4e-3f;
 constexpr float kMaxValueError = 1.5e-3f;
 constexpr float kMaxNoise = 0.05f;
 
-// In every thread. The tiles are taken in as many groups as there are threads.
-__device__ float BarOf(const ExpSum<float>* sums, int tiles) {
+// The logit above which a side's are repaired, in every thread. The tiles are taken in as many
+// groups as there are threads.
+__device__ float CutoffOf(const ExpSum<float>* sums, int tiles) {
   __shared__ float maxima[kThreads];
-  __shared__ float bar;
+  __shared__ float cutoff;
   float mine = -FLT_MAX;
   for (int tile = threadIdx.x; tile < tiles; tile += kThreads) mine = Max(mine, sums[tile].max);
   maxima[threadIdx.x] = mine;
-  __syncthreads();  // The maxima are written, and an earlier call's bar has been read.
+  __syncthreads();  // The maxima are written, and an earlier call's cutoff has been read.
   int rank = 0;
 #pragma unroll 16
   for (int i = 0; i < kThreads; ++i) rank += i < threadIdx.x ? maxima[i] >= mine : maxima[i] > mine;
-  if (rank == kRepairedTiles) bar = mine;
-  __syncthreads();  // The bar is written, and the maxima have been read.
-  return bar;
+  if (rank == kRepairedTiles) cutoff = mine;
+  __syncthreads();  // The cutoff is written, and the maxima have been read.
+  return cutoff;
 }
 
 // By a whole warp.
@@ -72,7 +73,7 @@ class Row {
 
   __device__ Row(const std::array<Side, kSides>& sides, int label) : sides_(sides), label_(label) {
 #pragma unroll
-    for (int side = 0; side < kSides; ++side) bars_[side] = BarOf(Tiles(side), keep().tiles);
+    for (int side = 0; side < kSides; ++side) cutoffs_[side] = CutoffOf(Tiles(side), keep().tiles);
   }
 
   __device__ float* LogitsOf(int side) const {
@@ -91,7 +92,7 @@ class Row {
       if (tile < keep().tiles) {
         opened = label_ >= 0 && label_ / kTileColumns == tile;
 #pragma unroll
-        for (int side = 0; side < kSides; ++side) opened |= Tiles(side)[tile].max > bars_[side];
+        for (int side = 0; side < kSides; ++side) opened |= Tiles(side)[tile].max > cutoffs_[side];
 #pragma unroll
         for (int side = 0; side < kSides; ++side) {
           if (!opened) whole(side, Tiles(side)[tile]);
@@ -125,14 +126,14 @@ class Row {
       const int column = first + step * kWarpSize;
       bool matters = column == label_;
 #pragma unroll
-      for (int side = 0; side < kSides; ++side) matters |= logits[step][side] > bars_[side];
+      for (int side = 0; side < kSides; ++side) matters |= logits[step][side] > cutoffs_[side];
       each(column, logits[step], matters);
     }
   }
 
   const std::array<Side, kSides>& sides_;
   int label_;
-  Logits bars_;
+  Logits cutoffs_;
 };
 
 // Makes the logits that matter exact. Returns each side's mean squared miss, in every thread.
@@ -178,7 +179,7 @@ __device__ std::array<float, kSides> Repair(const std::array<Side, kSides>& side
 template <int kSides>
 __global__ void __launch_bounds__(kThreads, 4)
     RepairKernel(const __grid_constant__ std::array<Side, kSides> sides, const int32_t* labels,
-                 Doubt* doubts, Gate gate) {
+                 RoughErrors* row_errors, Gate gate) {
   __shared__ Partial of_warps[Team::kWarps];
   if (!gate.is_open()) return;
   Team team(of_warps);
@@ -206,11 +207,11 @@ __global__ void __launch_bounds__(kThreads, 4)
   const auto probability = [&](int side, float logit) {
     return Exp((logit - sums[side].max) * sharpness - log_sums[side]);
   };
-  Doubt doubt;
+  RoughErrors errors;
   const auto add_rough = [&](int side, float mass, float most) {
     const float variance = noise[side] * sharpness * sharpness;
-    doubt.gradient_error += variance * mass * most;
-    doubt.value_error += variance * mass / 2;
+    errors.gradient_error += variance * mass * most;
+    errors.value_error += variance * mass / 2;
   };
   const auto add_tile = [&](int side, const ExpSum<float>& tile) {
     const float most = probability(side, tile.max);
@@ -219,23 +220,23 @@ __global__ void __launch_bounds__(kThreads, 4)
   const auto add_column = [&](int column, std::array<float, kSides> logits, bool matters) {
     const float q = probability(0, logits[0]);
     const float p = kSides == 2 ? probability(kSides - 1, logits[kSides - 1]) : column == label;
-    doubt.gradient += (q - p) * (q - p);
-    doubt.value += 2 * Max(q + p - 2 * (q * p) * rsqrtf(q * p + FLT_MIN), 0.f);
+    errors.gradient += (q - p) * (q - p);
+    errors.value += 2 * Max(q + p - 2 * (q * p) * rsqrtf(q * p + FLT_MIN), 0.f);
     if (!matters) add_rough(0, q, q);
     if (!matters && kSides == 2) add_rough(kSides - 1, p, p);
   };
   row.Walk(add_tile, add_column);
-  doubt = team.Merge(doubt);
-  doubt.noise = Max(noise[0], noise[kSides - 1]) * Max(sharpness * sharpness, 1.f);
-  if (threadIdx.x == 0) doubts[blockIdx.x] = doubt;
+  errors = team.Merge(errors);
+  errors.noise = Max(noise[0], noise[kSides - 1]) * Max(sharpness * sharpness, 1.f);
+  if (threadIdx.x == 0) row_errors[blockIdx.x] = errors;
 }
 
 // One block. A NaN fails too.
-__global__ void JudgeKernel(const Doubt* doubts, int64_t rows, int32_t* exact) {
+__global__ void JudgeKernel(const RoughErrors* row_errors, int64_t rows, int32_t* exact) {
   __shared__ Partial of_warps[Team::kWarps];
   if (*exact == 1) return;
-  Doubt sum;
-  for (int row = threadIdx.x; row < rows; row += kThreads) sum.Merge(doubts[row]);
+  RoughErrors sum;
+  for (int row = threadIdx.x; row < rows; row += kThreads) sum.Merge(row_errors[row]);
   sum = Team(of_warps).Merge(sum);
   const bool passes = sum.noise <= kMaxNoise * kMaxNoise * rows &&
                       sum.gradient_error <= kMaxGradientError * kMaxGradientError * sum.gradient &&
@@ -245,16 +246,16 @@ __global__ void JudgeKernel(const Doubt* doubts, int64_t rows, int32_t* exact) {
 
 }  // namespace
 
-void RepairAndJudge(std::span<const Side> sides, const int32_t* labels, Doubt* doubts,
+void RepairAndJudge(std::span<const Side> sides, const int32_t* labels, RoughErrors* row_errors,
                     int32_t* exact, cudaStream_t stream) {
   const int64_t rows = sides[0].projection.rows.rows;
   const Gate gate = {exact, 0};
   if (sides.size() == 1) {
-    RepairKernel<1><<<rows, kThreads, 0, stream>>>({sides[0]}, labels, doubts, gate);
+    RepairKernel<1><<<rows, kThreads, 0, stream>>>({sides[0]}, labels, row_errors, gate);
   } else {
-    RepairKernel<2><<<rows, kThreads, 0, stream>>>({sides[0], sides[1]}, labels, doubts, gate);
+    RepairKernel<2><<<rows, kThreads, 0, stream>>>({sides[0], sides[1]}, labels, row_errors, gate);
   }
-  JudgeKernel<<<1, kThreads, 0, stream>>>(doubts, rows, exact);
+  JudgeKernel<<<1, kThreads, 0, stream>>>(row_errors, rows, exact);
 }
 
 }  // namespace lossd::kernels

@@ -46,8 +46,8 @@ __global__ void __launch_bounds__(kThreads, 3)
                        .grad_excess = excess};
 }
 
-// For Precision::kFast. The norm of q - one_hot is from 1 to 1.42 times the label's 1 - q, which
-// therefore stands in for it.
+// WriteSplit for a plain function, without its pass for the norm. The norm of q - one_hot is from 1
+// to 1.42 times the label's 1 - q, which therefore stands in for it in the threshold.
 template <typename Function>
 __global__ void __launch_bounds__(kThreads, 3)
     SplitMissesKernel(const Function function, const __grid_constant__ ScoreArgs args) {

@@ -55,9 +55,9 @@ __device__ ExpSum<float> Sweep(const AcrossArgs& args, float* row, bool writes, 
   return sum;
 }
 
-// One block for each row.
+// One block for each row. Of the listed tokens, the first `staged_count` are staged.
 __global__ void __launch_bounds__(kThreads)
-    SpreadKernel(const __grid_constant__ AcrossArgs args, int room) {
+    SpreadKernel(const __grid_constant__ AcrossArgs args, int staged_count) {
   extern __shared__ float staged[];
   __shared__ Partial of_warps[Team::kWarps];
   Team team(of_warps);
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads)
   const bool maps = !score.student_map.is_identity();
   const auto stage = [&](float logit, int col, int place) {
     if (maps) logit = score.student_map.Apply(logit, Column<float>{col});
-    if (place < room) staged[place] = logit;
+    if (place < staged_count) staged[place] = logit;
     return logit;
   };
   const ExpSum<float> student = merge(Sweep(args, score.student + row * score.stride, maps, stage));
@@ -82,21 +82,22 @@ __global__ void __launch_bounds__(kThreads)
     if (threadIdx.x == 0) args.KeepLogProb(row, untempered);
   }
 
-  const auto [lists, longer, tokens] = args.classes.lists;
-  const std::span<float> all(staged, room);
-  for (int list = threadIdx.x / kWarpSize; list < longer; list += Team::kWarps) {
-    args.classes.Spread(score, row, all, list, threadIdx.x % kWarpSize, kWarpSize,
+  const int count = args.classes.lists.count, long_count = args.classes.lists.long_count;
+  const std::span<float> all_staged(staged, staged_count);
+  for (int list = threadIdx.x / kWarpSize; list < long_count; list += Team::kWarps) {
+    args.classes.Spread(score, row, all_staged, list, threadIdx.x % kWarpSize, kWarpSize,
                         [](const ExpSum<float>& sum) { return MergeLanes(sum, kWarpSize); });
   }
   // The first warps have had the longest lists.
-  for (int list = longer + kThreads - 1 - threadIdx.x; list < lists; list += kThreads)
-    args.classes.Spread(score, row, all, list, 0, 1, std::identity());
+  for (int list = long_count + kThreads - 1 - threadIdx.x; list < count; list += kThreads)
+    args.classes.Spread(score, row, all_staged, list, 0, 1, std::identity());
   __syncthreads();  // Every share is staged or added.
 
   const auto add = [&](float logit, int, int place) {
-    return place < room ? logit + staged[place] : logit;
+    return place < staged_count ? logit + staged[place] : logit;
   };
-  keep(merge(Sweep(args, score.teacher + row * score.stride, room > 0, add)), score.rows + row);
+  keep(merge(Sweep(args, score.teacher + row * score.stride, staged_count > 0, add)),
+       score.rows + row);
 }
 
 // One thread for each row.
@@ -110,10 +111,12 @@ __global__ void SpanTermsKernel(const Formula formula, const __grid_constant__ A
 
 cudaError_t SpreadClasses(const RowFunction& function, const AcrossArgs& args,
                           int most_shared_bytes, cudaStream_t stream) {
-  const int most = most_shared_bytes - static_cast<int>(Team::kWarps * sizeof(Partial));
-  const int room = std::min({args.classes.lists.tokens, most / 4, int{Classes::kNoPlace}});
-  cudaFuncSetAttribute(SpreadKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
-  SpreadKernel<<<args.score.rows, kThreads, room * sizeof(float), stream>>>(args, room);
+  const int dynamic_bytes = most_shared_bytes - static_cast<int>(Team::kWarps * sizeof(Partial));
+  const int staged_count =
+      std::min({args.classes.lists.tokens, dynamic_bytes / 4, int{Classes::kNoPlace}});
+  cudaFuncSetAttribute(SpreadKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes);
+  SpreadKernel<<<args.score.rows, kThreads, staged_count * sizeof(float), stream>>>(args,
+                                                                                    staged_count);
   const auto find_terms = [&]<typename Function>(const Function& chosen) {
     if constexpr (MatchesSpans<Function>) {
       SpanTermsKernel<<<CeilDiv(args.score.rows, kWarpSize), kWarpSize, 0, stream>>>(

@@ -95,7 +95,7 @@ absl::StatusOr<Classes> Arrange(const Table& student, const Table& teacher) {
 }
 
 // A trainer gives the same tables in each call, and arranging them would keep its GPU waiting for
-// milliseconds. So the last ones are remembered, unless they would take more than about 16 MiB.
+// milliseconds. So the last ones are remembered, unless they would take more than about 20 MiB.
 class LastClasses {
  public:
   absl::StatusOr<std::shared_ptr<const Classes>> Get(const Table& student, const Table& teacher) {

@@ -91,14 +91,14 @@ absl::StatusOr<View> ViewOf(std::string_view name, const Output& tensor) {
   return Refuse(name, input, "an output's elements must not overlap");
 }
 
-absl::Status Model::FitLength(std::string_view other, const void* data, size_t length,
-                              int64_t wanted) const {
+absl::Status LeadTensor::FitLength(std::string_view other, const void* data, size_t length,
+                                   int64_t wanted) const {
   const Shape found = {data == nullptr ? 0 : static_cast<int64_t>(length)};
   return found[0] == wanted ? absl::OkStatus() : Misfit(other, found, Describe({wanted}));
 }
 
-absl::Status Model::Misfit(std::string_view other, const Shape& found,
-                           std::string_view wanted) const {
+absl::Status LeadTensor::Misfit(std::string_view other, const Shape& found,
+                                std::string_view wanted) const {
   return WrongShape(other, found,
                     absl::StrFormat("%s, since %s has shape %s", wanted, name, Describe(shape)));
 }

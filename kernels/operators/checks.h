@@ -33,11 +33,11 @@ absl::StatusOr<View> ViewOf(std::string_view name, const Input& tensor);
 absl::StatusOr<View> ViewOf(std::string_view name, const Output& tensor);
 
 // The tensor whose shape decides those of others.
-struct Model {
+struct LeadTensor {
   std::string_view name;
   const Shape& shape;
 
-  // For a tensor that must have shape `wanted`, given the model's.
+  // For a tensor that must have shape `wanted`, given this one's.
   template <typename Tensor>
   absl::StatusOr<View> Fit(std::string_view other, const Tensor& tensor,
                            const Shape& wanted) const {
@@ -51,7 +51,7 @@ struct Model {
     return tensor ? Fit(other, *tensor, wanted) : View{};
   }
 
-  // For one that must have the model's own shape.
+  // For one that must have this one's own shape.
   template <typename Tensor>
   absl::StatusOr<View> Fit(std::string_view other, const Tensor& tensor) const {
     return Fit(other, tensor, shape);

@@ -87,7 +87,7 @@ struct DytForwardLaunch {
 
 // Sums over rows are made in two steps: within each group of rows, and then over the groups.
 struct DytGroups {
-  static constexpr int kMaxEntries = 256;
+  static constexpr int kMaxGroups = 256;
   static constexpr int kMinRows = 128;
   static constexpr int kColumnsPerAlphaSum = 32;
 
@@ -96,7 +96,7 @@ struct DytGroups {
   int hidden;
 
   constexpr DytGroups(int64_t rows, int64_t hidden)
-      : count(std::min(CeilDiv(rows, kMinRows), int64_t{kMaxEntries})),
+      : count(std::min(CeilDiv(rows, kMinRows), int64_t{kMaxGroups})),
         alpha_sums(CeilDiv(hidden, kColumnsPerAlphaSum)),
         hidden(hidden) {}
 
@@ -153,7 +153,7 @@ absl::Status Run(CUstream_st* stream, const DytForwardLaunch& launch);
 absl::Status Run(CUstream_st* stream, const DytBackwardLaunch& launch);
 absl::Status Run(CUstream_st* stream, const RopeLaunch& launch);
 
-// The only one that waits for the stream.
+// Copies labels to the host. It is the only one that waits for the stream.
 absl::Status Run(CUstream_st* stream, std::span<const int64_t> from, int64_t* to_host);
 
 }  // namespace gpu

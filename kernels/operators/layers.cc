@@ -35,28 +35,27 @@ absl::Status RunGlu(GluLaunch<kIn> launch, Device device) {
 }
 
 absl::Status Glu(Gate gate, const GluForwardArgs& args, Device device) {
-  const Model model = {"a", args.a.shape};
+  const LeadTensor lead = {"a", args.a.shape};
   ABSL_ASSIGN_OR_RETURN(const View a, MatrixOf("a", args.a, "[rows, cols]"));
-  ABSL_ASSIGN_OR_RETURN(const View b, model.Fit("b", args.b));
-  ABSL_ASSIGN_OR_RETURN(const View y, model.Fit("y", args.y));
-  return RunGlu<2>({gate, model.shape[0], model.shape[1], {a, b}, {y}}, device);
+  ABSL_ASSIGN_OR_RETURN(const View b, lead.Fit("b", args.b));
+  ABSL_ASSIGN_OR_RETURN(const View y, lead.Fit("y", args.y));
+  return RunGlu<2>({gate, lead.shape[0], lead.shape[1], {a, b}, {y}}, device);
 }
 
 absl::Status Glu(Gate gate, const GluBackwardArgs& args, Device device) {
-  const Model model = {"a", args.a.shape};
+  const LeadTensor lead = {"a", args.a.shape};
   ABSL_ASSIGN_OR_RETURN(const View a, MatrixOf("a", args.a, "[rows, cols]"));
-  ABSL_ASSIGN_OR_RETURN(const View b, model.Fit("b", args.b));
-  ABSL_ASSIGN_OR_RETURN(const View grad_y, model.Fit("grad_y", args.grad_y));
-  ABSL_ASSIGN_OR_RETURN(const View grad_a, model.Fit("grad_a", args.grad_a));
-  ABSL_ASSIGN_OR_RETURN(const View grad_b, model.Fit("grad_b", args.grad_b));
-  return RunGlu<3>({gate, model.shape[0], model.shape[1], {a, b, grad_y}, {grad_a, grad_b}},
-                   device);
+  ABSL_ASSIGN_OR_RETURN(const View b, lead.Fit("b", args.b));
+  ABSL_ASSIGN_OR_RETURN(const View grad_y, lead.Fit("grad_y", args.grad_y));
+  ABSL_ASSIGN_OR_RETURN(const View grad_a, lead.Fit("grad_a", args.grad_a));
+  ABSL_ASSIGN_OR_RETURN(const View grad_b, lead.Fit("grad_b", args.grad_b));
+  return RunGlu<3>({gate, lead.shape[0], lead.shape[1], {a, b, grad_y}, {grad_a, grad_b}}, device);
 }
 
 template <typename Tensor>
-absl::StatusOr<HeadsView> HeadsOf(const Model& model, std::string_view name, const Tensor& tensor,
-                                  const Shape& wanted) {
-  ABSL_ASSIGN_OR_RETURN(const View view, model.Fit(name, tensor, wanted));
+absl::StatusOr<HeadsView> HeadsOf(const LeadTensor& lead, std::string_view name,
+                                  const Tensor& tensor, const Shape& wanted) {
+  ABSL_ASSIGN_OR_RETURN(const View view, lead.Fit(name, tensor, wanted));
   const Shape strides = StridesOf(tensor);
   if (wanted.size() == 2) return HeadsView{view, 0, strides[0]};
   return HeadsView{view, wanted[0] == 1 ? 0 : strides[0], strides[1]};
@@ -67,9 +66,9 @@ absl::Status CheckRopeShapes(const RopeArgs& args) {
   if (q.size() != 4 || q[3] % 2 != 0) {
     return WrongShape("q", q, "[batch, positions, heads, head_dim], with head_dim even");
   }
-  const Model model = {"q", q};
+  const LeadTensor lead = {"q", q};
   if (k.size() != 4 || k != Shape{q[0], q[1], k[2], q[3]}) {
-    return model.Misfit("k", k, absl::StrFormat("[%d, %d, heads, %d]", q[0], q[1], q[3]));
+    return lead.Misfit("k", k, absl::StrFormat("[%d, %d, heads, %d]", q[0], q[1], q[3]));
   }
   const double heads = static_cast<double>(q[2]) + k[2];
   if (static_cast<double>(q[0]) * q[1] > kMaxDimension || heads * q[3] > 0x1p24) {
@@ -81,7 +80,7 @@ absl::Status CheckRopeShapes(const RopeArgs& args) {
       return absl::OkStatus();
     }
   }
-  return model.Misfit(
+  return lead.Misfit(
       "cos", cos,
       absl::StrFormat("[%d, width], [1, %d, width] or [%d, %d, width], with width %d or %d", q[1],
                       q[1], q[0], q[1], q[3] / 2, q[3]));
@@ -89,7 +88,7 @@ absl::Status CheckRopeShapes(const RopeArgs& args) {
 
 absl::Status Rope(float direction, const RopeArgs& args, Device device) {
   ABSL_RETURN_IF_ERROR(CheckRopeShapes(args));
-  const Model q = {"q", args.q.shape}, k = {"k", args.k.shape}, cos = {"cos", args.cos.shape};
+  const LeadTensor q = {"q", args.q.shape}, k = {"k", args.k.shape}, cos = {"cos", args.cos.shape};
   RopeLaunch launch = {.batch = static_cast<int>(q.shape[0]),
                        .positions = static_cast<int>(q.shape[1]),
                        .q_heads = static_cast<int>(q.shape[2]),
@@ -110,38 +109,38 @@ absl::Status Rope(float direction, const RopeArgs& args, Device device) {
 }  // namespace
 
 absl::Status DytForward(const DytForwardArgs& args, Device device) {
-  const Model model = {"x", args.x.shape};
+  const LeadTensor lead = {"x", args.x.shape};
   ABSL_ASSIGN_OR_RETURN(const View x, MatrixOf("x", args.x, "[rows, hidden]"));
-  const int64_t rows = model.shape[0];
-  const int hidden = model.shape[1];
+  const int64_t rows = lead.shape[0];
+  const int hidden = lead.shape[1];
   ABSL_ASSIGN_OR_RETURN(const View alpha, ScalarOf("alpha", args.alpha));
-  ABSL_ASSIGN_OR_RETURN(const View gamma, model.Fit("gamma", args.gamma, {hidden}));
-  ABSL_ASSIGN_OR_RETURN(const View beta, model.Fit("beta", args.beta, {hidden}));
-  ABSL_ASSIGN_OR_RETURN(const View y, model.Fit("y", args.y));
+  ABSL_ASSIGN_OR_RETURN(const View gamma, lead.Fit("gamma", args.gamma, {hidden}));
+  ABSL_ASSIGN_OR_RETURN(const View beta, lead.Fit("beta", args.beta, {hidden}));
+  ABSL_ASSIGN_OR_RETURN(const View y, lead.Fit("y", args.y));
   if (rows == 0 || hidden == 0) return absl::OkStatus();
   return RunOn(device, DytForwardLaunch{rows, hidden, x, alpha, gamma, beta, y});
 }
 
 absl::Status DytBackward(const DytBackwardArgs& args, Device device) {
-  const Model model = {"x", args.x.shape};
+  const LeadTensor lead = {"x", args.x.shape};
   ABSL_ASSIGN_OR_RETURN(const View x, MatrixOf("x", args.x, "[rows, hidden]"));
-  const int64_t rows = model.shape[0];
-  const int hidden = model.shape[1];
+  const int64_t rows = lead.shape[0];
+  const int hidden = lead.shape[1];
   DytBackwardLaunch launch = {.rows = rows,
                               .hidden = hidden,
                               .x = x,
                               .groups = {rows, hidden},
                               .workspace = args.workspace.data()};
   ABSL_ASSIGN_OR_RETURN(launch.alpha, ScalarOf("alpha", args.alpha));
-  ABSL_ASSIGN_OR_RETURN(launch.gamma, model.Fit("gamma", args.gamma, {hidden}));
-  ABSL_ASSIGN_OR_RETURN(launch.grad_y, model.Fit("grad_y", args.grad_y));
-  ABSL_ASSIGN_OR_RETURN(launch.grad_x, model.Fit("grad_x", args.grad_x));
+  ABSL_ASSIGN_OR_RETURN(launch.gamma, lead.Fit("gamma", args.gamma, {hidden}));
+  ABSL_ASSIGN_OR_RETURN(launch.grad_y, lead.Fit("grad_y", args.grad_y));
+  ABSL_ASSIGN_OR_RETURN(launch.grad_x, lead.Fit("grad_x", args.grad_x));
   ABSL_ASSIGN_OR_RETURN(launch.grad_alpha, ScalarOf("grad_alpha", args.grad_alpha));
-  ABSL_ASSIGN_OR_RETURN(launch.grad_gamma, model.Fit("grad_gamma", args.grad_gamma, {hidden}));
-  ABSL_ASSIGN_OR_RETURN(launch.grad_beta, model.Fit("grad_beta", args.grad_beta, {hidden}));
+  ABSL_ASSIGN_OR_RETURN(launch.grad_gamma, lead.Fit("grad_gamma", args.grad_gamma, {hidden}));
+  ABSL_ASSIGN_OR_RETURN(launch.grad_beta, lead.Fit("grad_beta", args.grad_beta, {hidden}));
   const int64_t size = launch.workspace == nullptr ? 0 : std::ssize(args.workspace);
   if (size < launch.groups.size()) {
-    return model.Misfit("workspace", {size}, "at least " + Describe({launch.groups.size()}));
+    return lead.Misfit("workspace", {size}, "at least " + Describe({launch.groups.size()}));
   }
   return RunOn(device, launch);
 }

@@ -12,16 +12,16 @@
 namespace lossd::operators {
 namespace {
 
-absl::Status TakeUpstream(const Input& upstream, const Model& model, Reduction reduction,
+absl::Status TakeUpstream(const Input& upstream, const LeadTensor& lead, Reduction reduction,
                           bool may_be_per_element, LossRows& launch) {
   const bool per_row = upstream.shape == Shape{launch.rows};
-  const bool per_element = may_be_per_element && upstream.shape == model.shape;
+  const bool per_element = may_be_per_element && upstream.shape == lead.shape;
   if (!upstream.shape.empty() && reduction != Reduction::kNone) {
     return WrongShape("upstream", upstream.shape, "[] unless the reduction is none");
   }
   if (!upstream.shape.empty() && !per_row && !per_element) {
-    return model.Misfit("upstream", upstream.shape,
-                        may_be_per_element ? "[], [rows] or [rows, vocab]" : "[] or [rows]");
+    return lead.Misfit("upstream", upstream.shape,
+                       may_be_per_element ? "[], [rows] or [rows, vocab]" : "[] or [rows]");
   }
   if (upstream.dtype != DType::kFloat32) {
     return absl::InvalidArgumentError(
@@ -35,17 +35,17 @@ absl::Status TakeUpstream(const Input& upstream, const Model& model, Reduction r
 
 // Checks and takes the arguments that all the losses have.
 template <typename Args>
-absl::Status TakeRows(const Args& args, const Model& model, const Input& student,
+absl::Status TakeRows(const Args& args, const LeadTensor& lead, const Input& student,
                       LossRows& launch) {
   if (student.shape.size() != 2 || student.shape[1] < 1 || student.shape[1] > kMaxVocab) {
-    return WrongShape(model.name, student.shape, "[rows, vocab], with vocab in [1, 2^24]");
+    return WrongShape(lead.name, student.shape, "[rows, vocab], with vocab in [1, 2^24]");
   }
-  ABSL_ASSIGN_OR_RETURN(launch.student, ViewOf(model.name, student));
-  ABSL_ASSIGN_OR_RETURN(launch.grad, model.Fit("grad", args.grad));
+  ABSL_ASSIGN_OR_RETURN(launch.student, ViewOf(lead.name, student));
+  ABSL_ASSIGN_OR_RETURN(launch.grad, lead.Fit("grad", args.grad));
   launch.rows = student.shape[0];
   launch.vocab = student.shape[1];
   if (const std::optional<std::span<const int64_t>> labels = args.labels) {
-    ABSL_RETURN_IF_ERROR(model.FitLength("labels", labels->data(), labels->size(), launch.rows));
+    ABSL_RETURN_IF_ERROR(lead.FitLength("labels", labels->data(), labels->size(), launch.rows));
     launch.labels = labels->data();
   }
   launch.ignore_index = args.ignore_index;
@@ -58,14 +58,14 @@ absl::Status TakeRows(const Args& args, const Model& model, const Input& student
   }
   if (args.upstream) {
     if (!args.grad) return absl::InvalidArgumentError("upstream is given, but grad is not");
-    ABSL_RETURN_IF_ERROR(TakeUpstream(*args.upstream, model, args.reduction,
+    ABSL_RETURN_IF_ERROR(TakeUpstream(*args.upstream, lead, args.reduction,
                                       std::is_same_v<Args, DivergenceArgs>, launch));
   }
 
   launch.per_row = args.per_row.data();
   launch.totals = args.totals;
   if (args.totals == nullptr) return absl::InvalidArgumentError("totals is null");
-  return model.FitLength("per_row", args.per_row.data(), args.per_row.size(), launch.rows);
+  return lead.FitLength("per_row", args.per_row.data(), args.per_row.size(), launch.rows);
 }
 
 absl::Status CheckMeasure(const Measure& measure) {
@@ -117,12 +117,12 @@ bool IsOfLogits(const Measure& measure) {
 }
 
 absl::Status Divergence(const DivergenceArgs& args, Device device) {
-  const Model model = {"student", args.student.shape};
+  const LeadTensor lead = {"student", args.student.shape};
   DivergenceLaunch launch;
   ABSL_RETURN_IF_ERROR(CheckMeasure(args.measure));
-  ABSL_RETURN_IF_ERROR(TakeRows(args, model, args.student, launch));
-  ABSL_ASSIGN_OR_RETURN(launch.teacher, model.Fit("teacher", args.teacher));
-  ABSL_ASSIGN_OR_RETURN(launch.elements, model.Fit("elements", args.elements));
+  ABSL_RETURN_IF_ERROR(TakeRows(args, lead, args.student, launch));
+  ABSL_ASSIGN_OR_RETURN(launch.teacher, lead.Fit("teacher", args.teacher));
+  ABSL_ASSIGN_OR_RETURN(launch.elements, lead.Fit("elements", args.elements));
   launch.upstream_per_element = args.upstream && args.upstream->shape.size() == 2;
   if (IsOfLogits(args.measure) && (args.elements || launch.upstream_per_element)) {
     return absl::InvalidArgumentError(
@@ -133,13 +133,13 @@ absl::Status Divergence(const DivergenceArgs& args, Device device) {
 }
 
 absl::Status CrossEntropy(const CrossEntropyArgs& args, Device device) {
-  const Model model = {"logits", args.logits.shape};
+  const LeadTensor lead = {"logits", args.logits.shape};
   CrossEntropyLaunch launch;
   ABSL_RETURN_IF_ERROR(CheckOptions(args));
-  ABSL_RETURN_IF_ERROR(TakeRows(args, model, args.logits, launch));
+  ABSL_RETURN_IF_ERROR(TakeRows(args, lead, args.logits, launch));
   if (const auto& weights = args.class_weights) {
     ABSL_RETURN_IF_ERROR(
-        model.FitLength("class_weights", weights->data(), weights->size(), launch.vocab));
+        lead.FitLength("class_weights", weights->data(), weights->size(), launch.vocab));
     launch.class_weights = weights->data();
   }
   if (args.check_labels) ABSL_RETURN_IF_ERROR(CheckLabelsOn(device, args, launch.vocab));
