@@ -11,9 +11,15 @@ while (($#)) && [[ $1 != -- ]]; do parts+=("$1") && shift; done
 failed=0
 export XLA_PYTHON_CLIENT_PREALLOCATE=false # Or JAX takes most of the GPU from the other tests.
 
-sanitize() {
-  compute-sanitizer --tool "$1" --error-exitcode 1 lossd-kernels-test --gtest_filter="$2" \
-    --gtest_brief=1 || failed=1
+# Racecheck reports races inside some of cuBLAS's kernels, and fails on them if it is told to leave
+# them out. So they are taken out of its report.
+racecheck() {
+  local report
+  report=$(compute-sanitizer --tool racecheck --print-limit 0 lossd-kernels-test \
+    --gtest_filter="$1" --gtest_brief=1) || failed=1
+  echo "$report"
+  grep -q 'RACECHECK SUMMARY' <<<"$report" || failed=1
+  [[ -z $(grep -E '^=+ (Error|Warning)' <<<"$report" | grep -v ' at nvjet_') ]] || failed=1
 }
 
 for part in "${parts[@]}"; do
@@ -30,10 +36,9 @@ for part in "${parts[@]}"; do
       "${pytest[@]}" "${large[@]}" || failed=1
       ;;
     sanitize)
-      sanitize memcheck 'Cuda*'
-      # Tests with few GEMMs: racecheck reports races inside some of cuBLAS's kernels, and fails on
-      # them if it is told to leave them out.
-      sanitize racecheck 'Cuda*RowKernel*:Cuda*Fused*:Cuda*Split*:Cuda*Rough*:Cuda*Replay*:Cuda*OtherSources*'
+      compute-sanitizer --error-exitcode 1 lossd-kernels-test --gtest_filter='Cuda*' --gtest_brief=1 ||
+        failed=1
+      racecheck 'Cuda*RowKernel*:Cuda*Fused*:Cuda*Split*:Cuda*Rough*:Cuda*Replay*:Cuda*OtherSources*'
       # The sanitizer keeps Python's frames alive, and a graph cannot capture without PyTorch's cache.
       PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=lossd --error-exitcode 1 \
         python -m pytest -q tests/operators/test_{divergences,cross_entropy,layers}.py \
