@@ -113,3 +113,25 @@ step()
 """
     ended = run(start()[0], program)
     assert (ended.returncode, ended.stdout) == (0, "0\nNone\n"), ended.stderr
+
+
+def test_an_exit_handler_waits_for_no_thread_that_the_exit_has_stopped(start):
+    """The thread takes the uploads' lock as late as it can, and never lets go of it."""
+    program = f"""import atexit
+def last():
+    begin.set()
+    has_lock.wait()
+    print(step(), type(pending.exception()).__name__)
+atexit.register(last)
+{START}{SUMMED}
+from lossd._base.threads import spawn
+begin, has_lock = threading.Event(), threading.Event()
+def late():
+    begin.wait()
+    with client.versions._lock:
+        has_lock.set()
+        client.server_info()
+pending = spawn(late)
+"""
+    ended = run(start()[0], program)
+    assert (ended.returncode, ended.stdout) == (0, "None FailedPrecondition\n"), ended.stderr

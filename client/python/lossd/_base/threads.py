@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from lossd.errors import FailedPrecondition
+
 Value = TypeVar("Value")
 
 exiting = threading.Event()
@@ -36,10 +38,27 @@ class Threads:
             thread.join(left)
 
 
+class _Spawned(Future[Value]):
+    """At exit its thread may never finish, so it fails if it is not done."""
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if exiting.is_set() and not self.done():
+            return FailedPrecondition("the program began to exit before this work had finished")
+        return super().exception(timeout)
+
+    def result(self, timeout: float | None = None) -> Value:
+        if exiting.is_set() and (error := self.exception()) is not None:
+            raise error
+        try:
+            return super().result(timeout)
+        finally:
+            del self  # An error's traceback holds this frame, and would make a cycle.
+
+
 def spawn(
     work: Callable[..., Value], *arguments: object, among: Threads | None = None
 ) -> Future[Value]:
-    future: Future[Value] = Future()
+    future: Future[Value] = _Spawned()
     future.set_running_or_notify_cancel()
 
     def run(held: list[Future[Value]]) -> None:

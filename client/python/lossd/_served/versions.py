@@ -4,7 +4,7 @@ No result depends on what is freed: a call whose version is gone, in any process
 from the snapshot that was taken when it was new.
 """
 
-import atexit
+import contextlib
 import functools
 import os
 import threading
@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from lossd import _core
 from lossd._base.arrays import kind_of
-from lossd._base.threads import spawn
+from lossd._base.threads import exiting, spawn
 from lossd._base.transfers import Digest, digests, outgoing
 from lossd._served import upload
 from lossd.head import BorrowedHead, Head
@@ -65,7 +65,7 @@ class Versions:
         _all.add(self)
 
     def forget_threads(self) -> None:
-        """Stops waiting for other threads. After a fork, or at exit, they would never finish."""
+        """Stops waiting for other threads. After a fork they would never finish."""
         self._lock = threading.Lock()
         self._ahead: futures.Future[Head] | None = None
 
@@ -116,7 +116,7 @@ class Versions:
     ) -> Head:
         digest, options, _ = key
         name = f"{given.role}/{'x'.join(map(str, options.shape))}"
-        with self._lock:
+        with contextlib.nullcontext() if exiting.is_set() else self._lock:
             versions = self._named[name] = self._named.pop(name, {})
             version = versions.pop(key, None)
             stale = [(name, it) for it in _unneeded(versions, given.owner, sweep=version is None)]
@@ -154,7 +154,6 @@ def _forget_threads() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_threads)
-atexit.register(_forget_threads)
 
 
 def _disown(version: _Version, owner: object) -> bool:

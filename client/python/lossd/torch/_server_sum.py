@@ -56,7 +56,7 @@ class ServerSum:
 
     def read(self, counts: Counts) -> HeadGradient:
         """Once all ranks have added theirs. The step goes on."""
-        ahead = self._ahead if counts == self._guess and not exiting.is_set() else None
+        ahead = self._ahead if counts == self._guess else None
         self.give_up_guess()
         if ahead is not None and ahead.exception() is None:
             return ahead.result()
