@@ -13,7 +13,8 @@
 namespace lossd::kernels {
 
 int64_t Job::MostArrayBytes(int64_t work_rows, const HeadSpec& head) {
-  constexpr int64_t kArrays = sizeof(Arrays) / sizeof(void*);
+  // Top tokens and classes have four arrays each, and no call has both.
+  constexpr int64_t kArrays = sizeof(Arrays) / sizeof(void*) - 4;
   return work_rows * (kArrays * 4 + 2 * sizeof(RowStats)) + (head.vocab + head.hidden) * 4 +
          (kArrays + 1) * kAlignment;
 }

@@ -60,9 +60,9 @@ class CallTest : public testing::Test {
     return Floats(bytes);
   }
 
-  // Room for three calls of 100 rows, and for the G of fewer.
+  // Room for about three calls, and for the G of fewer.
   const std::unique_ptr<State> state_ =
-      State::Create({.workspace_bytes = 64 << 10, .chunk_rows = 8, .call_bytes = 144 << 10},
+      State::Create({.workspace_bytes = 64 << 10, .chunk_rows = 8, .call_bytes = 128 << 10},
                     kernels::OpenBackend({"cpu"}).value())
           .value();
   Tenant& tenant_ = state_->GetTenant("");
