@@ -52,17 +52,7 @@ __device__ __forceinline__ void Mask(RowFragment& part, float value, Test test) 
 template <bool kQuickCap = false>
 __device__ __forceinline__ void Map(RowFragment& part, const LogitMap& map, int vocab) {
   if (map.is_identity()) return;
-  const bool in_pairs =
-      (part.tile + 1) * kTileColumns <= vocab && reinterpret_cast<uintptr_t>(map.bias) % 8 == 0;
-  if (map.bias != nullptr && in_pairs) {
-#pragma unroll
-    for (int i = 0; i < part.kCount; i += 2) {
-      const float2 two =
-          __ldg(reinterpret_cast<const float2*>(map.bias + part.first + part.Offset(i)));
-      part.z[i] += two.x;
-      part.z[i + 1] += two.y;
-    }
-  } else if (map.bias != nullptr) {
+  if (map.bias != nullptr) {
 #pragma unroll
     for (int i = 0; i < part.kCount; ++i)
       part.z[i] += __ldg(map.bias + min(part.first + part.Offset(i), vocab - 1));
