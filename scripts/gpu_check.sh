@@ -38,7 +38,7 @@ for part in "${parts[@]}"; do
     sanitize)
       compute-sanitizer --error-exitcode 1 lossd-kernels-test --gtest_filter='Cuda*' --gtest_brief=1 ||
         failed=1
-      racecheck 'Cuda*RowKernel*:Cuda*Fused*:Cuda*Split*:Cuda*Rough*:Cuda*Replay*:Cuda*OtherSources*'
+      racecheck 'Cuda*RowKernel*:Cuda*Fused*:Cuda*Split*:Cuda*Rough*:Cuda*Replay*:Cuda*OtherSources*:Cuda*Classes*'
       # The sanitizer keeps Python's frames alive, and a graph cannot capture without PyTorch's cache.
       PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=lossd --error-exitcode 1 \
         python -m pytest -q tests/operators/test_{divergences,cross_entropy,layers}.py \

@@ -109,6 +109,21 @@ TEST_P(EngineTest, SplitGradientsAgree) {
                    200, [](Backend&, Request& request) { request.precision = Precision::kFast; });
 }
 
+// A GPU samples other rows for the head's range, and so has to round the head again.
+TEST_P(EngineTest, SplitGradientsAgreeWithOneLargeWeight) {
+  if (!backend_->traits().has_fp8) GTEST_SKIP() << "needs fp8";
+  const HeadSpec spec = {.vocab = 3003, .hidden = 48, .dtype = DType::kBFloat16};
+  ExpectAsOnTheCpu({8 << 20}, CrossEntropy{.label_smoothing = 0.01}, spec, 40,
+                   [&](Backend& backend, Request& request) {
+                     const float large = 8;
+                     uint16_t bits = 0;
+                     FromFloat(&large, 1, spec.dtype, &bits);
+                     void* const second_row = request.head->weight().Rows(1, 1).data;
+                     CHECK_OK(backend.WriteArray<uint16_t>(second_row, std::vector{bits}));
+                     request.precision = Precision::kFast;
+                   });
+}
+
 TEST_P(EngineTest, RoughProjectionsAgree) {
   if (!backend_->traits().is_hopper) GTEST_SKIP() << "needs Hopper's kernels";
   const auto fast = [](Backend&, Request& request) { request.precision = Precision::kFast; };
@@ -148,6 +163,15 @@ TEST_P(EngineTest, OtherSourcesOfTeachersAgree) {
     inputs["span_positions"] = std::vector<int64_t>{-1, 0, -1, 1, 2, -1, 0};
     inputs["span_weights"] = std::vector<float>{0, 1, 0, 0, 0, 0, 2};
     inputs["span_log_probs"] = std::vector<float>(7, -1);
+  });
+}
+
+TEST_P(EngineTest, ClassesThatOverflowSharedMemoryAgree) {
+  const HeadSpec spec = {.vocab = 70003, .hidden = 8, .dtype = DType::kFloat32};
+  ExpectAsOnTheCpu({32 << 20}, Jsd{}, spec, 2, [&](Backend&, Request& request) {
+    std::vector<int64_t> classes(spec.vocab);
+    for (int64_t token = 0; token < spec.vocab; ++token) classes[token] = 1 + token % 30011;
+    request.batch.inputs["classes"] = request.batch.inputs["teacher_classes"] = classes;
   });
 }
 
