@@ -110,26 +110,33 @@ def trl(tensors: Tensors) -> dict[str, Loss]:
 
 
 def cross_entropies(tensors: Tensors) -> dict[str, Loss]:
-    """The libraries that have no other loss, and Liger's kernel in CuTe."""
+    """The libraries that have no other loss, and Liger's two kernels in CuTe."""
     if tensors.workload.loss != "cross_entropy":
         return {}
-    operands = (tensors.hidden, tensors.weight, tensors.labels)
 
-    def call(module: str, name: str) -> Tensor:
-        value: Tensor = operator.attrgetter(name)(import_module(module))(*operands)
+    def call(module: str, name: str, **options: int) -> Tensor:
+        function = operator.attrgetter(name)(import_module(module))
+        value: Tensor = function(tensors.hidden, tensors.weight, tensors.labels, **options)
         return value
 
-    def liger_cute() -> Tensor:
-        module = "liger_kernel.ops.cutedsl.ops.fused_linear_cross_entropy_sm90"
-        return call(module, "LigerFusedLinearCrossEntropySM90Function.apply")
+    def liger_cute(module: str, name: str) -> Tensor:
+        return call(f"liger_kernel.ops.cutedsl.ops.{module}", f"{name}.apply").mean()
 
     peers: dict[str, Loss] = {}
     if find_spec("cut_cross_entropy"):
         peers["Cut Cross-Entropy"] = lambda: call("cut_cross_entropy", "linear_cross_entropy")
     if find_spec("quack"):
-        peers["QuACK"] = lambda: call("quack.linear_cross_entropy", "chunked_linear_cross_entropy")
+        for size in (1024, 4096, 8192):
+            peers[f"QuACK {size}"] = functools.partial(
+                call, "quack.linear_cross_entropy", "chunked_linear_cross_entropy", chunk_size=size
+            )
     if find_spec("liger_kernel") and find_spec("cutlass"):
-        peers["Liger CuTe"] = liger_cute
+        peers["Liger CuTe"] = lambda: liger_cute(
+            "fused_linear_cross_entropy_sm90", "LigerFusedLinearCrossEntropySM90Function"
+        )
+        peers["Liger CuTe, scaled"] = lambda: liger_cute(
+            "fused_scaled_cross_entropy_sm90", "LigerFusedScaledCrossEntropySM90Function"
+        )
     return peers
 
 
