@@ -46,19 +46,8 @@ def open_device(kind: str) -> torch.device:
     return device
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--student", required=True, help="a hub name or folder")
-    parser.add_argument("--teacher", required=True, help="its name on the servers")
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    parser.add_argument("--steps", type=int, default=100, help="optimizer steps")
-    parser.add_argument("--batch", type=int, default=4, help="sequences in a rank's step")
-    parser.add_argument("--length", type=int, default=512, help="tokens in a sequence")
-    args = parser.parse_args()
-
-    device = open_device(args.device)
+def train(args: argparse.Namespace, device: torch.device) -> None:
     on_gpu = device.type == "cuda"
-    torch.distributed.init_process_group("nccl" if on_gpu else "gloo")
     rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(args.student)
     student: Any = transformers.AutoModelForCausalLM.from_pretrained(
@@ -102,6 +91,22 @@ def main() -> None:
             mean = loss.detach() / ranks
             torch.distributed.all_reduce(mean)
             print(f"step {step}: divergence {mean:.7g}, gradient norm {norm:.7g}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--student", required=True, help="a hub name or folder")
+    parser.add_argument("--teacher", required=True, help="its name on the servers")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--steps", type=int, default=100, help="optimizer steps")
+    parser.add_argument("--batch", type=int, default=4, help="sequences in a rank's step")
+    parser.add_argument("--length", type=int, default=512, help="tokens in a sequence")
+    args = parser.parse_args()
+
+    device = open_device(args.device)
+    torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    train(args, device)
+    # DDP is gone by now. If it were the last to hold the group, it could deadlock with gloo.
     torch.distributed.destroy_process_group()
 
 

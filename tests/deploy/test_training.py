@@ -17,6 +17,15 @@ from tests.deploy.test_pods import save_model
 
 TRAIN = DEPLOY / "training/train.py"
 STEPS, SEQUENCES, LENGTH = 3, 4, 16
+# DDP frees a group with the GIL held, and waits for gloo's threads, which sometimes need the GIL.
+REFUSING_A_LATE_DDP = f"""import gc, runpy, torch
+destroy = torch.distributed.destroy_process_group
+def checked():
+    assert torch.nn.parallel.DistributedDataParallel not in map(type, gc.get_objects())
+    destroy()
+torch.distributed.destroy_process_group = checked
+runpy.run_path({str(TRAIN)!r}, run_name="__main__")
+"""
 
 
 def load(folder):
@@ -61,7 +70,8 @@ def test_two_ranks_train_as_one_does_on_the_tokens_of_the_completions(tmp_path):
             stack.enter_context(
                 Daemon(
                     tmp_path / f"{rank}-of-{ranks}.log",
-                    *(sys.executable, TRAIN, *flags, f"--batch={SEQUENCES // ranks}"),
+                    *(sys.executable, "-c", REFUSING_A_LATE_DDP),
+                    *(*flags, f"--batch={SEQUENCES // ranks}"),
                     **rendezvous.variables,
                     RANK=rank,
                     WORLD_SIZE=ranks,
