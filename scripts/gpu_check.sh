@@ -40,9 +40,10 @@ for part in "${parts[@]}"; do
         failed=1
       racecheck 'Cuda*RowKernel*:Cuda*Fused*:Cuda*Split*:Cuda*Rough*:Cuda*Replay*:Cuda*OtherSources*:Cuda*Classes*'
       # The sanitizer keeps Python's frames alive, and a graph cannot capture without PyTorch's cache.
+      # It also takes the GIL inside CUDA's calls, and hangs where several threads make them.
       PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=lossd --error-exitcode 1 \
         python -m pytest -q tests/operators/test_{divergences,cross_entropy,layers}.py \
-        tests/engine/test_borrowing.py -k "cuda and not held and not inference and not graph" ||
+        tests/engine/test_borrowing.py -k "cuda and not (held or inference or graph or threads)" ||
         failed=1
       ;;
     soak) python -m tests.faults.soak --device cuda --seconds 40 || failed=1 ;;
