@@ -27,6 +27,8 @@ OBJECTIVES: dict[str, tuple[type[Divergence], dict[str, Any]]] = {
     "jsd": (lossd.JSD, {}),
     "tvd": (lossd.TVD, {}),
 }
+# Many processors only emulate bfloat16, and take several times as long with it.
+ON_GPU = torch.cuda.is_available()
 # For a student that has no chat template. The teacher reads the same turns in its own.
 TEMPLATE = (
     "{% for it in messages %}{% if it.role == 'assistant' %}{{ 'Answer:\n' + it.content }}"
@@ -84,7 +86,8 @@ def stored_states(args: argparse.Namespace, samples: list[Any], tokenizer: Any) 
     student, data, states = (args.folder / it for it in ("tokenizer", "samples.jsonl", "states"))
     tokenizer.save_pretrained(student)
     data.write_text("".join(json.dumps(it) + "\n" for it in samples))
-    flags = [f"--tokenizer={student}", "--max-length=none", "--dtype=bfloat16"]
+    dtype = "bfloat16" if ON_GPU else "float32"
+    flags = [f"--tokenizer={student}", "--max-length=none", f"--dtype={dtype}"]
     lossd.cli.main(["precompute", args.teacher, str(data), str(states), *flags])
     return Path(states)
 
@@ -95,7 +98,7 @@ def batches(samples: list[Any], size: int, tokenizer: Any, device: Any) -> list[
 
 
 def loss_of(model: Any, batch: Any, **more: Any) -> Any:
-    with torch.autocast(model.device.type, torch.bfloat16):
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=ON_GPU):
         return model(**batch, **more).loss
 
 
@@ -139,7 +142,7 @@ def main() -> None:
         )
 
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(args.student, dtype="float32")
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    model.to("cuda" if ON_GPU else "cpu")
     tests.sort(key=lambda it: len(it["input_ids"]))  # For less padding.
     held_out = batches(tests, args.batch, tokenizer, model.device)
     print(f"Before: {bits(model, held_out) / test_bytes:.4f} held-out bits a byte", flush=True)

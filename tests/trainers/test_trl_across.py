@@ -9,6 +9,7 @@ import pytest
 pytest.importorskip("trl")
 
 import datasets
+import safetensors.torch
 import torch
 
 import lossd
@@ -162,3 +163,5 @@ def test_the_example_learns_and_runs_its_teacher_once(saved, monkeypatch, capsys
     assert "wrote 4 sequences" in first and "wrote 0 sequences" in second
     assert "The teacher scored" in first
     assert alone < before == same and mixed < taught
+    stored = safetensors.torch.load_file("across/states/head.safetensors")["weight"]
+    assert stored.dtype == (torch.bfloat16 if torch.cuda.is_available() else torch.float32)
