@@ -11,8 +11,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leaves the se
 
 
 @pytest.fixture(autouse=True)
-def _without_telemetry(monkeypatch):
-    monkeypatch.setenv("CI", "true")  # Otherwise TRL reports each trainer to the Hub.
+def _without_the_hub(monkeypatch):
+    monkeypatch.setenv("CI", "true")  # Otherwise TRL reports each trainer to it.
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # Or a student on a GPU downloads its kernels.
 
 
 @pytest.fixture(scope="session")

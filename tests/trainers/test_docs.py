@@ -39,7 +39,6 @@ def test_the_page_has_examples():
 def test_an_example_trains_from_the_teacher(server, student, tmp_path, monkeypatch, code):
     pytest.importorskip(re.search(r"lossd\.(trl|jax|torch|transformers)", code)[1])
     monkeypatch.setenv("LOSSD_ADDRESS", server.address)
-    monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # Or a student on a GPU needs the network.
     monkeypatch.chdir(tmp_path)
     names = ("teacher_cache_hits_total", "sent_bytes_total")
     before = [server.metric(name) for name in names]

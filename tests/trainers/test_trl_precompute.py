@@ -106,7 +106,6 @@ def test_a_files_last_suffix_gives_its_format(saved, tmp_path):
 
 def test_the_manuals_example_trains_from_a_folder(saved, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # Or a student on a GPU needs the network.
     models.build("llama").save_pretrained("student")
     chat_tokenizer().save_pretrained("student")
     main(["precompute", saved, write_lines(tmp_path / "chats.jsonl", MESSAGES), "states"])
