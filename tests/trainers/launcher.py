@@ -24,6 +24,7 @@ def run_ranks(module, folder, *arguments, **variables):
     """What each has saved."""
     shared = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CI": "true"}
     shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    shared |= {"PYTHONFAULTHANDLER": "1"}
     shared |= {_VISIBLE: ""}  # The ranks train on the CPU; the servers have the GPU.
     if _VISIBLE in os.environ:
         shared[_VISIBLE_TO_SERVERS] = os.environ[_VISIBLE]
@@ -44,4 +45,7 @@ def run_ranks(module, folder, *arguments, **variables):
     finally:
         for process in ranks:
             process.kill()
-    return [torch.load(path) for path in sorted(folder.glob("?.pt"))]
+    saved, statuses = sorted(folder.glob("?.pt")), [it.returncode for it in ranks]
+    # The end of the log has only the other rank's complaint about one that crashed.
+    assert len(saved) == 2, f"they ended with {statuses}:\n{(folder / 'log').read_text()}"
+    return [torch.load(path) for path in saved]
